@@ -12,14 +12,14 @@ from pathlib import Path
 
 from measuring import children_cpu, shardcheck
 
-from shardcheck.assertions import check_array
+from shardcheck.comparing.shards import check_array
 from shardcheck.compat import configured
 from shardcheck.fuzzing import trial
 from shardcheck.fuzzing.campaign import WORKER_OPTIONS, nth_program
 from shardcheck.isolation.pool import Pool
-from shardcheck.outcomes import Outcome, outcome_of_call
 from shardcheck.programs.execute import load, tolerance_of
 from shardcheck.programs.model import Program
+from shardcheck.verdicts.outcomes import Outcome, outcome_of_call
 
 SEED = 7
 

@@ -1,11 +1,10 @@
 """jax.experimental.colocated_python: CPU devices and meshes that mirror the given ones."""
 
 import jax
-import numpy as np
 from absl.testing import absltest
 from jax.sharding import NamedSharding
 
-from shardcheck.compat import need, since
+from shardcheck.compat import need, skip_before
 from shardcheck.suite import NAMED, StrictSuite, case
 
 
@@ -13,15 +12,12 @@ def colocated(devices_or_mesh):
     return need("jax.experimental.colocated_python.colocated_cpu_devices")(devices_or_mesh)
 
 
-def colocated_mesh(mesh):
-    """A Mesh is accepted from 0.6.2; before, the caller rebuilds it from devices."""
-    if since("0.6.2"):
-        return colocated(mesh)
-    devices = np.array(colocated(tuple(mesh.devices.flat))).reshape(mesh.devices.shape)
-    return jax.sharding.Mesh(devices, mesh.axis_names)
-
-
 class Colocated(StrictSuite):
+    def setUp(self):
+        skip_before("0.6.2", "colocated devices on CPU")
+        self.on.require_values()
+        self.on.require_one_process("colocated Python needs a runtime that sends functions between them")
+
     @case(modes=["eager"])
     def test_devices(self, on):
         """A CPU device is colocated with itself, and the order is kept."""
@@ -30,25 +26,20 @@ class Colocated(StrictSuite):
 
     @case(modes=["eager"])
     def test_mesh(self, on):
-        """From 0.6.2 a Mesh gives a Mesh with the same names, shape and order. Before, it is a TypeError."""
-        if not since("0.6.2"):
-            with self.assertRefused(TypeError, "Mesh"):
-                colocated(on.mesh)
-        mirror = colocated_mesh(on.mesh)
+        """A Mesh gives a Mesh with the same names, shape and order."""
+        mirror = colocated(on.mesh)
         self.assertEqual((mirror.axis_names, mirror.devices.tolist()), (on.axes, on.mesh.devices.tolist()))
 
     @case(modes=["eager"], each={"explicit": ("Explicit",), "mixed": ("Auto", "Explicit")})
     def test_axis_types_kept(self, on, kinds):
         """The mirror has the same axis types."""
-        if not since("0.6.2"):
-            self.skipTest("colocated_cpu_devices takes no Mesh before jax 0.6.2")
         mesh = on.typed(*kinds).mesh
         self.assertEqual(colocated(mesh).axis_types, mesh.axis_types)
 
     @case(modes=NAMED)
     def test_array_moves_with_its_spec(self, on):
         """A constrained array goes to the mirror and back with its spec intact."""
-        x, spec, mirror = on.array(rank=2), on.spec(rank=2), colocated_mesh(on.mesh)
+        x, spec, mirror = on.array(rank=2), on.spec(rank=2), colocated(on.mesh)
         there = jax.device_put(on.run(lambda a: on.constrain(a + 1, spec), x), NamedSharding(mirror, spec))
         self.assertSharded(there, x + 1, spec, mirror)
         self.assertSharded(on.put(there, spec), x + 1, spec)
@@ -56,7 +47,7 @@ class Colocated(StrictSuite):
     @case(modes=["eager"])
     def test_function_runs(self, on):
         """A colocated function sees the sharded array, and its result keeps the layout."""
-        x, spec, mirror = on.array(rank=2), on.spec(rank=2), colocated_mesh(on.mesh)
+        x, spec, mirror = on.array(rank=2), on.spec(rank=2), colocated(on.mesh)
         increment = need("jax.experimental.colocated_python.colocated_python")(lambda a: a + 1)
         self.assertSharded(increment(jax.device_put(x, NamedSharding(mirror, spec))), x + 1, spec, mirror)
 

@@ -9,14 +9,14 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from shardcheck.compat import need
-from shardcheck.meshes.spec import MeshSpec
-from shardcheck.stage import Stage
+from shardcheck.meshes import MeshSpec
 from shardcheck.suite import BARE, JIT, NAMED, StrictSuite, case, several_axes, several_devices
+from shardcheck.suite.on import On
 
 
-def reversed_stage(on):
+def in_reverse(on):
     """The same axes over the same devices, in the opposite order."""
-    return Stage(MeshSpec(on.axes, on.mesh_spec.shape, on.mesh_spec.ids[::-1]), on.mode)
+    return On(MeshSpec(on.axes, on.mesh_spec.shape, on.mesh_spec.ids[::-1]), on.mode)
 
 
 class Context(StrictSuite):
@@ -44,7 +44,7 @@ class Context(StrictSuite):
     @case(modes=BARE)
     def test_innermost_context_wins(self, on):
         """A nested context overrides the outer one until it is left."""
-        x, spec, other = on.array(rank=2), on.spec(rank=2), reversed_stage(on)
+        x, spec, other = on.array(rank=2), on.spec(rank=2), in_reverse(on)
         step = lambda a: on.constrain(a + 1, spec)
         step = jax.jit(step) if on.jitted else step
         with on.context():
@@ -58,12 +58,12 @@ class Context(StrictSuite):
     def test_one_function_under_two_shapes(self, on):
         """A jitted function is compiled anew for a mesh with the same names and devices but other sizes."""
         x, spec = on.array(rank=2), on.spec(rank=2)
-        other = Stage(MeshSpec(on.axes, on.mesh_spec.shape[1:] + on.mesh_spec.shape[:1], on.mesh_spec.ids), on.mode)
+        other = On(MeshSpec(on.axes, on.mesh_spec.shape[1:] + on.mesh_spec.shape[:1], on.mesh_spec.ids), on.mode)
         step = jax.jit(lambda a: on.constrain(a + 1, spec))
-        for stage in (on, other, on):
-            with stage.context():
+        for other_on in (on, other, on):
+            with other_on.context():
                 result = step(x)
-            self.assertSharded(result, x + 1, spec, stage.mesh)
+            self.assertSharded(result, x + 1, spec, other_on.mesh)
 
     @case(modes=NAMED)
     def test_abstract_mesh(self, on):
@@ -71,8 +71,8 @@ class Context(StrictSuite):
         need("jax.sharding.AbstractMesh")
         x, spec = on.array(rank=2), on.spec(rank=2)
         step = lambda a: lax.with_sharding_constraint(a + 1, NamedSharding(on.mesh.abstract_mesh, spec))
-        for stage in (on, reversed_stage(on)):
-            self.assertSharded(on.run(step, stage.put(x, P())), x + 1, spec, stage.mesh)
+        for other_on in (on, in_reverse(on)):
+            self.assertSharded(on.run(step, other_on.put(x, P())), x + 1, spec, other_on.mesh)
 
     @case(modes=["jit"], each=("ones", "iota"), where=several_devices)
     def test_abstract_mesh_without_dependency(self, on, kind):
@@ -119,7 +119,7 @@ class Context(StrictSuite):
         x, spec = on.array(rank=2), on.spec(rank=2)
         step = lambda a: on.constrain(a + 1, spec)
         self.assertSharded(on.run(step, on.put(x, P())), x + 1, spec)
-        elsewhere = jax.device_put(x, jax.devices()[-1]) if place == "one_device" else reversed_stage(on).put(x, P())
+        elsewhere = jax.device_put(x, jax.devices()[-1]) if place == "one_device" else in_reverse(on).put(x, P())
         with self.assertRefused(ValueError, "incompatible devices", "sharding_constraint"):
             on.run(step, elsewhere)
 
@@ -127,10 +127,10 @@ class Context(StrictSuite):
     def test_two_meshes_in_one_function(self, on):
         """Constraints may use two meshes if both list the same devices in the same order, and not otherwise."""
         x, spec = on.array(rank=2), P(on.widest)
-        flat = Stage(MeshSpec(("all",), (on.mesh.size,), on.mesh_spec.ids), on.mode)
+        flat = On(MeshSpec(("all",), (on.mesh.size,), on.mesh_spec.ids), on.mode)
         self.assertSharded(on.run(lambda a: on.constrain(flat.constrain(a, P("all")) + 1, spec), x), x + 1, spec)
         with self.assertRefused(ValueError, "incompatible devices", "sharding_constraint"):
-            on.run(lambda a: on.constrain(reversed_stage(on).constrain(a, spec) + 1, spec), x)
+            on.run(lambda a: on.constrain(in_reverse(on).constrain(a, spec) + 1, spec), x)
 
     @case(modes=JIT)
     def test_donation(self, on):

@@ -34,7 +34,7 @@ class Divisibility(StrictSuite):
         x = on.counting(5, 2 * size)
         self.assertSharded(send(x, spec), x + 1, spec)
         for columns in (size + 1, size - 1):
-            kind = "IndivisibleError" if since("0.9.2") else "ValueError"
+            kind = "IndivisibleError" if since("0.9.1") else "ValueError"
             with self.assertRefused(kind, rf"divisible by {size}\b|partitioned {size} times", rf"\b5, ?{columns}\b"):
                 send(on.counting(5, columns), spec)
 
@@ -61,7 +61,7 @@ class Divisibility(StrictSuite):
 
     @case(modes=EAGER, where=several_devices)
     def test_eager(self, on):
-        """Outside jit an uneven constraint is refused: with ValueError, and from 0.9.2 with IndivisibleError."""
+        """Outside jit an uneven constraint is refused: with ValueError, and from 0.9.1 with IndivisibleError."""
         self.check_boundary(on, lambda x, spec: on.run(lambda a: on.constrain(a + 1, spec), x))
 
     @case(modes=["eager"], where=several_devices)

@@ -1,5 +1,7 @@
 """Explicit and mixed axis types."""
 
+import contextlib
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -35,7 +37,7 @@ class Explicit(StrictSuite):
         on, x, spec = on.typed("Explicit"), on.array(rank=2), on.spec(rank=2)
         arriving = on.put(x, spec)
         self.assertSharded(on.run(lambda a: a + 1, arriving), x + 1, spec)
-        if since("0.7.2"):
+        if since("0.7.1"):
             self.assertSharded(on.run(lambda a: on.constrain(a + 1, spec), arriving), x + 1, spec)
         else:
             with self.assertRefused(ValueError, "Auto axes"):
@@ -47,7 +49,7 @@ class Explicit(StrictSuite):
         on, x, axis = on.typed("Explicit"), on.array(rank=2), on.widest
         arriving = on.put(x, P(axis))
         self.assertSharded(on.run(lambda a: reshard(a + 1, P(None, axis)), arriving), x + 1, P(None, axis))
-        kind, words = (AssertionError, "acts as an assert") if since("0.7.2") else (ValueError, "Auto axes")
+        kind, words = (AssertionError, "acts as an assert") if since("0.7.1") else (ValueError, "Auto axes")
         with self.assertRefused(kind, words, f"'{axis}'"):
             on.run(lambda a: on.constrain(a + 1, P(None, axis)), arriving)
 
@@ -63,7 +65,7 @@ class Explicit(StrictSuite):
         """As documented, naming an Explicit axis acts as an assertion, so a true one passes on a mixed mesh."""
         on, x, (fixed, free) = on.typed("Explicit", "Auto"), on.array(rank=2), on.axes[:2]
         step = lambda: on.run(lambda a: on.constrain(a + 1, P(fixed, free)), on.put(x, P(fixed)))
-        if since("0.7.2"):
+        if since("0.7.1"):
             self.assertSharded(step(), x + 1, P(fixed, free))
         else:
             with self.assertRefused(ValueError, "Auto axes"):
@@ -81,12 +83,12 @@ class Explicit(StrictSuite):
 
     @case(modes=NAMED)
     def test_make_mesh_default(self, on):
-        """make_mesh gives Auto axes before 0.9.2. From then on they are Explicit, and a constraint is refused."""
+        """make_mesh gives Auto axes before 0.9.0. From then on they are Explicit, and a constraint is refused."""
         x, spec = on.array(rank=2), on.spec(rank=2)
         mesh = need("jax.make_mesh")(on.mesh_spec.shape, on.axes, devices=list(on.mesh.devices.flat))
         step = lambda: on.run(lambda a: lax.with_sharding_constraint(a + 1, NamedSharding(mesh, spec)), x)
         self.assertSharded(jax.device_put(x, NamedSharding(mesh, spec)), x, spec, mesh)
-        if since("0.9.2"):
+        if since("0.9.0"):
             with self.assertRefused(ValueError, "can only refer to Auto axes"):
                 step()
         else:
@@ -104,14 +106,9 @@ class Explicit(StrictSuite):
             "swap": ((size, 5), (5, size)),
         }[kind]
         x = on.counting(*before)
-        try:
-            result = on.run(lambda a: a.reshape(after), on.put(x, P(on.widest)))
-        except Exception as refusal:
-            in_words = type(refusal).__name__ == "ShardingTypeError" or "reshape is not supported" in str(refusal)
-            if not in_words or kind in ("split", "merge"):
-                raise
-            return
-        self.assertValues(result, x.reshape(after))
+        refusable = self.assertWorksOrRefused("^ShardingTypeError|reshape is not supported")
+        with contextlib.nullcontext() if kind in ("split", "merge") else refusable:
+            self.assertValues(on.run(lambda a: a.reshape(after), on.put(x, P(on.widest))), x.reshape(after))
 
     @case(modes=BARE, each=("new_axis", "keepdims"))
     def test_gradient_with_one_row_a_device(self, on, kind):
@@ -128,6 +125,8 @@ class Explicit(StrictSuite):
     def test_unreduced(self, on, kind):
         """A contraction left unreduced is summed by resharding it."""
         need("jax.sharding.auto_axes")
+        if not jax.config.jax_use_shardy_partitioner:
+            self.skipTest("only the Shardy partitioner has unreduced values")
         on, x, axis = on.typed("Explicit"), on.array(rank=2) % 7, on.widest
         formula, value, entries = ("i,i->", x[:, 0], ()) if kind == "scalar" else ("ij,ij->j", x, (None,))
         contract = lambda a: jnp.einsum(formula, a, a, out_sharding=P(*entries, unreduced={axis}))

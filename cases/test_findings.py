@@ -1,4 +1,4 @@
-"""The programs that `shardcheck fuzz` has found, shrunk. findings.jsonl has one a line."""
+"""The programs that `shardcheck fuzz` has found, shrunk. known/programs.jsonl has one a line."""
 
 import json
 from pathlib import Path
@@ -8,7 +8,9 @@ from absl.testing import absltest
 from shardcheck.programs.model import Program
 from shardcheck.suite import Suite, program_case
 
-RECORDS = [json.loads(line) for line in Path(__file__).with_name("findings.jsonl").read_text().splitlines()]
+RECORDS = [
+    json.loads(line) for line in Path(__file__).with_name("known").joinpath("programs.jsonl").read_text().splitlines()
+]
 PROGRAMS = {record["name"]: Program.from_json(record["program"]) for record in RECORDS}
 
 

@@ -4,7 +4,7 @@ import numpy as np
 from absl.testing import absltest
 from jax.sharding import PartitionSpec as P
 
-from shardcheck.auditing.state import assert_state_follows
+from shardcheck import assert_state_follows
 from shardcheck.compat import library, need
 from shardcheck.suite import Suite, case
 
@@ -43,6 +43,9 @@ def make_optimizer(name):
 
 
 class Keras(Suite):  # Keras relies on rank promotion.
+    def assertFollows(self, params, state):
+        assert_state_follows(params, state)
+
     @case(modes=["eager"])
     def test_variable_is_born_placed(self, on):
         """A variable given a layout has it from the start, and keeps it when assigned to."""
@@ -71,14 +74,14 @@ class Keras(Suite):  # Keras relies on rank promotion.
     def check_optimizer(self, on, name, variable, spec):
         x, optimizer = on.array(rank=2), make_optimizer(name)
         optimizer.build([variable])
-        assert_state_follows([variable], optimizer)
+        self.assertFollows([variable], optimizer)
         if name == "LossScaleOptimizer":  # On the JAX backend it only steps statelessly.
             state = [slot.value for slot in optimizer.variables]
             values, state = optimizer.stateless_apply(state, [on.put(x * 2**15, spec)], [variable.value])
             stepped = [value.sharding for value in (*values, *state) if value.shape == x.shape]
         else:
             optimizer.apply([on.put(x, spec)], [variable])
-            assert_state_follows([variable], optimizer)
+            self.assertFollows([variable], optimizer)
             values, stepped = [variable.value], [variable.value.sharding]
         self.assertPlaced(stepped, x.shape, spec)
         self.assertTrue((np.asarray(values[0]) != 1).any(), "the step left the variable as it was")

@@ -1,5 +1,6 @@
 """Constraints and collectives where mesh axes are manual: under shard_map and xmap."""
 
+import contextlib
 import itertools
 
 import jax
@@ -8,7 +9,7 @@ from absl.testing import absltest
 from jax import lax
 from jax.sharding import PartitionSpec as P
 
-from shardcheck.compat import configured, find, inside_manual, need, shard_map, since
+from shardcheck.compat import configured, find, inside_manual, need, shard_map, since, skip_before
 from shardcheck.meshes.placement import entry_of, ways
 from shardcheck.suite import NAMED, StrictSuite, case, several_axes
 
@@ -59,12 +60,12 @@ class Manual(StrictSuite):
 
     @case(modes=["jit"])
     def test_manual_axis_refused(self, on):
-        """A constraint on a manual axis is refused: NotImplementedError before 0.5.3, then ValueError."""
+        """A constraint on a manual axis is refused: NotImplementedError before 0.5.0, then ValueError."""
         x, spec = on.array(rank=2), P(on.widest)
         outside = lambda a: on.constrain(shard_map(lambda block: block + 1, on.mesh, spec, spec)(a), spec)
         self.assertSharded(on.run(outside, x), x + 1, spec)
         inside = shard_map(lambda block: on.constrain(block + 1, P(None, on.widest)), on.mesh, spec, spec)
-        kind, culprit = (ValueError, "(?i)manual") if since("0.5.3") else (NotImplementedError, "sharding_constraint")
+        kind, culprit = (ValueError, "(?i)manual") if since("0.5.0") else (NotImplementedError, "sharding_constraint")
         with self.assertRefused(kind, culprit):
             on.run(inside, x)
 
@@ -88,6 +89,8 @@ class Manual(StrictSuite):
     def test_axis_index_partly_manual(self, on, axis):
         """axis_index works on each axis of a partly manual mesh, one of size 1 included."""
         x = on.counting(on.sizes[axis], 4)
+        if 1 not in on.sizes.values():
+            skip_before("0.4.38", "axis_index on a partly manual mesh")
         mapped = shard_map(lambda block: block + lax.axis_index(axis), on.mesh, P(axis), P(axis), [axis], check=False)
         self.assertValues(on.run(mapped, x), x + np.arange(len(x), dtype="f")[:, None])
 
@@ -135,13 +138,9 @@ class Manual(StrictSuite):
         size, spec = ways(on.mesh_spec, axes), P(axes)
         x = on.counting(size, 2)
         shift = lambda block: lax.ppermute(block, axes, [(i, (i + 1) % size) for i in range(size)])
-        try:
-            result = on.run(shard_map(shift, on.mesh, spec, spec), x)
-        except RuntimeError as refusal:
-            if "ppermute" not in str(refusal) or list(axes) == [axis for axis in on.axes if axis in axes]:
-                raise
-            return
-        self.assertSharded(result, np.roll(x, 1, 0), spec)
+        in_mesh_order = list(axes) == [axis for axis in on.axes if axis in axes]
+        with contextlib.nullcontext() if in_mesh_order else self.assertWorksOrRefused("^RuntimeError: .*ppermute"):
+            self.assertSharded(on.run(shard_map(shift, on.mesh, spec, spec), x), np.roll(x, 1, 0), spec)
 
     def check_collectives(self, on, names, axes, dim):
         size, spec = ways(on.mesh_spec, axes), P(axes)

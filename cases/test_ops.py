@@ -12,6 +12,14 @@ from shardcheck.programs.ops import OPS
 from shardcheck.suite import Suite, program_case, several_axes
 
 FORMS = (("even", False), ("uneven", False), ("even", True), ("uneven", True))
+# An op's place here decides which forms the default run gives it. The family `primitives` takes every other op.
+ROTATION = """
+    constrain increment negate add multiply maximum where broadcast_subtract iota transpose reshape flatten broadcast
+    flip tile repeat roll dynamic_roll tril diagonal concatenate stack slice dynamic_slice dynamic_update_slice pad
+    pad_negative pad_interior pad_mode take take_fill take_along_axis gather_points scatter_add scatter_max scatter_set
+    sum max min all argmax argmin cumsum cummax associative_scan scan_rows cond sort argsort sort_by top_k matmul
+    einsum conv grouped_conv window_sum window_max fft ifft rfft fft2 random_bits psum all_gather ppermute axis_index
+""".split()  # noqa: SIM905
 
 
 def op_forms(grad):
@@ -19,11 +27,11 @@ def op_forms(grad):
 
     def table(mesh, full):
         turn, forms = CATALOGUE.index(mesh) if mesh in CATALOGUE else 0, {}
-        for number, op in enumerate(OPS.values()):
+        for number, name in enumerate(ROTATION):
             for place, (split, is_grad) in enumerate(FORMS):
-                if is_grad == grad and not (grad and op.has("flat")) and (full or (number + turn) % 4 == place):
+                if is_grad == grad and not (grad and OPS[name].has("flat")) and (full or (number + turn) % 4 == place):
                     for seed in range(2 if full else 1):
-                        forms[f"{op.name}-{split}-{seed}"] = op.name, split == "even", seed
+                        forms[f"{name}-{split}-{seed}"] = name, split == "even", seed
         return forms
 
     return table
@@ -31,7 +39,7 @@ def op_forms(grad):
 
 def wide_ops(mesh, full):
     turn = CATALOGUE.index(mesh) if mesh in CATALOGUE else 0
-    return [name for number, name in enumerate(OPS) if full or (number + turn) % 8 == 0]
+    return [name for number, name in enumerate(ROTATION) if full or (number + turn) % 8 == 0]
 
 
 def widest(mesh):
@@ -41,7 +49,7 @@ def widest(mesh):
 
 def along_widest(mesh, shapes, step, dim=0, side="both", **options):
     """A program whose result, and with `side="both"` its first input, are split along one dim, evenly or not."""
-    spec = (*[None] * dim, widest(mesh)[0])
+    spec = (None,) * dim + (widest(mesh)[0],)
     inputs = (Input(shapes[0], spec if side == "both" else None), *map(Input, shapes[1:]))
     return Program(mesh, inputs, (dataclasses.replace(step, spec=spec),), **options)
 

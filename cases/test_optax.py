@@ -5,7 +5,7 @@ import numpy as np
 from absl.testing import absltest
 from jax.sharding import PartitionSpec as P
 
-from shardcheck.auditing.state import assert_state_follows
+from shardcheck import assert_state_follows
 from shardcheck.compat import library
 from shardcheck.suite import NAMED, StrictSuite, case, several_devices
 
@@ -27,11 +27,14 @@ def make(name):
 
 
 class Optax(StrictSuite):
+    def assertFollows(self, params, state):
+        assert_state_follows(params, state)
+
     @case(modes=NAMED, each=list(OPTIMIZERS), where=several_devices)
     def test_init(self, on, name):
         """Fresh state follows the parameters."""
         _, _, params = parameters(on)
-        assert_state_follows(params, on.run(make(name).init, params))
+        self.assertFollows(params, on.run(make(name).init, params))
 
     @case(modes=["jit"])
     def test_init_with_constraint(self, on):
@@ -42,7 +45,7 @@ class Optax(StrictSuite):
             state = make("adam").init(p)[0]
             return state._replace(mu=on.constrain(state.mu, specs), nu=on.constrain(state.nu, specs))
 
-        assert_state_follows(params, on.run(init, params))
+        self.assertFollows(params, on.run(init, params))
 
     @case(modes=NAMED, each=["momentum", "adam"])
     def test_step(self, on, name):
@@ -56,13 +59,13 @@ class Optax(StrictSuite):
         params, state = on.run(step, params, optimizer.init(params))
         want = {key: value - 0.5 * (value if name == "momentum" else np.sign(value)) for key, value in values.items()}
         self.assertSharded(params, want, specs)
-        assert_state_follows(params, state)
+        self.assertFollows(params, state)
 
     @case(modes=["jit"])
     def test_factored_step(self, on):
         """After a step, each factor of Adafactor's state follows the dim that it keeps."""
         optimizer, (_, _, params) = make("adafactor"), parameters(on)
-        assert_state_follows(params, on.run(lambda p: optimizer.update(p, optimizer.init(p), p)[1], params))
+        self.assertFollows(params, on.run(lambda p: optimizer.update(p, optimizer.init(p), p)[1], params))
 
 
 if __name__ == "__main__":

@@ -64,12 +64,9 @@ class Partitioning(StrictSuite):
         """The function may close over an array, or is told in words that it may not."""
         x, weights = on.counting(on.mesh.size, 3), on.counting(1, 3)
         constant = weights if kind == "numpy" else jnp.asarray(weights)
-        try:
+        with self.assertWorksOrRefused("^(ValueError|NotImplementedError): .*(?i:const|clos)"):
             result = on.run(elementwise(lambda a: a * constant, {}), on.put(x, P(on.widest)))
-        except (ValueError, NotImplementedError) as refusal:
-            self.assertRegex(str(refusal), "(?i)const|clos")
-            return
-        self.assertSharded(result, x * weights, P(on.widest))
+            self.assertSharded(result, x * weights, P(on.widest))
 
     @case(modes=["jit-bare"])
     def test_operand_is_moved_as_asked(self, on):

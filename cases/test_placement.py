@@ -100,14 +100,11 @@ class Placement(StrictSuite):
         """None in out_shardings stays closed when another dim is UNCONSTRAINED, or the spec is refused."""
         inner = P(None, on.widest, on.others)
         x, pin = on.fitting(inner), on.sharding(P(P.UNCONSTRAINED, None, on.others))
-        try:
+        with self.assertWorksOrRefused("^ValueError: .*(?i:unconstrained)"):
             result = on.run(lambda a: on.constrain(a + 1, inner), x, out_shardings=pin)
-        except ValueError as refusal:
-            self.assertRegex(str(refusal), "(?i)unconstrained")
-            return
-        self.assertValues(result, x + 1)
-        length = result.addressable_shards[0].data.shape[1]
-        self.assertEqual(length, x.shape[1], "dim 1 is split, but should be whole")
+            self.assertValues(result, x + 1)
+            length = result.sharding.shard_shape(x.shape)[1]
+            self.assertEqual(length, x.shape[1], "dim 1 is split, but should be whole")
 
     @case(modes=NAMED)
     def test_zero_size(self, on):

@@ -7,7 +7,7 @@ from absl.testing import absltest
 from jax import lax
 from jax.sharding import PartitionSpec as P
 
-from shardcheck.assertions import ShardingError
+from shardcheck.comparing.shards import ShardingError
 from shardcheck.compat import need, since
 from shardcheck.suite import JIT, StrictSuite, case, several_devices
 
@@ -21,6 +21,10 @@ def one_row_each(on):
 
 
 class Pmap(StrictSuite):
+    def setUp(self):
+        self.on.require_values()
+        self.on.require_one_process("pmap takes each process's own rows")
+
     def assertRowsOn(self, result, want, devices):
         self.assertValues(result, want)
         for row, device in enumerate(devices):
@@ -30,19 +34,19 @@ class Pmap(StrictSuite):
 
     @case(modes=["eager"], where=several_devices)
     def test_in_axes_against_layout(self, on):
-        """An input sharded along another dim than in_axes is moved before 0.9.2, and refused from then on."""
+        """An input sharded along another dim than in_axes is moved before 0.9.1, and refused from then on."""
         x, devices = one_row_each(on), devices_of(on)
         step = jax.pmap(lambda row: row + 1, in_axes=1, devices=devices)
         self.assertRowsOn(step(x), x.T + 1, devices)
         by_rows = jax.pmap(lambda row: row * 1, devices=devices)(x)
-        if since("0.9.2"):
+        if since("0.9.1"):
             with self.assertRefused(ValueError, "(?i)sharding"):
                 step(by_rows)
         else:
             self.assertRowsOn(step(by_rows), x.T + 1, devices)
 
     def check_moved(self, call, want, devices):
-        if since("0.8.0") and not since("0.9.0"):
+        if since("0.8.0") and not since("0.9.1"):
             with self.assertRefused(ValueError, "(?i)devices|sharding"):
                 call()
         else:
@@ -50,7 +54,7 @@ class Pmap(StrictSuite):
 
     @case(modes=["eager"], where=several_devices)
     def test_input_against_devices(self, on):
-        """An input on other devices than devices= is moved there. Only the 0.8 releases refuse it."""
+        """An input on other devices than devices= is moved there. Only 0.8.0 to 0.9.0 refuse it."""
         x, devices = one_row_each(on), devices_of(on)
         step, place = (jax.pmap(lambda row: row + 1, devices=order) for order in (devices, devices[::-1]))
         self.assertRowsOn(step(step(x)), x + 2, devices)
@@ -58,7 +62,7 @@ class Pmap(StrictSuite):
 
     @case(modes=["eager"], where=several_devices)
     def test_inputs_on_different_devices(self, on):
-        """Two inputs that disagree about devices are brought together. Only the 0.8 releases refuse them."""
+        """Two inputs that disagree about devices are brought together. Only 0.8.0 to 0.9.0 refuse them."""
         x, devices = one_row_each(on), devices_of(on)
         here, there = (jax.pmap(lambda row: row + 1, devices=order)(x) for order in (devices, devices[::-1]))
         step = jax.pmap(lambda a, b: a + 2 * b, devices=devices)

@@ -4,32 +4,46 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from shardcheck import strategies
-    from shardcheck.assertions import assert_sharded
-    from shardcheck.auditing.audit import audit
-    from shardcheck.auditing.state import assert_state_follows
-    from shardcheck.partitioners.check import check
-    from shardcheck.suite import Suite, case
+    from . import strategies
+    from .comparing.shards import assert_sharded
+    from .partitioners.check import check
+    from .steps.audit import audit
+    from .steps.matching import assert_matches_unsharded
+    from .steps.state import assert_state_follows
+    from .suite import Suite, case
+    from .suite.isolated import isolated
 
-__version__ = "0.1.0"
-__all__ = ["Suite", "assert_sharded", "assert_state_follows", "audit", "case", "check", "strategies"]
+__version__ = "0.2.0"
+__all__ = [
+    "Suite",
+    "assert_matches_unsharded",
+    "assert_sharded",
+    "assert_state_follows",
+    "audit",
+    "case",
+    "check",
+    "isolated",
+    "strategies",
+]
 
 _HOMES = {
-    "Suite": "suite",
-    "assert_sharded": "assertions",
-    "assert_state_follows": "auditing.state",
-    "audit": "auditing.audit",
-    "case": "suite",
-    "check": "partitioners.check",
+    "Suite": ".suite",
+    "assert_matches_unsharded": ".steps.matching",
+    "assert_sharded": ".comparing.shards",
+    "assert_state_follows": ".steps.state",
+    "audit": ".steps.audit",
+    "case": ".suite",
+    "check": ".partitioners.check",
+    "isolated": ".suite.isolated",
 }
 
 
 def __getattr__(name: str) -> Any:
     # Lazy, because users set XLA_FLAGS after importing us and the pytest plugin loads in every project.
     if name == "strategies":
-        return importlib.import_module("shardcheck.strategies")
+        return importlib.import_module(".strategies", __name__)
     if name in _HOMES:
-        return getattr(importlib.import_module(f"shardcheck.{_HOMES[name]}"), name)
+        return getattr(importlib.import_module(_HOMES[name], __name__), name)
     raise AttributeError(f"module 'shardcheck' has no attribute {name!r}")
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from collections.abc import Sequence
 from typing import Any
 
 import pytest
@@ -24,11 +25,12 @@ def _meshes(config: pytest.Config) -> list[Any]:
     return [parse_mesh(text) for text in config.getoption("shardcheck_mesh")] or list(CATALOGUE)
 
 
-def _start_devices(config: pytest.Config) -> None:
+def _start_devices(config: pytest.Config, further_meshes: Sequence[Any] = ()) -> None:
     from shardcheck.meshes.catalogue import devices_needed
-    from shardcheck.meshes.devices import use_fake_devices
 
-    use_fake_devices(config.getoption("shardcheck_devices") or devices_needed(_meshes(config)))
+    from .compat.backends import use_fake_devices
+
+    use_fake_devices(config.getoption("shardcheck_devices") or devices_needed([*_meshes(config), *further_meshes]))
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -36,7 +38,7 @@ def pytest_configure(config: pytest.Config) -> None:
         if config.getoption("shardcheck_mesh"):
             os.environ["SHARDCHECK_MESHES"] = " ".join(mesh.name for mesh in _meshes(config))
         if files := config.getoption("shardcheck_expect"):
-            from shardcheck.expectations import load_expectations
+            from .verdicts.expectations import load_expectations
 
             load_expectations(files)
             os.environ["SHARDCHECK_EXPECT"] = os.pathsep.join(map(os.path.abspath, files))
@@ -49,14 +51,34 @@ def pytest_configure(config: pytest.Config) -> None:
             os.environ[f"SHARDCHECK_{flag.upper()}"] = "1"
 
 
+def _is_parametrized_by_user(metafunc: pytest.Metafunc) -> bool:
+    for mark in metafunc.definition.iter_markers("parametrize"):
+        names = mark.args[0] if mark.args else mark.kwargs["argnames"]
+        if "shardcheck_mesh" in (names.replace(",", " ").split() if isinstance(names, str) else names):
+            return True
+    return False
+
+
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
-    if _FIXTURES & set(metafunc.fixturenames):
-        # Now, before an earlier test can start the backend with one device. The fixture reports any failure.
-        with contextlib.suppress(RuntimeError):
-            _start_devices(metafunc.config)
-    if "shardcheck_mesh" in metafunc.fixturenames:
+    if "shardcheck_mesh" in metafunc.fixturenames and not _is_parametrized_by_user(metafunc):
         meshes = _meshes(metafunc.config)
         metafunc.parametrize("shardcheck_mesh", meshes, indirect=True, ids=[mesh.name for mesh in meshes])
+
+
+def _mesh_given(value: Any) -> Any:
+    from shardcheck.meshes import MeshSpec, parse_mesh
+
+    return parse_mesh(value) if isinstance(value, str) else MeshSpec.of(value)
+
+
+def pytest_collection_finish(session: pytest.Session) -> None:
+    """Starts the devices if a selected test needs them, before an earlier test can start the backend with one."""
+    users = [item for item in session.items if _FIXTURES & set(getattr(item, "fixturenames", ()))]
+    if not users or session.config.option.collectonly:
+        return
+    with contextlib.suppress(RuntimeError, TypeError, ValueError):  # The fixtures report any failure.
+        given = [item.callspec.params.get("shardcheck_mesh") for item in users if hasattr(item, "callspec")]
+        _start_devices(session.config, [_mesh_given(value) for value in given if value is not None])
 
 
 @pytest.fixture(scope="session")
@@ -70,5 +92,8 @@ def shardcheck_devices(pytestconfig: pytest.Config) -> list[Any]:
 
 @pytest.fixture
 def shardcheck_mesh(request: pytest.FixtureRequest, shardcheck_devices: list[Any]) -> Any:
-    """Each mesh of the catalogue in turn, as a `jax.sharding.Mesh` with Auto axes."""
-    return request.param.build()
+    """Each mesh of the catalogue in turn, as a `jax.sharding.Mesh` with Auto axes.
+
+    To choose the meshes, use `@pytest.mark.parametrize("shardcheck_mesh", ["x=2,y=3"], indirect=True)`.
+    """
+    return _mesh_given(request.param).build()

@@ -5,15 +5,20 @@ A `mesh` argument is a `MeshSpec` or a `jax.sharding.Mesh`. Drawing starts no ja
 
 from typing import Any, NamedTuple
 
+import jax
 from hypothesis import strategies as st
+from jax import ShapeDtypeStruct
 from jax.sharding import PartitionSpec
 
 from shardcheck.meshes.catalogue import DEFAULT_DEVICES
-from shardcheck.meshes.placement import axes_of, entry_of, ways
+from shardcheck.meshes.placement import axes_of, entry_of, used_axes, ways
 from shardcheck.meshes.spec import USUAL_NAMES, MeshSpec
-from shardcheck.programs.choices import Choices
-from shardcheck.programs.generate import random_program
-from shardcheck.programs.model import Program
+
+from .programs.choices import Choices
+from .programs.execute import check_program
+from .programs.generate import random_program
+from .programs.model import Program
+from .programs.script import script
 
 __all__ = ["invalid_specs", "meshes", "partition_specs", "programs", "sharded_shapes", "spec_trees"]
 
@@ -33,6 +38,16 @@ class InvalidSpec(NamedTuple):
     error: str
 
 
+class RunnableProgram(Program):
+    def check(self) -> None:
+        """Runs on this process's devices, and raises unless every shard is right. A fault may abort the process."""
+        check_program(self)
+
+    def script(self) -> str:
+        """A standalone script that exits non-zero where the program goes wrong."""
+        return script(self, "A sharded program, compared with the same program on one device.")
+
+
 def _choices(draw: st.DrawFn) -> Choices:
     return Choices(lambda low, high: draw(st.integers(low, high)))
 
@@ -45,14 +60,36 @@ def _require(condition: bool, message: str) -> None:
 def meshes(
     *, min_devices: int = 1, max_devices: int = DEFAULT_DEVICES, max_axes: int = 3
 ) -> st.SearchStrategy[MeshSpec]:
-    """`MeshSpec`s; `.build()` makes the jax mesh. Shrinks to one axis of two devices, in order."""
+    """`MeshSpec`s; `.build()` makes the jax mesh. Shrinks to one axis of two devices, in order.
+
+    Args:
+        min_devices, max_devices: Bounds on the mesh's size.
+        max_axes: From 1 to 4.
+
+    Raises:
+        ValueError: The bounds contradict each other.
+
+    Example:
+        >>> mesh = data.draw(strategies.meshes(max_devices=6), label="mesh").build()
+    """
     _require(1 <= min_devices <= max_devices, "meshes() needs 1 <= min_devices <= max_devices")
     _require(1 <= max_axes <= len(USUAL_NAMES), f"meshes() needs max_axes from 1 to {len(USUAL_NAMES)}")
     return st.composite(lambda draw: _choices(draw).mesh(max_devices, min_devices, max_axes))()
 
 
 def partition_specs(mesh: Any, *, min_rank: int = 0, max_rank: int = 3) -> st.SearchStrategy[PartitionSpec]:
-    """Specs over the mesh's axes, with tuples in any order and unused axes. Shrinks to the shortest, all None."""
+    """Specs over the mesh's axes, with tuples in any order and unused axes. Shrinks to the shortest, all None.
+
+    Args:
+        mesh: A `MeshSpec` or a `jax.sharding.Mesh`.
+        min_rank, max_rank: Bounds on the spec's length.
+
+    Raises:
+        TypeError, ValueError: `mesh` is no mesh, or the other arguments do not fit it or each other.
+
+    Example:
+        >>> spec = data.draw(strategies.partition_specs(mesh, min_rank=1), label="spec")
+    """
     _require(0 <= min_rank <= max_rank, "partition_specs() needs 0 <= min_rank <= max_rank")
     sizes = MeshSpec.of(mesh).sizes
 
@@ -66,9 +103,28 @@ def partition_specs(mesh: Any, *, min_rank: int = 0, max_rank: int = 3) -> st.Se
 def sharded_shapes(
     mesh: Any, spec: PartitionSpec, *, even: bool = True, max_shard: int = 3, max_extra_dims: int = 1
 ) -> st.SearchStrategy[tuple[int, ...]]:
-    """Shapes that `spec` divides, or with `even=False` does not. Shrinks to one element a shard."""
+    """Shapes that `spec` divides, or with `even=False` does not. Shrinks to one element a shard.
+
+    Args:
+        mesh: A `MeshSpec` or a `jax.sharding.Mesh`.
+        spec: A `PartitionSpec` over its axes.
+        even: Whether every dim divides.
+        max_shard: The most elements that a device holds along one dim.
+        max_extra_dims: The most dims beyond the spec's.
+
+    Raises:
+        TypeError, ValueError: `mesh` is no mesh, or the other arguments do not fit it or each other.
+
+    Example:
+        >>> shape = data.draw(strategies.sharded_shapes(mesh, P("x", None)), label="shape")
+    """
     _require(max_shard >= 1 and max_extra_dims >= 0, "sharded_shapes() needs max_shard >= 1 and max_extra_dims >= 0")
-    pieces = [ways(MeshSpec.of(mesh), entry) for entry in spec]
+    mesh = MeshSpec.of(mesh)
+    if not isinstance(spec, PartitionSpec | tuple | list):
+        raise TypeError(f"spec must be a PartitionSpec, got {spec!r:.80}: pass one, or draw one with data.draw")
+    entries = [None if entry is PartitionSpec.UNCONSTRAINED else entry for entry in spec]
+    _require(set(used_axes(entries)) <= set(mesh.names), f"{spec} names an axis that the mesh lacks: use {mesh.names}")
+    pieces = [ways(mesh, entry) for entry in entries]
     split = [dim for dim, count in enumerate(pieces) if count > 1]
     _require(even or bool(split), f"{spec} splits no dim, so every shape is even")
 
@@ -84,9 +140,19 @@ def sharded_shapes(
 
 
 def spec_trees(mesh: Any, *, max_leaves: int = 5) -> st.SearchStrategy[SpecTree]:
-    """Trees of shapes in lists, tuples and dicts, with a prefix tree of specs. Shrinks to one scalar and `P()`."""
-    from jax import ShapeDtypeStruct
+    """Trees of shapes in lists, tuples and dicts, with a prefix tree of specs. Shrinks to one scalar and `P()`.
 
+    Args:
+        mesh: A `MeshSpec` or a `jax.sharding.Mesh`.
+        max_leaves: The most specs in a tree.
+
+    Raises:
+        TypeError, ValueError: `mesh` is no mesh, or the other arguments do not fit it or each other.
+
+    Example:
+        >>> shapes, specs = data.draw(strategies.spec_trees(mesh), label="tree")
+    """
+    mesh = MeshSpec.of(mesh)
     _require(max_leaves >= 1, "spec_trees() needs max_leaves >= 1")
     containers = (list, tuple, lambda items: {f"k{number}": item for number, item in enumerate(items)})
 
@@ -105,13 +171,26 @@ def spec_trees(mesh: Any, *, max_leaves: int = 5) -> st.SearchStrategy[SpecTree]
 
 
 def invalid_specs(mesh: Any) -> st.SearchStrategy[InvalidSpec]:
-    """A shape, a spec with one thing wrong, and its label. Shrinks to `P(None)` on a scalar."""
+    """A shape, a spec with one thing wrong, and its label. Shrinks to `P(None)` on a scalar.
+
+    Args:
+        mesh: A `MeshSpec` or a `jax.sharding.Mesh`.
+
+    Raises:
+        TypeError: `mesh` is no mesh.
+
+    Example:
+        >>> shape, spec, error = data.draw(strategies.invalid_specs(mesh), label="invalid")
+    """
     mesh = MeshSpec.of(mesh)
     wide = [name for name, size in mesh.sizes.items() if size > 1]
+    errors = ["rank", "undefined-axis", "duplicate-axis"]
+    if wide:
+        errors.append("indivisible")
 
     @st.composite
     def invalid(draw: st.DrawFn) -> InvalidSpec:
-        error = draw(st.sampled_from(["rank", "undefined-axis", "duplicate-axis", *["indivisible"] * bool(wide)]))
+        error = draw(st.sampled_from(errors))
         entries = [axes_of(entry) for entry in draw(partition_specs(mesh, min_rank=1))]
 
         def insert(axis: str) -> None:
@@ -132,7 +211,24 @@ def invalid_specs(mesh: Any) -> st.SearchStrategy[InvalidSpec]:
     return invalid()
 
 
-def programs(mesh: Any = None, *, max_ops: int = 5) -> st.SearchStrategy[Program]:
-    """The fuzzer's programs; `.check()` runs one and `.script()` prints it. Shrinks to one constraint."""
+def programs(mesh: Any = None, *, max_ops: int = 5) -> st.SearchStrategy[RunnableProgram]:
+    """The fuzzer's programs; `.check()` runs one and `.script()` prints it. Shrinks to one constraint.
+
+    Args:
+        mesh: A `MeshSpec` or a `jax.sharding.Mesh`. Default: a drawn one.
+        max_ops: The most ops in a program.
+
+    Raises:
+        TypeError, ValueError: `mesh` is no mesh, or the other arguments do not fit it or each other.
+
+    Example:
+        >>> data.draw(strategies.programs(max_ops=2), label="program").check()
+    """
     _require(max_ops >= 1, "programs() needs max_ops >= 1")
-    return st.composite(lambda draw: random_program(_choices(draw), mesh and MeshSpec.of(mesh), max_ops))()
+    mesh = None if mesh is None else MeshSpec.of(mesh)
+
+    @st.composite
+    def runnable(draw: st.DrawFn) -> RunnableProgram:
+        return RunnableProgram(**vars(random_program(_choices(draw), mesh, max_ops, release=jax.__version__)))
+
+    return runnable()

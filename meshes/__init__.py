@@ -1,7 +1,7 @@
-"""Meshes as plain data, fake devices, and a NumPy model of what each device must hold."""
+"""Meshes as plain data, and a NumPy model of what each device must hold."""
 
-from shardcheck.meshes.catalogue import CATALOGUE, parse_mesh
-from shardcheck.meshes.placement import placement
-from shardcheck.meshes.spec import MeshSpec
+from .catalogue import CATALOGUE, parse_mesh
+from .placement import placement
+from .spec import MeshSpec
 
 __all__ = ["CATALOGUE", "MeshSpec", "parse_mesh", "placement"]

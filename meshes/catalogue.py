@@ -3,7 +3,7 @@
 import math
 import re
 
-from shardcheck.meshes.spec import USUAL_NAMES, MeshSpec, shuffled_ids
+from .spec import USUAL_NAMES, MeshSpec, shuffled_ids
 
 DEFAULT_DEVICES = 12
 MAX_DEVICES = 256

@@ -1,27 +1,28 @@
-"""Fake CPU devices for a process whose jax backend has not started."""
+"""Which of this process's jax devices a mesh's ids stand for."""
 
-import os
-import re
-from collections.abc import Iterable
-
-_COUNT_FLAG = "--xla_force_host_platform_device_count"
+from collections.abc import Sequence
+from typing import Any
 
 
-def use_fake_devices(count: int, extra_flags: Iterable[str] = ()) -> None:
-    """Starts the CPU backend with `count` devices. The user's XLA flags stay, and win over `extra_flags`."""
-    kept = re.sub(rf"{_COUNT_FLAG}(=\S*)?", "", os.environ.get("XLA_FLAGS", "")).strip()
-    extras = [flag for flag in extra_flags if flag.partition("=")[0] not in kept]
-    os.environ["XLA_FLAGS"] = " ".join([f"{_COUNT_FLAG}={count}", *extras, kept]).strip()
-    os.environ["JAX_PLATFORMS"] = "cpu"
+class Devices:
+    """On one process, an id is a CPU device's own. Other targets replace `Devices.current`."""
 
-    import jax
+    current: "Devices"
 
-    jax.config.update("jax_platforms", "cpu")
-    if getattr(jax.config, "jax_num_cpu_devices", -1) not in (-1, count):  # It beats XLA_FLAGS without a word.
-        jax.config.update("jax_num_cpu_devices", count)
-    devices = jax.devices()
-    if len(devices) < count or devices[0].platform != "cpu":
-        raise RuntimeError(
-            f"jax has {len(devices)} {devices[0].platform} device(s), but should have {count} CPU devices: "
-            "something started its backend first. Move any jax computation out of import time."
-        )
+    def with_ids(self, ids: Sequence[int]) -> list[Any]:
+        import jax
+
+        devices = sorted(jax.devices("cpu"), key=self.id_of)
+        if max(ids) >= len(devices):
+            raise RuntimeError(f"the mesh needs {max(ids) + 1} CPU devices, but jax has {len(devices)}")
+        return [devices[number] for number in ids]
+
+    def id_of(self, device: Any) -> int:
+        return device.id
+
+
+Devices.current = Devices()
+
+
+def id_of(device: Any) -> int:
+    return Devices.current.id_of(device)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from shardcheck.meshes.spec import MeshSpec
+from .spec import MeshSpec
 
 Spec = tuple[Any, ...]
 Block = tuple[tuple[int, int], ...]
@@ -111,4 +111,16 @@ def spec_of(mesh: MeshSpec, shape: Sequence[int], blocks: dict[int, Block]) -> S
 
 
 def without_axis(spec: Spec, axis: str) -> Spec:
-    return tuple(entry_of([name for name in axes_of(entry) if name != axis]) for entry in spec)
+    return only_axes(spec, set(used_axes(spec)) - {axis})
+
+
+def only_axes(spec: Spec, axes: Iterable[str]) -> Spec:
+    kept = set(axes)
+    return tuple(entry_of([name for name in axes_of(entry) if name in kept]) for entry in spec)
+
+
+def device_groups(mesh: MeshSpec, axes: Sequence[str]) -> list[list[int]]:
+    """The row-major positions that a collective over `axes` joins, each group in the order of those axes."""
+    others = [name for name in mesh.names if name not in axes]
+    grid = np.arange(mesh.size).reshape(mesh.shape).transpose([mesh.names.index(name) for name in (*others, *axes)])
+    return grid.reshape(-1, ways(mesh, tuple(axes))).tolist()

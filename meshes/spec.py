@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from .devices import Devices, id_of
+
 USUAL_NAMES = ("x", "y", "z", "w")
 
 
@@ -40,7 +42,12 @@ class MeshSpec:
         """Describes a `jax.sharding.Mesh`."""
         if isinstance(mesh, MeshSpec):
             return mesh
-        return cls(mesh.axis_names, mesh.devices.shape, tuple(device.id for device in mesh.devices.flat))
+        if not hasattr(mesh, "axis_names") or type(mesh).__name__ == "AbstractMesh":
+            raise TypeError(
+                f"a mesh must be a jax.sharding.Mesh or a MeshSpec, got {mesh!r:.80}: make one from text with "
+                "shardcheck.meshes.parse_mesh('x=2,y=3'), or draw one with data.draw(strategies.meshes())"
+            )
+        return cls(mesh.axis_names, mesh.devices.shape, tuple(map(id_of, mesh.devices.flat)))
 
     @property
     def size(self) -> int:
@@ -64,11 +71,8 @@ class MeshSpec:
         return axes + ("p" if self.ids == shuffled_ids(self.size) else "@" + ",".join(map(str, self.ids)))
 
     def build(self, **options: Any) -> Any:
-        """The `jax.sharding.Mesh`, on this process's CPU devices."""
+        """The `jax.sharding.Mesh`, on this process's devices. `options` go to its constructor."""
         import jax
 
-        devices = jax.devices("cpu")
-        if max(self.ids) >= len(devices):
-            raise RuntimeError(f"the mesh needs {max(self.ids) + 1} CPU devices, but jax has {len(devices)}")
-        grid = np.array([devices[i] for i in self.ids]).reshape(self.shape)
+        grid = np.array(Devices.current.with_ids(self.ids)).reshape(self.shape)
         return jax.sharding.Mesh(grid, self.names, **options)

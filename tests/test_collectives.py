@@ -4,7 +4,7 @@ import pytest
 from jax import lax
 from jax.sharding import PartitionSpec as P
 
-from shardcheck.collectives import read_collectives
+from shardcheck.compat.collectives import read_collectives
 from shardcheck.meshes import parse_mesh
 
 MESH = parse_mesh("2x3")

@@ -4,10 +4,10 @@ import pytest
 from helpers import ROOT
 
 from shardcheck.errors import UsageError
-from shardcheck.expectations import judge, load_expectations, matches, read_expectations
 from shardcheck.fuzzing.triggers import ANYWHERE, TRIGGERS
-from shardcheck.outcomes import Outcome
 from shardcheck.running.collect import collect
+from shardcheck.verdicts.expectations import judge, load_expectations, matches, read_expectations
+from shardcheck.verdicts.outcomes import Outcome
 
 ENTRY = (
     '[[expect]]\nid = "a/b[2x2-*]"\njax = ">=0.9,<0.11"\nstatus = "crash"\nmessage = "Check failed"\nreason = "Né"\n'

@@ -7,7 +7,6 @@ import pytest
 from helpers import COMMAND, DATA, assert_refused, cli, load, planting, run
 
 from shardcheck.cases.test_findings import PROGRAMS
-from shardcheck.expectations import load_expectations, matches
 from shardcheck.fuzzing import trial
 from shardcheck.fuzzing.campaign import WORKER_OPTIONS, nth_program
 from shardcheck.fuzzing.findings import Finding
@@ -15,11 +14,12 @@ from shardcheck.fuzzing.known import invites_known_fault, recognise
 from shardcheck.fuzzing.triage import Triage, same_cause
 from shardcheck.isolation.worker import Worker, WorkerDied
 from shardcheck.meshes import parse_mesh
-from shardcheck.outcomes import Outcome
 from shardcheck.programs.execute import check_unsharded
 from shardcheck.programs.generate import one_op_program
 from shardcheck.programs.model import Input, Program, Step, Transform
 from shardcheck.programs.ops import OPS
+from shardcheck.verdicts.expectations import load_expectations, matches
+from shardcheck.verdicts.outcomes import Outcome
 
 KNOWN = [entry for entry in load_expectations() if entry.trigger and "<" not in entry.jax]
 WRONG_FLIP = "flip = jnp.flip\nimport inspect\nsharded = lambda: 'sharded' in [f.function for f in inspect.stack(0)]\n"

@@ -3,16 +3,42 @@
 import argparse
 import functools
 import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from packaging.version import Version
 
-from shardcheck.cli import options
-from shardcheck.errors import NothingTested, UsageError
-from shardcheck.isolation.scripts import run_script
-from shardcheck.releases.bisection import BAD, GOOD, UNTESTABLE, all_changes, first_change
-from shardcheck.releases.environments import Release, child_variables, environment_for, parse_release
-from shardcheck.releases.index import published_between
+from ..errors import NothingTested, UsageError
+from ..isolation.commands import run_command
+from ..releases.bisection import BAD, GOOD, UNTESTABLE, all_changes, first_change
+from ..releases.environments import child_variables, environment_for
+from ..releases.index import published_between
+from ..releases.matrix import run_command_in
+from ..releases.naming import Release, parse_release
+from ..running.collect import find_variant
+from ..running.pytest_plugin import FAMILY
+from ..running.pytest_tests import require_paths
+from ..running.repro import reproducer
+from ..suite.variants import is_property
+from . import options
+
+_SCRIPT_VERDICTS = {0: GOOD, 77: UNTESTABLE, 125: UNTESTABLE}
+_RUN_VERDICTS = {0: GOOD, 2: UNTESTABLE, 3: UNTESTABLE}
+
+
+@dataclass(frozen=True)
+class _Probe:
+    """A script, or else options of `shardcheck run`."""
+
+    script: Path | None = None
+    run_options: Sequence[str] = ()
+
+    def command(self, python: Path) -> Sequence[str | Path]:
+        return [python, self.script.resolve()] if self.script else run_command_in(python, self.run_options)
+
+    def verdict(self, status: int | None) -> str:
+        return BAD if status is None else (_SCRIPT_VERDICTS if self.script else _RUN_VERDICTS).get(status, BAD)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,6 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--timeout", type=options.seconds, default=120, metavar="SECONDS", help="a hang counts as bad")
     options.add_suites(parser)
+    parser.add_argument("--pytest", action="append", metavar="PATH", help=argparse.SUPPRESS)  # The id names its file.
     options.add_environment_options(parser)
 
 
@@ -36,22 +63,27 @@ def _version(text: str) -> Version:
     return version
 
 
-def _script(arguments: argparse.Namespace, folder: str) -> Path:
-    if arguments.target.endswith(".py"):
-        if not Path(arguments.target).is_file():
-            raise UsageError(f"there is no script {arguments.target}")
-        return Path(arguments.target)
-    from shardcheck.running.collect import find_variant
-    from shardcheck.running.repro import reproducer
-
+def _probe(arguments: argparse.Namespace, folder: str) -> _Probe:
+    target = arguments.target
+    if target.startswith(f"{FAMILY}/") and not Path(target).is_file():
+        test = target.partition("/")[2]
+        require_paths([test])
+        return _Probe(run_options=["--no-suite", f"--pytest={test}", "-k", ""])
+    if target.endswith(".py"):
+        if not Path(target).is_file():
+            raise UsageError(f"there is no script {target}")
+        return _Probe(Path(target))
+    variant = find_variant(target, arguments.suite)
+    if is_property(variant.function()):  # Each release has its own failing example.
+        return _Probe(run_options=["-k", variant.id, "--no-known", *(f"--suite={path}" for path in arguments.suite)])
     path = Path(folder, "case.py")
-    path.write_text(reproducer(find_variant(arguments.target, arguments.suite)), encoding="utf-8")
-    return path
+    path.write_text(reproducer(variant), encoding="utf-8")
+    return _Probe(path)
 
 
 def execute(arguments: argparse.Namespace) -> int:
     with tempfile.TemporaryDirectory() as folder, child_variables() as variables:
-        script = _script(arguments, folder)
+        probe = _probe(arguments, folder)
         good, bad = _version(arguments.good), _version(arguments.bad)
         if good == bad:
             raise UsageError(f"--good and --bad are both {good}: give two releases")
@@ -65,9 +97,9 @@ def execute(arguments: argparse.Namespace) -> int:
                     raise
                 print(f"{version!s:10} {UNTESTABLE}: {error}")
                 return UNTESTABLE
-            run = run_script(python, script, arguments.timeout, variables)
-            verdict = {0: GOOD, 77: UNTESTABLE, 125: UNTESTABLE}.get(run.status if run.status is not None else 1, BAD)
-            print(f"{version!s:10} {verdict}" + f": {run.summary()}" * (verdict != GOOD))
+            run = run_command(probe.command(python), arguments.timeout, variables)
+            verdict = probe.verdict(run.status)
+            print(f"{version!s:10} {verdict}" if verdict == GOOD else f"{version!s:10} {verdict}: {run.summary()}")
             return verdict
 
         for version, due in ((good, GOOD), (bad, BAD)):
@@ -80,7 +112,7 @@ def execute(arguments: argparse.Namespace) -> int:
         if all(verdict_on(version) == UNTESTABLE for version in (versions if arguments.scan else [good])):
             raise NothingTested("no release in the range could be tested")
         for last, *unknown, first in changes:
-            doubt = f", or one of the untestable {', '.join(map(str, unknown))}" * bool(unknown)
+            doubt = f", or one of the untestable {', '.join(map(str, unknown))}" if unknown else ""
             print(
                 f"The first {verdict_on(first)} release is {first}{doubt} (the last {verdict_on(last)} one is {last})."
             )

@@ -13,10 +13,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from shardcheck.cli import options
-from shardcheck.errors import NothingTested, UsageError
-from shardcheck.outcomes import describe_error
-from shardcheck.partitioners.check import COMMUNICATION, NothingRan, check
+from ..errors import NothingTested, UsageError
+from ..partitioners.check import COMMUNICATION, NothingRan, check
+from ..verdicts.outcomes import describe_error
+from . import options
 
 _PREFIXES = {"f": "float", "bf": "bfloat", "i": "int", "s": "int", "u": "uint", "c": "complex"}
 

@@ -3,8 +3,6 @@
 import shutil
 import sys
 import time
-from collections.abc import Mapping
-from typing import Any
 
 
 class Progress:
@@ -27,9 +25,3 @@ class Progress:
     def say(self, text: str) -> None:
         self.clear()
         print(text, flush=True)
-
-
-def describe_environment(environment: Mapping[str, Any]) -> str:
-    text = "jax {jax}, jaxlib {jaxlib}, {partitioner} partitioner, Python {python}, {devices} CPU devices"
-    note = "\nNote: jax 0.11 and later need Python 3.12, so Python 3.11 cannot test the newest releases."
-    return text.format(**environment) + note * environment["python"].startswith("3.11.")

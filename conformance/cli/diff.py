@@ -1,33 +1,32 @@
 """`shardcheck diff`."""
 
 import argparse
-import itertools
-from collections.abc import Sequence
 
-from shardcheck.errors import NothingTested
-from shardcheck.reports.changes import compare, describe_changes, is_alarming
-from shardcheck.results import Document, read_results
+from ..errors import NothingTested, UsageError
+from ..reports.review import Review
+from ..reports.terminal import describe_changes
+from ..verdicts.results import read_results
+from . import options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("old", metavar="OLD.json")
     parser.add_argument("new", metavar="NEW.json")
-
-
-def print_changes(runs: Sequence[Document]) -> bool:
-    """Compares each run with the next, and says whether anything regressed."""
-    alarming = False
-    for old, new in itertools.pairwise(runs):
-        changes = compare(old, new)
-        print(describe_changes(old, new, changes), end="\n\n")
-        alarming |= any(map(is_alarming, changes))
-    return alarming
+    options.add_accept(parser)
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    runs = [read_results(arguments.old), read_results(arguments.new)]
-    if print_changes(runs):
+    old, new = read_results(arguments.old), read_results(arguments.new)
+    if old.environment.setting != new.environment.setting:
+        raise UsageError(
+            f"{arguments.old} is for {old.environment.setting}, but {arguments.new} for {new.environment.setting}: "
+            "compare runs for one target, or see them side by side with `shardcheck report`"
+        )
+    review = Review([old, new], accept=arguments.accept)
+    print(describe_changes(review))
+    if review.has_regression or review.cut_short:
         return 1
-    if not {result["id"] for result in runs[0]["results"]} & {result["id"] for result in runs[1]["results"]}:
+    ran = lambda run: {result.id for result in run.results if result.status != "skip"}
+    if not ran(old) & ran(new):
         raise NothingTested("the two files have no case in common, so nothing was compared")
     return 0

@@ -5,13 +5,15 @@ import contextlib
 import secrets
 import textwrap
 import time
-from typing import Any
 
-from shardcheck.cli import options
-from shardcheck.cli.console import Progress, describe_environment
-from shardcheck.errors import NothingTested
-from shardcheck.files import make_folder, require_writable, write_document
-from shardcheck.fuzzing.campaign import Campaign
+from ..errors import NothingTested
+from ..fuzzing.campaign import Campaign
+from ..reports.terminal import describe_environment
+from ..support.files import json_text, make_folder, require_writable, write_each
+from ..support.text import first_line
+from ..verdicts.results import FindingRecord, FuzzResults
+from . import options
+from .console import Progress
 
 DEFAULT_SECONDS = 300
 
@@ -23,71 +25,81 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--seed", type=int, metavar="S", help="default: a fresh one, which is printed")
     options.add_jobs(parser)
     options.add_partitioner(parser)
-    parser.add_argument("--include-known", action="store_true", help="do not steer away from known faults")
+    options.add_target(parser)
+    parser.add_argument("--include-known", action="store_true", help="also run programs that meet a known hang")
+    parser.add_argument("--run-all", action="store_true", help="generate code for every program, and vary none")
     parser.add_argument(
         "--out", default="shardcheck-findings", metavar="DIR", help="findings are kept and replayed here"
     )
     parser.add_argument("--json", metavar="F", help="write the findings and counts")
 
 
-def _describe(finding: dict[str, Any]) -> str:
-    label = f"known ({finding['fault']})" if finding["known"] else "NEW"
-    program = " ".join(finding["ops"] + [f"under {kind}" for kind in finding["transforms"]])
-    first_line = finding["message"].partition("\n")[0][:200]
-    return (
-        f"{label} {finding['kind']}, {finding['hits']} hit(s): {program}\n    {first_line}\n    {finding['reproducer']}"
-    )
+def _describe(finding: FindingRecord) -> str:
+    label = f"known ({finding.fault})" if finding.known else "NEW"
+    program = " ".join([*finding.ops, *(f"under {kind}" for kind in finding.transforms)])
+    if finding.mode in ("explicit", "mixed"):
+        program += f" on a mesh with {finding.mode} axes"
+    message = first_line(finding.message, 200)
+    return f"{label} {finding.kind}, {finding.hits} hit(s): {program}\n    {message}\n    {finding.reproducer}"
 
 
-def _summary(document: dict[str, Any]) -> str:
-    findings = sorted(document["findings"], key=lambda finding: (not finding["known"], finding["hits"]))
+def _summary(results: FuzzResults, folder: str) -> str:
+    wrapped = lambda text: textwrap.fill(text, 110, subsequent_indent="    ")
+    findings = sorted(results.findings, key=lambda finding: (not finding.known, finding.hits))
     lines = ["", *map(_describe, findings), ""]
-    for name, counts in document["exercised"].items():
-        listed = ", ".join(f"{key} {count}" for key, count in counts.items()) or "none"
-        lines.append(textwrap.fill(f"{name}: {listed}", 110, subsequent_indent="    "))
-    if document["ops_not_exercised"]:
-        lines.append(
-            textwrap.fill("not exercised: " + ", ".join(document["ops_not_exercised"]), 110, subsequent_indent="    ")
-        )
-    lines += [f"dismissed, as it {why}: {count}" for why, count in document["dismissed"].items()]
-    lines += [f"no longer fails: {path}" for path in document["no_longer_failing"]]
-    new = sum(not finding["known"] for finding in findings)
-    totals = (
-        "{programs} programs in {seconds:.0f} s with seed {seed}: {on_several_devices} ran split over several devices, "
-        "{refused} refused by jax; {replayed} saved findings replayed"
-    )
-    lines += [describe_environment(document["environment"]), totals.format(**document)]
-    return "\n".join([*lines, f"{new} new and {len(findings) - new} known finding(s)"])
+    for name, counts in results.exercised.items():
+        lines.append(wrapped(f"{name}: " + (", ".join(f"{key} {count}" for key, count in counts.items()) or "none")))
+    if results.ops_not_exercised:
+        lines.append(wrapped("not exercised: " + ", ".join(results.ops_not_exercised)))
+    lines += [f"dismissed, as it {why}: {count} (see {folder}/dismissed)" for why, count in results.dismissed.items()]
+    lines += [f"no longer fails: {path}" for path in results.no_longer_failing]
+    new = sum(not finding.known for finding in findings)
+    lines += [
+        describe_environment(results.environment),
+        f"{results.programs} programs in {results.seconds:.0f} s with seed {results.seed}: "
+        f"{results.on_several_devices} had their values checked, {results.only_compiled} were only compiled, "
+        f"{results.refused} refused by jax, {results.avoided} avoided as known hangs; "
+        f"{results.replayed} saved findings replayed",
+        f"{new} new and {len(findings) - new} known finding(s)",
+    ]
+    return "\n".join(lines)
+
+
+def _watch(campaign: Campaign, arguments: argparse.Namespace, progress: Progress) -> None:
+    seconds = None if arguments.programs else arguments.seconds or DEFAULT_SECONDS
+    with contextlib.closing(campaign.run(arguments.jobs, seconds, arguments.programs)) as trials:
+        for finding in trials:
+            if finding and not finding.known:
+                progress.say(f"found {finding.kind}: {finding.reproducer}")
+            known = sum(bool(found.known) for found in campaign.findings)
+            counts = f"{campaign.answers.total()} programs, {len(campaign.findings) - known} new, {known} known"
+            progress.show(f"{time.monotonic() - campaign.started:.0f} s, {counts}")
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    folder = make_folder(arguments.out)
+    target, folder = options.target_of(arguments), make_folder(arguments.out)
     require_writable(arguments.json)
     seed = secrets.randbelow(10**9) if arguments.seed is None else arguments.seed
-    seconds = None if arguments.programs else arguments.seconds or DEFAULT_SECONDS
-    campaign = Campaign(folder, seed, arguments.include_known, arguments.partitioner)
-    progress, interrupted = Progress(), False
+    campaign = Campaign(folder, seed, arguments.include_known, arguments.partitioner, target, not arguments.run_all)
+    progress, finished = Progress(), False
     progress.say(f"Fuzzing with seed {seed} on {arguments.jobs} worker(s). Ctrl-C keeps the findings.")
     try:
-        with contextlib.closing(campaign.run(arguments.jobs, seconds, arguments.programs)) as trials:
-            for finding in trials:
-                if finding and not finding.known:
-                    progress.say(f"found {finding.kind}: {finding.reproducer}")
-                findings, elapsed = campaign.triage.findings, time.monotonic() - campaign.started
-                new = sum(not found.known for found in findings)
-                progress.show(f"{elapsed:.0f} s, {campaign.programs} programs, {new} new, {len(findings) - new} known")
+        _watch(campaign, arguments, progress)
+        finished = True
     except KeyboardInterrupt:
-        if not campaign.triage.environment:
+        if not campaign.triage:
             raise
-        interrupted = True
-    document = {**campaign.to_json(), "interrupted": interrupted}
-    if arguments.json:
-        write_document(arguments.json, document)
-    progress.say(_summary(document))
-    if interrupted:
+    finally:
+        if campaign.triage:
+            unwritten = write_each({arguments.json: lambda: json_text(campaign.record(interrupted=not finished))})
+    results = campaign.record(interrupted=not finished)
+    progress.say(_summary(results, arguments.out))
+    if unwritten:
+        raise unwritten
+    if not finished:
         return 130
-    if any(not finding["known"] for finding in document["findings"]):
+    if any(not finding.known for finding in results.findings):
         return 1
-    if not campaign.on_several_devices and not document["findings"]:
-        raise NothingTested("no program ran on several devices: give the campaign more time")
+    if not results.on_several_devices and not results.only_compiled and not results.findings:
+        raise NothingTested("no program was compiled for several devices: give the campaign more time")
     return 0

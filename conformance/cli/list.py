@@ -3,21 +3,21 @@
 import argparse
 import itertools
 
-from shardcheck.cli import options
-from shardcheck.running.collect import select
+from ..support.text import one_and_more
+from .selection import add_selection, select
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    options.add_selection(parser)
+    add_selection(parser)
     parser.add_argument("--variants", action="store_true", help="print every id instead, one a line")
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    variants = select(arguments.keyword, arguments.mesh or (), arguments.full, arguments.suite)
+    variants = select(arguments).variants
     if arguments.variants:
         print("\n".join(variant.id for variant in variants))
         return 0
     for _, group in itertools.groupby(variants, lambda variant: variant.case):
-        first, *rest = group
-        print(first.id + f" and {len(rest)} more" * bool(rest) + f"\n    {first.promise()}")
+        own = list(group)
+        print(f"{one_and_more([variant.id for variant in own])}\n    {own[0].promise()}")
     return 0

@@ -1,25 +1,28 @@
 """The entry point: parses arguments, and turns errors into exit statuses."""
 
 import argparse
+import contextlib
 import importlib
 import os
-import signal
 import sys
+import warnings
 from collections.abc import Sequence
-from typing import Any
 
-from shardcheck import __version__
-from shardcheck.cli.options import Parser
-from shardcheck.errors import NothingTested, UsageError
+from .. import __version__
+from ..errors import NothingTested, UsageError
+from ..support.signals import interrupt_once
+from .parser import Parser
+from .settings import parse_with_settings
 
-# Only the chosen command's module is imported, so most commands start without jax.
+# Only the chosen command's module is imported.
 COMMANDS = {
     "run": "run the conformance suite",
     "list": "list the cases, with what each promises",
-    "repro": "print a standalone script for a case",
+    "faults": "list the known faults of this release, or describe one",
+    "repro": "print a standalone script for a case or a fault",
     "fuzz": "hunt partitioner faults with random programs",
     "check": "check your own op on many meshes and specs",
-    "releases": "run the suite on several jax releases and compare them",
+    "releases": "run the suite or your own tests on several jax releases, and compare them",
     "diff": "compare two results files",
     "bisect": "find the release that brought a fault",
     "report": "merge shards, compare releases, write a page",
@@ -28,43 +31,62 @@ _EPILOG = """exit status: 0 all as expected; 1 something to look at; 2 wrong usa
 3 nothing was tested or the environment is broken; 130 interrupted"""
 
 
-def _parse(argv: Sequence[str]) -> argparse.Namespace:
+def _parser_for(command: str) -> argparse.ArgumentParser:
+    parser = Parser(prog=f"shardcheck {command}", description=COMMANDS[command], epilog=_EPILOG)
+    importlib.import_module(f".{command}", __package__).add_arguments(parser)
+    return parser
+
+
+def _execute(argv: list[str]) -> int:
     parser = Parser(prog="shardcheck", description="Checks that JAX sharding keeps its promises.", epilog=_EPILOG)
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    passed_on: list[str] = []
-    if argv[:1] == ["releases"] and "--" in argv:
-        argv, passed_on = argv[: argv.index("--")], list(argv[argv.index("--") + 1 :])
     for name, summary in COMMANDS.items():
-        command = commands.add_parser(name, help=summary, description=summary, epilog=_EPILOG)
-        if argv[:1] == [name]:
-            module = importlib.import_module(f"shardcheck.cli.{name}")
-            module.add_arguments(command)
-            command.set_defaults(execute=module.execute, passed_on=passed_on, argv=argv)
-    return parser.parse_args(argv)
+        commands.add_parser(name, help=summary)
+    command, own, passed_on = parser.parse_args(argv[:1]).command, argv[1:], []
+    if command == "releases" and "--" in own:
+        own, passed_on = own[: own.index("--")], own[own.index("--") + 1 :]
+    arguments = parse_with_settings(command, own, _parser_for, list(COMMANDS))
+    arguments.argv, arguments.passed_on = argv, passed_on
+    status = importlib.import_module(f".{command}", __package__).execute(arguments)
+    sys.stdout.flush()
+    return status
 
 
-def _interrupt(*_: Any) -> None:
-    raise KeyboardInterrupt
+def _complain(text: str, status: int) -> int:
+    with contextlib.suppress(OSError):  # The terminal may be gone.
+        print(f"shardcheck: {text}", file=sys.stderr)
+    return status
+
+
+def _drop_output() -> None:
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    signal.signal(signal.SIGTERM, _interrupt)  # A cancelled CI job keeps its results, as Ctrl-C does.
+    interrupt_once()
     os.environ["JAX_PLATFORMS"] = "cpu"
+    if sys.warnoptions:  # They are meant for the user's own code.
+        warnings.simplefilter("ignore")
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
     try:
-        arguments = _parse(list(sys.argv[1:] if argv is None else argv))
-        return arguments.execute(arguments)
-    except (UsageError, NothingTested) as error:
-        print(f"shardcheck: {error}", file=sys.stderr)
-        return 2 if isinstance(error, UsageError) else 3
+        return _execute(list(sys.argv[1:] if argv is None else argv))
+    except UsageError as error:
+        return _complain(str(error), 2)
+    except NothingTested as error:
+        return _complain(str(error), 3)
     except ImportError as error:
-        print(f"shardcheck: the environment is broken: {error}. Reinstall shardcheck and jax.", file=sys.stderr)
-        return 3
+        return _complain(f"the environment is broken: {error}. Reinstall shardcheck and jax.", 3)
     except KeyboardInterrupt:
-        print("shardcheck: interrupted", file=sys.stderr)
-        return 130
+        return _complain("interrupted", 130)
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _drop_output()
         return 141
+    except OSError as error:
+        _drop_output()
+        return _complain(f"{error}: check the disk, the output and this machine's limits", 3)
+    except Exception as error:  # Exit 1 would say that jax has regressed.
+        if os.environ.get("SHARDCHECK_TRACEBACK"):
+            raise
+        return _complain(f"stopped by {type(error).__name__}: {error}. SHARDCHECK_TRACEBACK=1 shows where.", 3)

@@ -1,35 +1,36 @@
 """Argument types and options that several commands share."""
 
 import argparse
-import math
 import re
-from typing import NoReturn
 
-from packaging.requirements import InvalidRequirement, Requirement
-
-from shardcheck.errors import UsageError
-from shardcheck.isolation.pool import usable_cores
 from shardcheck.meshes import MeshSpec, parse_mesh
 
+from ..errors import UsageError
+from ..isolation.target import Target
+from ..releases.naming import parse_extra
+from ..support.quotas import MAX_JOBS, default_jobs
 
-class Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise UsageError(f"{message} (see `{self.prog} --help`)")
+MAX_COUNT = 10**9
+MAX_SECONDS = 10**7
 
 
-def count(text: str) -> int:
-    if not re.fullmatch(r"[0-9]+", text) or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of 1 or more")
+def count(text: str, most: int = MAX_COUNT) -> int:
+    if not re.fullmatch(r"[0-9]{1,12}", text) or not 1 <= int(text) <= most:
+        raise argparse.ArgumentTypeError(f"{text[:40]!r} is not a whole number from 1 to {most}")
     return int(text)
+
+
+def jobs(text: str) -> int:
+    return count(text, MAX_JOBS)
 
 
 def seconds(text: str) -> float:
     try:
-        if 0 < float(text) < math.inf:
+        if 0 < float(text) <= MAX_SECONDS:
             return float(text)
     except ValueError:
         pass
-    raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds above 0")
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds above 0, and at most {MAX_SECONDS}")
 
 
 def mesh(text: str) -> MeshSpec:
@@ -40,14 +41,14 @@ def mesh(text: str) -> MeshSpec:
 
 
 def shard(text: str) -> tuple[int, int]:
-    match = re.fullmatch(r"([0-9]+)/([0-9]+)", text)
+    match = re.fullmatch(r"([0-9]{1,5})/([0-9]{1,5})", text)
     if not match or not 1 <= int(match[1]) <= int(match[2]):
         raise argparse.ArgumentTypeError(f"{text!r} is not I/N with I from 1 to N, as in 2/4")
     return int(match[1]), int(match[2])
 
 
 def add_jobs(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--jobs", type=count, default=usable_cores(), metavar="N", help="workers (default: all cores)")
+    parser.add_argument("--jobs", type=jobs, default=default_jobs(), metavar="N", help="workers (default: what fits)")
 
 
 def add_partitioner(parser: argparse.ArgumentParser) -> None:
@@ -66,19 +67,38 @@ def add_suites(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def add_selection(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("-k", dest="keyword", default="", metavar="EXPR", help="parts of ids, with and, or, not")
-    add_meshes(parser)
-    parser.add_argument("--full", action="store_true", help="add the exhaustive and the slow variants")
-    add_suites(parser)
+def add_no_suite(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--no-suite", action="store_true", help="leave out the cases that come with shardcheck")
 
 
-def requirement(text: str) -> str:
+def add_pytest(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--pytest", action="append", default=[], metavar="PATH", help="add your ordinary pytest tests")
+
+
+def add_accept(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--accept",
+        action="append",
+        default=[],
+        metavar="FAULT|PATTERN",
+        help="do not fail for this fault, or these ids",
+    )
+
+
+def add_target(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--processes", type=count, default=1, metavar="N", help="spread each mesh over N processes")
+    parser.add_argument("--target", default="cpu", metavar="cpu|tpu:GENERATION", help="a TPU is compiled for, not run")
+
+
+def target_of(arguments: argparse.Namespace) -> Target:
+    return Target(arguments.target, arguments.processes)
+
+
+def extra(text: str) -> str:
     try:
-        Requirement(text)
-    except InvalidRequirement:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a requirement such as optax or 'keras>=3'") from None
-    return text
+        return parse_extra(text)
+    except UsageError as error:
+        raise argparse.ArgumentTypeError(str(error).removeprefix("--with ")) from None
 
 
 def add_environment_options(parser: argparse.ArgumentParser) -> None:
@@ -88,9 +108,9 @@ def add_environment_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--with",
         dest="extras",
-        type=requirement,
+        type=extra,
         action="append",
         default=[],
         metavar="REQUIREMENT",
-        help="also install this, such as optax",
+        help="also install this, such as optax, or `.` for your project as it is now",
     )

@@ -4,26 +4,31 @@ import argparse
 import sys
 from pathlib import Path
 
-from shardcheck.cli import options, run
-from shardcheck.cli.report import add_outputs, publish
-from shardcheck.errors import NothingTested, UsageError
-from shardcheck.expectations import load_expectations
-from shardcheck.files import make_folder, require_writable
-from shardcheck.releases import environments
-from shardcheck.releases.matrix import run_suite
-from shardcheck.releases.pythons import chosen_python
-from shardcheck.results import Document
-from shardcheck.tables import table
+from ..errors import NothingTested, UsageError
+from ..releases import environments, naming
+from ..releases.matrix import run_suite
+from ..releases.pythons import chosen_python
+from ..reports.review import Review, check_accepted
+from ..running.pytest_tests import require_paths
+from ..support.files import make_folder, require_writable
+from ..support.text import table
+from ..verdicts.expectations import load_expectations
+from ..verdicts.results import RunResults
+from . import options, run
+from .parser import Parser
+from .report import add_outputs, publish
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "shardcheck releases VERSION... [options] [-- OPTIONS OF run]"
     parser.add_argument(
-        "versions", nargs="*", metavar="VERSION", help="0.10.2, latest, a wheel, or 'jax @ URL + jaxlib @ URL'"
+        "versions", nargs="*", metavar="VERSION", help="0.10.2, latest, nightly, a wheel, or 'jax @ URL + jaxlib @ URL'"
     )
     parser.add_argument("--out", default="shardcheck-results", metavar="DIR", help="a results file and a log for each")
     add_outputs(parser)
     options.add_environment_options(parser)
+    options.add_pytest(parser)
+    options.add_no_suite(parser)
     parser.add_argument("--show-cache", action="store_true", help="list the cached environments")
     parser.add_argument("--clear-cache", action="store_true", help="remove the cached environments")
 
@@ -35,25 +40,46 @@ def _manage_cache(clear: bool) -> None:
     rows = [[folder.name, f"{size(folder)} MiB", state(folder)] for folder in folders]
     for folder in folders if clear else ():
         environments.remove_environment(folder)
-    heading = f"{'Removed ' * clear}{len(folders)} environment(s) in {environments.cache_folder()}"
+    heading = f"{len(folders)} environment(s) in {environments.cache_folder()}"
+    if clear:
+        heading = f"Removed {heading}"
     print(f"{heading}\n{table(rows, [1])}".strip())
 
 
-def _check_input(arguments: argparse.Namespace) -> Path:
-    run_parser = options.Parser(prog="shardcheck run")
-    run.add_arguments(run_parser)
-    passed_on = run_parser.parse_args(arguments.passed_on)
+def _run_options(arguments: argparse.Namespace) -> list[str]:
+    words = [f"--pytest={path}" for path in arguments.pytest]
+    if arguments.no_suite:
+        words.append("--no-suite")
+    return [*words, *arguments.passed_on]
+
+
+def _checked_input(arguments: argparse.Namespace) -> argparse.Namespace:
+    """Returns the options of `run`."""
+    parser = Parser(prog="shardcheck run")
+    run.add_arguments(parser)
+    passed_on = parser.parse_args(_run_options(arguments))
     if passed_on.json or passed_on.html or passed_on.junit:
         raise UsageError("each release would overwrite that output file: use --out, --html or --markdown before the --")
-    if passed_on.expect:
-        load_expectations(passed_on.expect)
+    options.target_of(passed_on)
+    require_paths(passed_on.pytest)
+    own_faults = {entry.fault for entry in load_expectations(passed_on.expect)}
+    check_accepted([entry for entry in arguments.accept if entry not in own_faults])
     if arguments.python:
         chosen_python(arguments.python)
     for text in arguments.versions:
-        environments.check_release_text(text)
-    folder = make_folder(arguments.out)
+        naming.check_release_text(text)
+    make_folder(arguments.out)
     require_writable(arguments.html, arguments.markdown)
-    return folder
+    return passed_on
+
+
+def _run_on(release: naming.Release, arguments: argparse.Namespace, extras: list[str]) -> RunResults:
+    python = environments.environment_for(release, extras, arguments.python)
+    path = Path(arguments.out, f"{release.name}.json")
+    print(f"Running on {release.name}; its output goes to {path.with_suffix('.log')}", file=sys.stderr)
+    results = run_suite(python, _run_options(arguments), path)
+    results.label = release.name
+    return results
 
 
 def execute(arguments: argparse.Namespace) -> int:
@@ -63,22 +89,21 @@ def execute(arguments: argparse.Namespace) -> int:
         if arguments.show_cache or arguments.clear_cache:
             return 0
         raise UsageError("name at least one release, as in `shardcheck releases 0.10.2 latest`")
-    folder, statuses = _check_input(arguments), [0]
-    runs: dict[str, Document] = {}
-    for text in arguments.versions:
-        try:
-            release = environments.parse_release(text)
-            if release.name in runs:
-                continue
-            python = environments.environment_for(release, arguments.extras, arguments.python)
-            results = folder / f"{release.name}.json"
-            print(f"Running on {release.name}; its output goes to {results.with_suffix('.log')}", file=sys.stderr)
-            status, document = run_suite(python, arguments.passed_on, results)
-            runs[release.name] = {**document, "label": release.name}
-        except (UsageError, NothingTested) as error:
-            print(f"shardcheck: {text}: {error}", file=sys.stderr)
-            status = 2 if isinstance(error, UsageError) else 3
-        statuses.append(status)
-    if runs:
-        statuses.append(int(publish(list(runs.values()), [], arguments)))
-    return max(statuses)
+    passed_on, status = _checked_input(arguments), 0
+    extras = arguments.extras if passed_on.target == "cpu" else [*arguments.extras, "jax[tpu]"]
+    runs: dict[str, RunResults] = {}
+    try:
+        for text in arguments.versions:
+            try:
+                release = naming.parse_release(text)
+                if release.name not in runs:
+                    runs[release.name] = _run_on(release, arguments, extras)
+            except (UsageError, NothingTested) as error:
+                print(f"shardcheck: {text}: {error}", file=sys.stderr)
+                status = max(status, 2 if isinstance(error, UsageError) else 3)
+    finally:  # An interrupted command still reports the releases that it has finished.
+        review = Review(list(runs.values()), accept=arguments.accept)
+        if runs:
+            publish(review, arguments)
+    fixed = any(result.standing == "fixed" for results in runs.values() for result in results.results)
+    return max(status, int(review.needs_a_look or (passed_on.strict and fixed)))

@@ -1,21 +1,22 @@
 """`shardcheck report`."""
 
 import argparse
-from collections.abc import Sequence
 
-from shardcheck.cli.diff import print_changes
-from shardcheck.errors import NothingTested, UsageError
-from shardcheck.files import require_writable, write_document, write_text
-from shardcheck.reports.markdown import markdown_summary
-from shardcheck.reports.merging import whole_runs
-from shardcheck.reports.page import html_page
-from shardcheck.reports.terminal import families_by_release
-from shardcheck.results import Document, read_results, standing
+from ..errors import NothingTested, UsageError
+from ..reports.markdown import markdown_summary
+from ..reports.merging import whole_runs
+from ..reports.page import html_page
+from ..reports.review import Review
+from ..reports.terminal import describe_review
+from ..support.files import json_text, require_writable, write_each
+from ..verdicts.results import FuzzResults, RunResults, read_any_results
+from . import options
 
 
 def add_outputs(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--html", metavar="F", help="write a self-contained page")
     parser.add_argument("--markdown", metavar="F", help="write a CI job summary")
+    options.add_accept(parser)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,32 +25,30 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_outputs(parser)
 
 
-def publish(runs: Sequence[Document], campaigns: Sequence[Document], arguments: argparse.Namespace) -> bool:
-    """Writes and prints the report, and says whether there is something to look at."""
-    if arguments.html:
-        write_text(arguments.html, html_page(runs, campaigns))
-    if arguments.markdown:
-        write_text(arguments.markdown, markdown_summary(runs, campaigns))
-    regressed = print_changes(runs)
-    if runs:
-        print(families_by_release(runs))
-    new = sum(not finding["known"] for campaign in campaigns for finding in campaign["findings"])
-    if campaigns:
-        print(f"{new} new fuzz finding(s)")
-    return regressed or bool(new) or any(standing(result) == "unexpected" for run in runs for result in run["results"])
+def publish(review: Review, arguments: argparse.Namespace, merged: str | None = None) -> None:
+    unwritten = write_each(
+        {
+            merged: lambda: json_text(review.runs[0]),
+            arguments.html: lambda: html_page(review),
+            arguments.markdown: lambda: markdown_summary(review),
+        }
+    )
+    print(describe_review(review))
+    if unwritten:
+        raise unwritten
 
 
 def execute(arguments: argparse.Namespace) -> int:
     require_writable(arguments.json, arguments.html, arguments.markdown, sparing=arguments.files)
-    documents = [(path, read_results(path, allow_findings=True)) for path in arguments.files]
-    campaigns = [document for _, document in documents if "findings" in document]
-    runs = whole_runs([(path, document) for path, document in documents if "findings" not in document])
-    if arguments.json:
-        if len(runs) != 1:
-            raise UsageError(f"--json merges the shards of one run, but these files make {len(runs)} runs")
-        write_document(arguments.json, runs[0])
-    if publish(runs, campaigns, arguments):
+    records = [(path, read_any_results(path)) for path in arguments.files]
+    campaigns = [record for _, record in records if isinstance(record, FuzzResults)]
+    runs = whole_runs([(path, record) for path, record in records if isinstance(record, RunResults)])
+    if arguments.json and len(runs) != 1:
+        raise UsageError(f"--json merges the shards of one run, but these files make {len(runs)} runs")
+    review = Review(runs, campaigns, arguments.accept)
+    publish(review, arguments, arguments.json)
+    if review.needs_a_look:
         return 1
-    if not campaigns and all(result["status"] == "skip" for run in runs for result in run["results"]):
+    if not campaigns and all(result.status == "skip" for run in runs for result in run.results):
         raise NothingTested("no case ran in these results")
     return 0

@@ -1,18 +1,51 @@
 """`shardcheck repro`."""
 
 import argparse
+import re
 
-from shardcheck.cli import options
-from shardcheck.running.collect import find_variant
-from shardcheck.running.repro import reproducer
+import jax
+
+from ..errors import NothingTested
+from ..isolation.target import Target
+from ..running.catalogue import Entry
+from ..running.collect import find_variant
+from ..running.repro import reproducer
+from ..running.run import Run
+from ..suite import Variant
+from ..verdicts.faults import fault_named
+from . import options
+
+COMPARED = 40
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("case_id", metavar="CASE_ID", help="family/name[variant]")
+    parser.add_argument("case_id", metavar="CASE_ID|FAULT", help="family/name[variant], or a known fault's name")
     options.add_suites(parser)
     options.add_partitioner(parser)
+    options.add_target(parser)
+
+
+def _smallest_of(entry: Entry) -> tuple[Variant, Target]:
+    found = entry.variants(jax.__version__)
+    found = [pair for pair in found if pair[1] == "cpu"] or found
+    if not found:
+        raise NothingTested(f"no case shows {entry.fault.name} by itself: see `shardcheck faults {entry.fault.name}`")
+    # The fuzzer's programs have been shrunk. Otherwise, the smallest mesh and then the shortest script.
+    found.sort(key=lambda pair: (pair[0].family != "findings", pair[0].mesh.size if pair[0].mesh else 0))
+    if found[0][0].family == "findings":
+        found = [pair for pair in found if pair[0].family == "findings"]
+    variant, setting = min(found[:COMPARED], key=lambda pair: len(reproducer(pair[0])))
+    processes = re.search(r"(\d+) processes", setting)
+    return variant, Target(setting.partition(",")[0], int(processes[1]) if processes else 1)
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    print(reproducer(find_variant(arguments.case_id, arguments.suite), arguments.partitioner), end="")
+    if "/" in arguments.case_id:
+        variant, target = find_variant(arguments.case_id, arguments.suite), options.target_of(arguments)
+    else:
+        variant, target = _smallest_of(Entry(fault_named(arguments.case_id)))
+    # It is run first, so that the script can say what was seen, and can have a property's example written in.
+    run = Run([variant], target=target, partitioner=arguments.partitioner, excuse_known=False)
+    list(run.start(jobs=1))
+    print(run.script_for(variant), end="")
     return 0

@@ -4,112 +4,170 @@ import itertools
 import time
 from collections import Counter
 from collections.abc import Generator, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from shardcheck.expectations import Expectation, load_expectations
-from shardcheck.fuzzing import trial
-from shardcheck.fuzzing.coverage import features, is_split
-from shardcheck.fuzzing.findings import Finding, saved_programs
-from shardcheck.fuzzing.known import invites_known_fault
-from shardcheck.fuzzing.triage import PROGRAM_SECONDS, Triage
-from shardcheck.isolation.pool import Pool
-from shardcheck.isolation.worker import Worker
-from shardcheck.outcomes import FAILURES, Outcome
-from shardcheck.programs.choices import Choices
-from shardcheck.programs.generate import random_program
-from shardcheck.programs.model import Program
-from shardcheck.programs.ops import OPS
+from ..compat.backends import FAST_FLAGS, IMPATIENT_FLAGS
+from ..isolation.pool import Pool
+from ..isolation.target import Target
+from ..isolation.worker import Worker
+from ..programs.model import Program
+from ..programs.ops import OPS
+from ..verdicts.judging import Judge
+from ..verdicts.outcomes import Outcome, outcome_in, symptom
+from ..verdicts.results import Environment, FuzzResults
+from . import trial
+from .coverage import features
+from .explorer import Explorer, Form, Generation, forms_of
+from .findings import Finding, saved_programs
+from .triage import PROGRAM_SECONDS, Triage
 
-# No program reuses another's executable, so a worker is replaced early and memory stays level.
-WORKER_OPTIONS: dict[str, Any] = {"preload": [trial.__name__], "recycle_bytes": 240 * 2**20, "runaway_bytes": 2**30}
+RERUNS = 2
+HANGS_TRIED = 4  # With --include-known, how many programs may run that have the trigger of a known hang.
 
 
-def nth_program(seed: int, number: int, avoid: list[Expectation]) -> Program:
-    """Depends on nothing else, so a campaign's programs do not depend on its workers or their timing."""
-    programs = (random_program(Choices.seeded(seed, number, attempt)) for attempt in itertools.count())
-    return next(program for program in programs if is_split(program) and not invites_known_fault(avoid, program))
+def worker_options(target: Target) -> dict[str, Any]:
+    """No program reuses another's executable, so a worker is replaced early and memory stays level."""
+    if not target.runs:  # The TPU compiler alone takes more than a CPU worker may.
+        return {"target": target, "preload": [trial.__name__]}
+    return {
+        "target": target,
+        "flags": FAST_FLAGS + IMPATIENT_FLAGS if target.processes == 1 else FAST_FLAGS,
+        "preload": [trial.__name__],
+        "recycle_bytes": 400 * 2**20,
+        "runaway_bytes": 2**30,
+    }
 
 
 @dataclass
 class _Trial:
+    """One program's way through a worker. `number` is None for a saved finding."""
+
     program: Program
+    number: int | None = None
     saved_as: Path | None = None
+    partitioned: bool = False
+    forms_run: list[Form] = field(default_factory=list)
     outcome: Outcome | None = None
     finding: Finding | None = None
 
 
+@dataclass
 class Campaign:
-    """Its counts and findings are whole at any moment, so an interrupted campaign can still be reported."""
+    """Without `selective`, every program is run, and none is varied or rerun."""
 
-    def __init__(self, folder: Path, seed: int, include_known: bool = False, partitioner: str | None = None):
-        self.seed, self.include_known, self.partitioner = seed, include_known, partitioner
-        self.saved = saved_programs(folder)
-        self.triage = Triage([], folder, {})
-        self.programs = self.on_several_devices = self.refused = self.peak_bytes = 0
-        self.no_longer_failing: list[Path] = []
-        self.exercised: dict[str, Counter[str]] = {
-            key: Counter() for key in ("ops", "transforms", "dtypes", "features")
-        }
+    folder: Path
+    seed: int
+    include_known: bool = False
+    partitioner: str | None = None
+    target: Target = field(default_factory=Target)
+    selective: bool = True
+
+    def __post_init__(self) -> None:
+        self.saved = saved_programs(self.folder)
         self.started = time.monotonic()
+        # These are whole at any moment, so an interrupted campaign can still be reported.
+        self.triage: Triage | None = None
+        self.answers: Counter[str] = Counter()
+        self.refusals: Counter[str] = Counter()
+        self.no_longer_failing: list[Path] = []
+        self.exercised = {key: Counter[str]() for key in ("ops", "modes", "transforms", "dtypes", "features")}
+        self.peak_bytes = 0
+
+    @property
+    def findings(self) -> list[Finding]:
+        return list(self.triage.findings) if self.triage else []
 
     def run(self, jobs: int, seconds: float | None, programs: int | None) -> Generator[Finding | None, None, None]:
         """Yields after each program: its finding, if it brought a new one."""
-        with Pool(jobs, partitioner=self.partitioner, **WORKER_OPTIONS) as pool:
-            environment = self.triage.environment = dict(pool.workers[0].environment())
-            if self.partitioner:
-                environment["asked_partitioner"] = self.partitioner
-            self.triage.known = [entry for entry in load_expectations() if entry.trigger and entry.applies(environment)]
-            replays = [_Trial(program, path) for path, program in self.saved.items()]
-            for batch in (replays, self._fresh(seconds, programs)):
-                for done in pool.map(self._try, batch):
+        past = lambda grace: seconds is not None and time.monotonic() - self.started >= seconds + grace
+        with Pool(jobs, partitioner=self.partitioner, **worker_options(self.target)) as pool:
+            environment = Environment.of(pool.workers[0])
+            triage = self.triage = Triage(Judge(environment), self.folder, lambda: past(grace=10))
+            alone = self.target == Target()  # Across processes, what goes wrong goes wrong at run time.
+            explorer = Explorer(Generation(self.seed, environment.jax, calls_back=alone), self.selective and alone)
+            numbers: Iterator[int] = itertools.islice(itertools.count(), programs)
+            replay = lambda worker, path: self._try(worker, explorer, triage, _Trial(self.saved[path], saved_as=path))
+            explore = lambda worker, n: self._try(worker, explorer, triage, _Trial(explorer.program(n), n))
+            for work, items in ((replay, self.saved), (explore, itertools.takewhile(lambda _: not past(0), numbers))):
+                for done in pool.map(work, items):
                     self._count(done)
                     self.peak_bytes = max(worker.peak_bytes for worker in pool.workers)
                     yield done.finding
 
-    def _fresh(self, seconds: float | None, programs: int | None) -> Iterator[_Trial]:
-        for number in itertools.count() if programs is None else range(programs):
-            if seconds is not None and time.monotonic() - self.started >= seconds:
-                return
-            yield _Trial(nth_program(self.seed, number, [] if self.include_known else self.triage.known))
+    def _answer(self, explorer: Explorer, item: _Trial, question: Any) -> bool:
+        if isinstance(question, trial.Rerunning):
+            item.program = question.program
+            return True
+        item.partitioned = isinstance(question, trial.Partitioned)
+        if item.number is None:
+            return True
+        if isinstance(question, trial.MayHang):
+            form: Form = (question.fault, frozenset())
+            forms = [form]
+            wanted = self.include_known and explorer.times_run(item.number, form) < HANGS_TRIED
+        else:
+            worth = forms_of(item.program, question.parts)
+            forms, wanted = list(worth), bool(item.forms_run) or explorer.wants(item.number, worth)
+        if wanted:
+            item.forms_run += forms
+        return wanted
 
-    def _try(self, worker: Worker, item: _Trial) -> _Trial:
-        item.outcome = outcome = worker.outcome(trial.try_sharded, item.program, timeout=PROGRAM_SECONDS)
-        if outcome.status in FAILURES:
-            failure = Finding(item.program, outcome, None, replayed=bool(item.saved_as), reproducer=item.saved_as)
-            item.finding = self.triage.examine(worker, failure)
+    def _try(self, worker: Worker, explorer: Explorer, triage: Triage, item: _Trial) -> _Trial:
+        hanging = [fault for fault in triage.known if fault.hangs]
+        arguments = item.program, hanging, RERUNS if self.selective and item.number is not None else 0
+        answer = lambda question: self._answer(explorer, item, question)
+        try:
+            item.outcome = outcome_in(worker, trial.try_sharded, *arguments, timeout=PROGRAM_SECONDS, answer=answer)
+        finally:
+            if item.number is not None:
+                explorer.settle(
+                    item.number, item.program, item.forms_run, bool(item.outcome and not item.outcome.failed)
+                )
+        if item.outcome.failed:
+            needs_code = item.partitioned or item.outcome.status in ("fail", "timeout") or not self.selective
+            failure = Finding(item.program, item.outcome, None, needs_code)
+            failure.replayed, failure.reproducer = bool(item.saved_as), item.saved_as
+            item.finding = triage.examine(worker, failure)
         return item
 
     def _count(self, item: _Trial) -> None:
-        assert item.outcome is not None
+        outcome, program = item.outcome, item.program
+        assert outcome is not None
         if item.saved_as:
-            self.no_longer_failing += [item.saved_as] * (item.outcome.status == "pass")
+            if outcome.status == "pass":
+                self.no_longer_failing.append(item.saved_as)
             return
-        self.programs += 1
-        self.refused += item.outcome.status == "skip"
-        if item.outcome.status in ("pass", "fail"):  # Only these ran to the end, and had every shard read.
-            self.on_several_devices += 1
-            program = item.program
-            for counter, names in zip(
-                self.exercised.values(), (program.ops, program.kinds, [program.dtype], features(program))
-            ):
-                counter.update(set(names))
+        answer = trial.CHECKED if outcome.status == "fail" and self.target.runs else outcome.answer or outcome.status
+        self.answers[answer] += 1
+        if answer == trial.REFUSED:
+            self.refusals[symptom(Outcome("error", outcome.message))] += 1
+        if answer in (trial.CHECKED, trial.COMPILED):
+            names = program.ops, [program.mode], program.kinds, [program.dtype], features(program)
+            for counter, present in zip(self.exercised.values(), names):
+                counter.update(set(present))
 
-    def to_json(self) -> dict[str, Any]:
-        environment = self.triage.environment
-        return {
-            "environment": environment,
-            "seed": self.seed,
-            "seconds": round(time.monotonic() - self.started, 1),
-            "programs": self.programs,
-            "on_several_devices": self.on_several_devices,
-            "refused": self.refused,
-            "dismissed": dict(self.triage.dismissed),
-            "replayed": len(self.saved),
-            "no_longer_failing": [str(path) for path in self.no_longer_failing],
-            "exercised": {key: dict(counter.most_common()) for key, counter in self.exercised.items()},
-            "ops_not_exercised": [name for name in OPS if name not in self.exercised["ops"]],
-            "worker_peak_bytes": self.peak_bytes,
-            "findings": [finding.to_json(environment) for finding in list(self.triage.findings)],
-        }
+    def record(self, interrupted: bool) -> FuzzResults:
+        assert self.triage is not None
+        dismissals = list(self.triage.dismissals)
+        return FuzzResults(
+            environment=self.triage.environment,
+            seed=self.seed,
+            seconds=round(time.monotonic() - self.started, 1),
+            interrupted=interrupted,
+            programs=self.answers.total(),
+            on_several_devices=self.answers[trial.CHECKED],
+            only_compiled=self.answers[trial.COMPILED],
+            refused=self.answers[trial.REFUSED],
+            avoided=self.answers[trial.AVOIDED],
+            refusals=dict(self.refusals.most_common()),
+            dismissed=dict(Counter(dismissal.reason for dismissal in dismissals)),
+            dismissals=dismissals,
+            replayed=len(self.saved),
+            no_longer_failing=list(map(str, self.no_longer_failing)),
+            exercised={key: dict(counter.most_common()) for key, counter in self.exercised.items()},
+            ops_not_exercised=[name for name in OPS if name not in self.exercised["ops"]],
+            worker_peak_bytes=self.peak_bytes,
+            findings=[finding.record(self.triage.environment) for finding in self.findings],
+        )

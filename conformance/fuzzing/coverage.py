@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 
 from shardcheck.meshes.placement import axes_of, divides, used_axes, ways
-from shardcheck.programs.model import Index, Program
-from shardcheck.programs.ops import OPS
-from shardcheck.programs.reference import value_shapes
+
+from ..programs.model import Index, Program
+from ..programs.ops import OPS
+from ..programs.reference import value_shapes
 
 
 def _specs(program: Program) -> list[tuple]:
@@ -14,8 +15,8 @@ def _specs(program: Program) -> list[tuple]:
 
 def is_split(program: Program) -> bool:
     """Whether some value is cut across devices, so that the partitioner has work to do."""
-    manual = [t.axis for t in program.transforms if t.axis]
-    manual += [step.params["mesh_axis"] for step in program.steps if OPS[step.op].has("manual")]
+    manual = list(program.mesh.names) if program.mode == "manual" else [t.axis for t in program.transforms if t.axis]
+    manual += [step.params["mesh_axis"] for step in program.steps if OPS[step.op].has("blocks")]
     return any(ways(program.mesh, entry) > 1 for spec in [*_specs(program), manual] for entry in spec)
 
 
@@ -37,5 +38,7 @@ def features(program: Program) -> Iterator[str]:
         "value used twice": len(set(uses)) < len(uses),
         "stacked transforms": len(program.transforms) > 1,
         "x64": program.x64,
+        "shared input": any(item.shared for item in program.inputs),
+        "batch dim alone": program.local,
     }
     return (name for name, found in present.items() if found)

@@ -5,78 +5,113 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from shardcheck.errors import UsageError
-from shardcheck.expectations import Expectation
-from shardcheck.files import read_document, write_document, write_text
-from shardcheck.fuzzing.symptoms import kind_of
-from shardcheck.outcomes import Outcome
-from shardcheck.programs.model import Program
-from shardcheck.programs.reference import INVALID, is_valid
-from shardcheck.programs.source import script
+import msgspec
+
+from ..errors import UsageError
+from ..isolation.target import Target
+from ..programs.model import Program
+from ..programs.ops import OPS
+from ..programs.script import script
+from ..programs.validity import is_valid
+from ..support.files import json_text, read_json, write_text
+from ..support.text import first_line
+from ..verdicts.faults import Fault
+from ..verdicts.outcomes import Outcome, kind_of, symptom
+from ..verdicts.results import Environment, FindingRecord, Picture
 
 _SUFFIX = ".finding.json"
 
 
 @dataclass
 class Finding:
+    """`needs_code`: it shows only once code has been generated."""
+
     program: Program
     outcome: Outcome
-    known: Expectation | None
+    known: Fault | None = None
+    needs_code: bool = True
     hits: int = 1
     shrink_seconds: float = 0.0
+    found_after_cpu_seconds: float = 0.0
     replayed: bool = False
     reproducer: Path | None = None
 
     @property
     def kind(self) -> str:
-        return kind_of(self.outcome)
+        return kind_of(self.outcome.status, self.outcome.error_type, self.outcome.message)
 
-    def script(self, environment: dict[str, Any]) -> str:
-        title = (
-            f"{self.kind} on jax {environment['jax']} ({environment['partitioner']}); right on one device.\n"
-            + self.outcome.message.partition("\n")[0][:300]
-        )
-        return script(self.program, title, environment.get("asked_partitioner"))
+    @property
+    def instructions(self) -> frozenset[str]:
+        """The kinds of op that the program is made of, less the plain ones."""
+        kinds = (name if OPS[name].kind is None else OPS[name].kind for name in self.program.ops)
+        return frozenset(filter(None, kinds))
 
-    def save(self, folder: Path, environment: dict[str, Any]) -> None:
+    def has_cause_of(self, other: "Finding") -> bool:
+        """A guess: by the message where it points at a cause, else by the ops that shrinking has left."""
+        if self.known or other.known:
+            return self.known == other.known
+        if (self.kind, symptom(self.outcome)) != (other.kind, symptom(other.outcome)):
+            return False
+        if symptom(self.outcome):
+            return True
+        if (self.program.mode == "manual") != (other.program.mode == "manual"):
+            return False
+        ours, theirs = self.instructions, other.instructions
+        return ours == theirs or bool(ours and theirs and (ours < theirs or theirs < ours))
+
+    def script(self, environment: Environment) -> str:
+        versions = f"jax {environment.jax}, jaxlib {environment.jaxlib} ({environment.partitioner})"
+        title = f"{self.kind} on {versions}; right on one device.\n{first_line(self.outcome.message)}"
+        target = Target(environment.target, environment.processes)
+        return script(self.program, title, environment.asked_partitioner, target)
+
+    def save(self, folder: Path, environment: Environment) -> None:
         digest = hashlib.sha256(repr(self.program).encode()).hexdigest()[:8]
         name = "-".join([self.kind, *dict.fromkeys(self.program.ops), digest])
         self.reproducer = self.reproducer or folder.resolve() / f"{name}.py"
         if not self.reproducer.exists():
             write_text(self.reproducer, self.script(environment))
-        record = self.reproducer.with_suffix(_SUFFIX)
-        if not record.exists():
-            write_document(record, {"environment": environment, "kind": self.kind, "program": self.program.to_json()})
+        path = self.reproducer.with_suffix(_SUFFIX)
+        if not path.exists():
+            write_text(
+                path, json_text({"environment": environment, "kind": self.kind, "program": self.program.to_json()})
+            )
 
-    def to_json(self, environment: dict[str, Any]) -> dict[str, Any]:
-        return {
-            "kind": self.kind,
-            "known": self.known is not None,
-            "hits": self.hits,
-            "ops": self.program.ops,
-            "reproducer": str(self.reproducer),
-            "transforms": self.program.kinds,
-            "message": self.outcome.message,
-            "picture": self.outcome.picture,
-            "fault": self.known and self.known.fault,
-            "reason": self.known and self.known.reason,
-            "replayed": self.replayed,
-            "shrink_seconds": round(self.shrink_seconds, 1),
-            "script": self.script(environment),
-        }
+    def record(self, environment: Environment) -> FindingRecord:
+        return FindingRecord(
+            kind=self.kind,
+            known=self.known is not None,
+            hits=self.hits,
+            ops=self.program.ops,
+            reproducer=str(self.reproducer),
+            transforms=self.program.kinds,
+            mode=self.program.mode,
+            message=self.outcome.message,
+            picture=msgspec.convert(self.outcome.picture, Picture | None),
+            fault=self.known.name if self.known else None,
+            reason=self.known.reason if self.known else None,
+            replayed=self.replayed,
+            shrink_seconds=round(self.shrink_seconds, 1),
+            found_after_cpu_seconds=round(self.found_after_cpu_seconds, 1),
+            script=self.script(environment),
+        )
+
+
+class _Saved(msgspec.Struct):
+    program: dict[str, Any]
 
 
 def saved_programs(folder: Path) -> dict[Path, Program]:
     """Maps each saved finding's script to its program."""
     programs = {}
     for path in sorted(folder.resolve().glob(f"*{_SUFFIX}")):
-        document = read_document(path, "finding")
+        document = read_json(path, "finding")
         try:
-            program = Program.from_json(document["program"])
-            valid = is_valid(program)
-        except (*INVALID, AttributeError):
-            valid = False
-        if not valid:
-            raise UsageError(f"{path} does not hold a valid program: restore it, or move it out of the folder")
+            program = Program.from_json(msgspec.convert(document, _Saved).program)
+            problem = "" if is_valid(program) else "its ops, shapes and specs do not fit each other"
+        except (ValueError, msgspec.ValidationError, RecursionError) as error:
+            problem = first_line(str(error), 200)
+        if problem:
+            raise UsageError(f"{path} holds no valid program ({problem}): restore it, or move it out of the folder")
         programs[path.with_name(path.name.removesuffix(_SUFFIX) + ".py")] = program
     return programs

@@ -1,85 +1,112 @@
 """Turns failures into findings: one a cause, each shrunk and confirmed."""
 
+import contextlib
 import sys
 import tempfile
 import threading
 import time
-from collections import Counter
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from shardcheck.expectations import Expectation
-from shardcheck.fuzzing import trial
-from shardcheck.fuzzing.findings import Finding
-from shardcheck.fuzzing.known import recognise
-from shardcheck.fuzzing.shrink import EVERYTHING, STRUCTURE, OutOfTime, Pass, shrink
-from shardcheck.fuzzing.symptoms import instructions, kind_of
-from shardcheck.isolation.scripts import run_script
-from shardcheck.isolation.worker import Worker
-from shardcheck.outcomes import FAILURES, Outcome, symptom
-from shardcheck.programs.model import Program
+import psutil
+
+from ..compat.backends import IMPATIENT_FLAGS
+from ..isolation.commands import Finished, run_command
+from ..isolation.variables import neutral_variables
+from ..isolation.worker import Worker
+from ..programs.model import Program
+from ..programs.shrink import EVERYTHING, STRUCTURE, GiveUp, Pass, shrink
+from ..support.files import make_folder
+from ..support.text import first_line
+from ..verdicts.faults import Fault
+from ..verdicts.judging import Judge
+from ..verdicts.outcomes import Outcome, outcome_in, symptom
+from ..verdicts.results import Dismissal
+from ..verdicts.triggers import triggered
+from . import trial
+from .findings import Finding
 
 PROGRAM_SECONDS = 30.0
-SHRINK_SECONDS = 10.0
+# Shrinking is limited by tries and not by time, so that it ends at the same program on every machine.
+MOST_TRIES = {"timeout": 10, "crash": 60}
+USUAL_TRIES = 90
+SAVED_DISMISSALS = 100
 
 
-def same_cause(one: Finding, other: Finding) -> bool:
-    if one.known or other.known:
-        return one.known == other.known
-    if (one.kind, symptom(one.outcome)) != (other.kind, symptom(other.outcome)):
-        return False
-    if symptom(one.outcome):
-        return True
-    ours, theirs = instructions(one.program), instructions(other.program)
-    return ours == theirs or bool(ours and theirs and (ours < theirs or theirs < ours))
+def _cpu_seconds() -> float:
+    """Of this process and all that it has started."""
+    total, own = 0.0, psutil.Process()
+    for process in (own, *own.children(recursive=True)):
+        with contextlib.suppress(psutil.Error):
+            total += sum(process.cpu_times()[:4])
+    return total
 
 
 class Triage:
-    """Shared by the campaign's threads. `dismissed` counts the failures that could not be confirmed, by reason."""
+    """Shared by the campaign's threads. Once `out_of_time` says so, nothing more is shrunk."""
 
-    def __init__(self, known: list[Expectation], folder: Path, environment: dict[str, Any]):
-        self.known, self.folder, self.environment = known, folder, environment
+    def __init__(self, judge: Judge, folder: Path, out_of_time: Callable[[], bool] = lambda: False):
+        self.known, self.environment = judge.live_faults, judge.environment
+        self.folder, self.out_of_time = folder, out_of_time
         self.findings: list[Finding] = []
-        self.dismissed: Counter[str] = Counter()
+        self.dismissals: list[Dismissal] = []
         self._lock = threading.RLock()
+
+    def recognise(self, worker: Worker, program: Program, outcome: Outcome) -> Fault | None:
+        """A known fault needs its symptom and its trigger."""
+        alike = [fault for fault in self.known if fault.has_symptom(outcome)]
+        return triggered(worker, program, outcome, self.known, alike)
 
     def examine(self, worker: Worker, failure: Finding) -> Finding | None:
         """Returns the finding if its cause is new to this campaign."""
-        failure.known = recognise(self.known, failure.program, failure.outcome)
+        failure.known = self.recognise(worker, failure.program, failure.outcome)
         if failure.replayed:
             return self._admit(worker, [failure])
-        started, stages = time.monotonic(), [failure]
-        if not symptom(failure.outcome):  # Only the ops that remain can tell which cause this is.
-            stages.insert(0, self._shrunk(worker, failure, STRUCTURE, started))
-        if self._counted_as_hit(stages[0]):
+        is_told_apart = failure.known or symptom(failure.outcome)
+        if is_told_apart and self._counted_as_hit(failure):
             return None
-        stages.insert(0, self._shrunk(worker, stages[0], EVERYTHING, started))
-        for stage in stages:
-            stage.shrink_seconds = time.monotonic() - started
-        return self._admit(worker, stages)
+        started, candidates = time.monotonic(), [failure]
+        candidates.insert(0, self._shrunk(worker, failure, STRUCTURE))
+        if self._counted_as_hit(candidates[0]):
+            return None
+        if not candidates[0].known:  # `shardcheck repro` has the smallest script of a known fault already.
+            candidates.insert(0, self._shrunk(worker, candidates[0], EVERYTHING))
+        for candidate in candidates:
+            candidate.shrink_seconds = time.monotonic() - started
+        return self._admit(worker, candidates)
 
     def _counted_as_hit(self, failure: Finding) -> bool:
         with self._lock:
             for finding in self.findings:
-                if same_cause(finding, failure):
+                if finding.has_cause_of(failure):
                     finding.hits += 1
                     return True
         return False
 
-    def _shrunk(self, worker: Worker, failure: Finding, passes: tuple[Pass, ...], started: float) -> Finding:
-        best = failure
+    def _try(self, worker: Worker, like: Finding, program: Program) -> Finding | None:
+        """The program's failure, if it fails as `like` does."""
+        answer = lambda question: like.needs_code
+        outcome = outcome_in(worker, trial.try_sharded, program, timeout=PROGRAM_SECONDS / 3, answer=answer)
+        again = replace(like, program=program, outcome=outcome)
+        return (
+            again if outcome.failed and (again.kind, symptom(outcome)) == (like.kind, symptom(like.outcome)) else None
+        )
+
+    def _shrunk(self, worker: Worker, failure: Finding, passes: tuple[Pass, ...]) -> Finding:
+        best, tries = failure, iter(range(MOST_TRIES.get(failure.kind, USUAL_TRIES)))
 
         def still_fails(program: Program) -> bool:
             nonlocal best
-            if time.monotonic() - started > SHRINK_SECONDS * (6 if failure.kind == "timeout" else 1):
-                raise OutOfTime
-            outcome = worker.outcome(trial.try_sharded, program, timeout=PROGRAM_SECONDS / 3)
-            if (kind_of(outcome), symptom(outcome)) != (failure.kind, symptom(failure.outcome)):
+            if next(tries, None) is None or self.out_of_time():
+                raise GiveUp
+            again = self._try(worker, failure, program)
+            if again is None:
                 return False
-            known = recognise(self.known, program, outcome)
-            if known and not best.known:  # A new fault must not slip into a known one.
+            again.known = self.recognise(worker, program, again.outcome)
+            if again.known != best.known:  # A new fault must not slip into a known one, nor one into another.
                 return False
-            best = Finding(program, outcome, known)
+            best = again
             return True
 
         shrink(failure.program, still_fails, passes)
@@ -96,28 +123,42 @@ class Triage:
                 with self._lock:
                     if self._counted_as_hit(candidate):
                         return None
+                    candidate.found_after_cpu_seconds = _cpu_seconds()
                     candidate.save(self.folder, self.environment)
                     self.findings.append(candidate)
                 return candidate
-        with self._lock:
-            self.dismissed[doubt] += 1
+        self._dismiss(candidates[0], doubt)
         return None
 
+    def _dismiss(self, failure: Finding, reason: str) -> None:
+        with self._lock:
+            self.dismissals.append(Dismissal(reason, first_line(failure.outcome.message), failure.program.to_json()))
+            if len(self.dismissals) <= SAVED_DISMISSALS and not failure.replayed:
+                failure.save(make_folder(self.folder / "dismissed"), self.environment)
+
     def _doubt(self, worker: Worker, finding: Finding) -> str:
-        if worker.outcome(trial.try_unsharded, finding.program, timeout=PROGRAM_SECONDS).status in FAILURES:
+        if outcome_in(worker, trial.try_unsharded, finding.program, timeout=PROGRAM_SECONDS).failed:
             return "also fails on one device"
+        return "" if self._fails_alone(worker, finding) else "does not fail alone at default flags"
+
+    def _fails_alone(self, worker: Worker, finding: Finding) -> bool:
+        """A new finding's script is what gets reported, so that is run. For a known one, a fresh child will do."""
+        if finding.known:
+            worker.restart(flags=IMPATIENT_FLAGS)
+            again = self._try(worker, finding, finding.program)
+            worker.restart()
+            return again is not None
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "reproducer.py")
             path.write_text(finding.script(self.environment), encoding="utf-8")
-            run = run_script(sys.executable, path, PROGRAM_SECONDS)
-        return "" if _shows(finding.outcome, run.status, run.output) else "does not fail alone at default flags"
+            return _shows(finding, run_command([sys.executable, path], PROGRAM_SECONDS, neutral_variables()))
 
 
-def _shows(outcome: Outcome, status: int | None, output: str) -> bool:
-    if status is None:
-        return outcome.status == "timeout"
-    if status < 0:
-        return outcome.status in ("crash", "timeout")  # XLA ends a stuck collective with an abort.
-    if outcome.status == "fail":
-        return status == 1 and any(words in output for words in ("should hold", "misplaced", "AssertionError"))
-    return outcome.status == "error" and status == 1 and outcome.error_type in output
+def _shows(finding: Finding, run: Finished) -> bool:
+    if run.status is None:
+        return finding.kind == "timeout"
+    if run.status not in (0, 1, 77):
+        return finding.kind in ("crash", "timeout")
+    if finding.outcome.status == "fail":
+        return run.status == 1 and any(words in run.output for words in ("but should", "misplaced", "only the batch"))
+    return finding.kind == "error" and run.status == 1 and finding.outcome.error_type in run.output

@@ -7,20 +7,24 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from shardcheck.compat import ask_for_partitioner, environment
-from shardcheck.meshes.devices import use_fake_devices
+from ..compat import backends
+from .target import Target
 
 
-def boot(devices: int, flags: Sequence[str], partitioner: str | None, describe: bool) -> dict[str, Any]:
+def boot(target: Target, flags: Sequence[str], partitioner: str | None, port: int, index: int) -> None:
     # With a persistent cache, a faulty op can be handed the executable of a correct one.
     jax.config.update("jax_enable_compilation_cache", False)
     if partitioner:
-        ask_for_partitioner(partitioner)
-    use_fake_devices(devices, flags)
-    return environment() if describe else {}
+        backends.ask_for_partitioner(partitioner)
+    if target.processes > 1:
+        backends.join_processes(port, target.processes, index, target.local_devices, flags)
+    else:
+        backends.use_fake_devices(target.devices, flags)
+    if not target.runs:
+        backends.use_tpu_compiler(target.generation)
 
 
-_total = jax.jit(lambda x: x.sum())
+_total: Any = jax.jit(lambda x: x.sum())
 
 
 def use_every_device() -> None:

@@ -1,29 +1,31 @@
 """Several workers behind one iterator."""
 
-import os
 import queue
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Self, TypeVar
 
-from shardcheck.isolation.worker import Worker
+from ..errors import NothingTested
+from .worker import Worker
 
 Item = TypeVar("Item")
 Value = TypeVar("Value")
 _END: Any = object()
 
 
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 class Pool:
     """Leaving the context ends every worker, whatever it is doing."""
 
     def __init__(self, jobs: int, **options: Any):
-        self.workers = [Worker(**options) for _ in range(jobs)]
+        self.workers: list[Worker] = []
         self._threads: list[threading.Thread] = []
         self._closing = threading.Event()
+        try:
+            for _ in range(jobs):
+                self.workers.append(Worker(**options))
+        except OSError as error:
+            self.__exit__()
+            raise NothingTested(f"cannot start {jobs} workers ({error.strerror}): use fewer --jobs") from None
 
     def __enter__(self) -> Self:
         return self

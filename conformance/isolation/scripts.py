@@ -1,47 +1,52 @@
-"""Runs a standalone script in a fresh process, as a user would."""
+"""The opening that all standalone scripts share: what was seen, and the devices of a target."""
 
-import contextlib
-import os
-import signal
-import subprocess
-import tempfile
-from dataclasses import dataclass
-from pathlib import Path
+import textwrap
 
-from shardcheck.isolation.worker import last_words
+from shardcheck.meshes import MeshSpec
 
+from ..compat.backends import TPU_VARIABLES, tpu_topology
+from ..compat.snippets import JOIN_PROCESSES, TPU_DEVICES
+from .target import Target
+from .variables import SCRIPT_SETUP
 
-@dataclass(frozen=True)
-class ScriptRun:
-    """`status` is negative for a signal, and None for a hang."""
-
-    status: int | None
-    output: str
-
-    def summary(self) -> str:
-        ending = "hangs" if self.status is None else f"exit {self.status}"
-        return f"{ending}, {last_words(self.output).rpartition(chr(10))[2][:160]}".removesuffix(", ")
+IMPORTS = """\
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec as P
+"""
 
 
-def run_script(
-    python: str | Path, script: Path, timeout: float, environment: dict[str, str] | None = None
-) -> ScriptRun:
-    with tempfile.TemporaryFile() as log:
-        process = subprocess.Popen(
-            [str(python), str(script.resolve())],
-            stdin=subprocess.DEVNULL,
-            stdout=log,
-            stderr=log,
-            env=environment,
-            start_new_session=True,
+def _comments(text: str) -> str:
+    """No text can become code."""
+    printable = "".join(char if char.isprintable() or char == "\n" else " " for char in text)
+    return "".join(f"# {line}\n" for part in printable.split("\n") for line in textwrap.wrap(part, 110))
+
+
+def script_opening(title: str, mesh: MeshSpec, target: Target | None = None, partitioner: str | None = None) -> str:
+    """Ends with `IMPORTS` done and the array `devices` defined."""
+    target = target or Target()
+    legend = (
+        "Exit 0: right. Exit 77: this release lacks the feature. Anything else, an abort included: the fault shows."
+    )
+    text = _comments(f"{title}\n{legend}")
+    text += SCRIPT_SETUP.format(devices=-(-(max(mesh.ids) + 1) // target.processes))
+    if partitioner:
+        text += f'os.environ["JAX_USE_SHARDY_PARTITIONER"] = "{partitioner == "shardy"}"\n'
+    if not target.runs:
+        name, options = tpu_topology(target.generation, mesh.size)
+        return (
+            f"{text}os.environ.update({TPU_VARIABLES})\n\n{IMPORTS}\n{TPU_DEVICES.format(name=name, options=options)}"
         )
-        try:
-            status = process.wait(timeout)
-        except subprocess.TimeoutExpired:
-            status = None
-        finally:
-            with contextlib.suppress(OSError):
-                os.killpg(process.pid, signal.SIGKILL)  # The script's own children too.
-            process.wait()
-        log.seek(0)
-        return ScriptRun(status, log.read().decode(errors="replace"))
+    if target.processes > 1:
+        return f"{text}\n{IMPORTS}\n{JOIN_PROCESSES.format(processes=target.processes)}"
+    return f"{text}\n{IMPORTS}\ndevices = np.array(jax.devices())\n"
+
+
+def mesh_source(mesh: MeshSpec, kinds: tuple[str, ...] = ()) -> str:
+    """An expression for the mesh, over `devices`. `kinds` names its axis types."""
+    order = f"[:{mesh.size}]" if mesh.in_order else f"[{list(mesh.ids)}]"
+    types = "".join(f"jax.sharding.AxisType.{kind}, " for kind in kinds)
+    options = f", axis_types=({types})" if kinds else ""
+    return f"Mesh(devices{order}.reshape({mesh.shape}), {mesh.names}{options})"

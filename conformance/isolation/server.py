@@ -14,20 +14,43 @@ import socket
 import sys
 import traceback
 from multiprocessing.connection import Connection
+from typing import Any
+
+import psutil
+
+# In a child: the connection to the owner.
+_owner: list[Connection] = []
 
 
-def peak_bytes() -> int:
+def ask(question: Any) -> Any:
+    """From inside a call, gets the answer that the caller's `answer` function gives."""
+    _owner[0].send(("question", question, 0))
+    return _owner[0].recv()
+
+
+def end_with_descendants(pid: int) -> None:
+    """Ends a process that leads its own group, and all that it has started."""
+    with contextlib.suppress(psutil.Error):
+        for descendant in psutil.Process(pid).children(recursive=True):
+            with contextlib.suppress(psutil.Error):
+                descendant.kill()
+    with contextlib.suppress(OSError):
+        os.killpg(pid, signal.SIGKILL)
+
+
+def _peak_bytes() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
-def serve(tasks: Connection) -> None:
+def _serve(tasks: Connection) -> None:
+    _owner.append(tasks)
     while True:
         request = tasks.recv_bytes()
         try:
             function, arguments = pickle.loads(request)
-            reply = pickle.dumps((True, function(*arguments), peak_bytes()))
+            reply = pickle.dumps(("value", function(*arguments), _peak_bytes()))
         except Exception as error:
-            reply = pickle.dumps((False, (f"{type(error).__name__}: {error}", traceback.format_exc()), peak_bytes()))
+            reply = pickle.dumps(("error", (type(error).__name__, str(error), traceback.format_exc()), _peak_bytes()))
         tasks.send_bytes(reply)
 
 
@@ -45,15 +68,17 @@ def main(control_fd: int, preload: list[str]) -> None:
         if child == 0:
             try:
                 control.close()
-                serve(Connection(descriptors[0]))
+                os.set_inheritable(descriptors[0], False)
+                _serve(Connection(descriptors[0]))
             finally:
                 os._exit(1)
+        os.setpgid(child, child)
         os.close(descriptors[0])
         # The owner's request and the owner's death both end this wait, so no child outlives its owner.
         with contextlib.suppress(OSError):
             control.sendall(child.to_bytes(8, "big", signed=True))
             control.recv(1)
-        os.kill(child, signal.SIGKILL)
+        end_with_descendants(child)
         status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
         with contextlib.suppress(OSError):
             control.sendall(status.to_bytes(8, "big", signed=True))

@@ -3,12 +3,13 @@
 import math
 from collections.abc import Iterator
 
-from shardcheck.isolation.worker import Worker
 from shardcheck.meshes.placement import Spec, all_specs, show_spec, used_axes, ways
-from shardcheck.outcomes import Outcome, outcome_of_call, symptom
-from shardcheck.partitioners.layouts import Layout
-from shardcheck.programs.execute import check_program
-from shardcheck.programs.model import Input, Program, Step
+
+from ..isolation.worker import Worker
+from ..programs.execute import check_program
+from ..programs.model import Input, Program, Step
+from ..verdicts.outcomes import Outcome, outcome_of_call, symptom
+from .layouts import Layout
 
 MOST_RESHARDS = 250
 

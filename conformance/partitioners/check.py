@@ -10,17 +10,18 @@ from typing import Any
 
 import jax
 
-from shardcheck.assertions import ShardingError
-from shardcheck.isolation.worker import START_SECONDS, Worker, WorkerDied
 from shardcheck.meshes.catalogue import devices_needed
-from shardcheck.partitioners import session, settings
-from shardcheck.partitioners.layouts import Layout
-from shardcheck.partitioners.planning import Plan
-from shardcheck.partitioners.report import Summary, describe_cause, summarise
-from shardcheck.partitioners.search import Search
-from shardcheck.partitioners.sending import pack
-from shardcheck.partitioners.subject import Subject, one_device
-from shardcheck.snapshots import assert_snapshot, read_snapshot
+
+from ..comparing.shards import ShardingError
+from ..comparing.snapshots import assert_snapshot, read_snapshot
+from ..compat.pickling import pack
+from ..isolation.worker import START_SECONDS, Worker, WorkerDied
+from . import session, settings
+from .layouts import Layout
+from .planning import Plan
+from .search import Search
+from .subject import Subject, one_device
+from .summary import Summary, describe_cause, summarise
 
 COMMUNICATION = ("any", "none", "like-reference")
 _CALLERS_OPTIONS = ("jax_enable_x64", "jax_use_shardy_partitioner", "jax_threefry_partitionable")

@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from shardcheck.partitioners.subject import Argument
+from .subject import Argument
 
 KINDS = ("ordinary", "positive", "tied", "large", "large negative")
 # At a tie a function has many valid gradients, and in saturation a gradient is all rounding.

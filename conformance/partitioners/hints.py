@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from shardcheck.assertions import block_of, differs, widen
 from shardcheck.meshes import MeshSpec
 from shardcheck.meshes.placement import Block
-from shardcheck.outcomes import describe_error
+
+from ..comparing.shards import block_of, differs, widen
+from ..verdicts.outcomes import describe_error
 
 
 def _factor_hint(got: np.ndarray, want: np.ndarray, mesh: MeshSpec, tolerance: float) -> str:

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from shardcheck.errors import UsageError
+from ..errors import UsageError
 
 _CALLS = ("custom_partitioning", "jit", "pjit", "custom_vmap_call", "custom_jvp_call", "custom_vjp_call")
 

@@ -9,13 +9,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from shardcheck.assertions import tolerance_for, widen
-from shardcheck.errors import UsageError
-from shardcheck.outcomes import describe_error
-from shardcheck.partitioners import datasets
-from shardcheck.partitioners.datasets import is_float
-from shardcheck.partitioners.inlining import unpartitioned
-from shardcheck.partitioners.subject import Subject, one_device
+from ..comparing.shards import tolerance_for, widen
+from ..errors import UsageError
+from ..verdicts.outcomes import describe_error
+from . import datasets
+from .datasets import is_float
+from .inlining import unpartitioned
+from .subject import Subject, one_device
 
 Arrays = list[np.ndarray]
 

@@ -5,14 +5,14 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from shardcheck.isolation.worker import Worker, WorkerDied
-from shardcheck.outcomes import Outcome, symptom
-from shardcheck.partitioners import session
-from shardcheck.partitioners.blame import failing_reshard
-from shardcheck.partitioners.layouts import Layout
-from shardcheck.partitioners.planning import Plan
-from shardcheck.partitioners.session import Attempt
-from shardcheck.snapshots import Entries
+from ..comparing.snapshots import Entries
+from ..isolation.worker import Worker, WorkerDied
+from ..verdicts.outcomes import Outcome, symptom
+from . import session
+from .blame import failing_reshard
+from .layouts import Layout
+from .planning import Plan
+from .session import Attempt
 
 SHRINK_ATTEMPTS = 25
 MOST_REFUSALS = 200

@@ -9,18 +9,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from shardcheck.assertions import ShardingError, check_values, show_layout
-from shardcheck.collectives import Collective, read_collectives
-from shardcheck.errors import UsageError
 from shardcheck.meshes import MeshSpec
 from shardcheck.meshes.placement import Spec, divides, used_axes
-from shardcheck.outcomes import Outcome, describe_error, outcome_of
-from shardcheck.partitioners.datasets import is_float
-from shardcheck.partitioners.hints import authors_error, hint
-from shardcheck.partitioners.layouts import Layout
-from shardcheck.partitioners.oracle import Example, Oracle, pull_back
-from shardcheck.partitioners.sending import Parcel
-from shardcheck.partitioners.subject import Subject
+
+from ..comparing.shards import ShardingError, check_values, show_layout
+from ..compat.collectives import Collective, read_collectives
+from ..compat.pickling import Parcel
+from ..errors import UsageError
+from ..verdicts.outcomes import Outcome, describe_error, outcome_of
+from .datasets import is_float
+from .hints import authors_error, hint
+from .layouts import Layout
+from .oracle import Example, Oracle, pull_back
+from .subject import Subject
 
 PADDING = 3
 

@@ -6,12 +6,13 @@ from typing import Any
 import jax
 from jax.sharding import PartitionSpec
 
-from shardcheck.assertions import subtrees
 from shardcheck.meshes import MeshSpec, parse_mesh
 from shardcheck.meshes.placement import Spec, axes_of, entry_of, used_axes
-from shardcheck.partitioners.layouts import Shapes
-from shardcheck.partitioners.planning import NAME_SETS
-from shardcheck.partitioners.subject import is_array
+
+from ..comparing.shards import subtrees
+from .layouts import Shapes
+from .planning import NAME_SETS
+from .subject import is_array
 
 
 def as_list(value: Any) -> list[Any]:

@@ -7,9 +7,10 @@ from typing import Any, Self
 import jax
 import numpy as np
 
-from shardcheck.assertions import is_key
-from shardcheck.compat import mesh_context
 from shardcheck.meshes import MeshSpec
+
+from ..comparing.shards import is_key
+from ..compat import mesh_context
 
 
 def one_device(names: tuple[str, ...]) -> MeshSpec:

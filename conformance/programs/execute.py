@@ -1,28 +1,56 @@
-"""Runs a program on this process's devices and checks every shard."""
+"""Takes a program through its stages on this process's devices: trace, compile, execute and verify."""
 
+import contextlib
 import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
-from shardcheck.assertions import WrongValue, check_array, differs
-from shardcheck.compat import configured
-from shardcheck.programs.model import Program
-from shardcheck.programs.reference import expected
-from shardcheck.programs.source import IMPORTS, definitions, exactness
+from ..comparing.communication import check_collectives
+from ..comparing.shards import WrongValue, check_array, check_values
+from ..comparing.tolerances import differs
+from ..compat import axis_types, configured, skip_before, typed_mesh_context
+from ..compat.backends import compiles_only
+from ..compat.jaxprs import result_specs
+from ..isolation.scripts import IMPORTS
+from .model import Program
+from .ops import OPS
+from .reference import expected
+from .source import arguments_source, axis_kinds, definitions, first_release
+
+
+class Refused(Exception):
+    """jax declined, in words, a program that it may decline."""
+
+
+def refusal_types(program: Program) -> tuple[str, ...]:
+    """The errors with which jax may decline the program while tracing it, if they have a message."""
+    if program.explicit and not program.local:
+        return "ShardingTypeError", "ValueError", "NotImplementedError", "TypeError", "DuplicateSpecError"
+    return ("NotImplementedError",) if program.mode == "manual" else ()
+
+
+def rounding_share(program: Program) -> float:
+    """The tolerance, as a share of the largest value or of 1024: only derivatives and some ops round."""
+    return 2.0**-16 if program.differentiates or _has_inexact_op(program) else 0.0
+
+
+def _has_inexact_op(program: Program) -> bool:
+    return any(OPS[name].has("inexact") for name in program.ops)
+
+
+def _tolerance(program: Program, want: np.ndarray) -> float:
+    share = rounding_share(program)
+    return share * max(1024.0, float(np.abs(want).max())) if share else 0.0
 
 
 @functools.cache
 def _imported() -> dict[str, Any]:
     names: dict[str, Any] = {}
     exec(IMPORTS, names)
-    return names
-
-
-def load(program: Program) -> dict[str, Any]:
-    names = dict(_imported())
-    exec(compile(definitions(program), "<program>", "exec"), names)
     return names
 
 
@@ -34,23 +62,83 @@ def _numpy_result(program: Program) -> np.ndarray | None:
     return want.astype(complex_dtype if np.iscomplexobj(want) else getattr(jnp, program.dtype))
 
 
-def tolerance_of(program: Program, want: np.ndarray) -> float:
-    return exactness(program) and exactness(program) * max(1024.0, float(np.abs(want).max()))
+class Loaded:
+    """A program's source, executed. `verify` also takes programs that differ from it in data and traced indices."""
+
+    def __init__(self, program: Program):
+        skip_before(first_release(program), "what this program uses")
+        kinds = axis_kinds(program)
+        self.program = program
+        self.mesh = program.mesh.build(axis_types=axis_types(*kinds)) if kinds else program.mesh.build()
+        self.names = {**_imported(), "mesh": self.mesh}
+        exec(compile(definitions(program), "<program>", "exec"), self.names)
+        self.unsharded = jax.jit(functools.partial(self.names["program"], sharded=False))
+        self.result_spec: Any = program.result_spec
+
+    def _context(self) -> Any:
+        return typed_mesh_context(self.mesh) if self.program.explicit else contextlib.nullcontext()
+
+    def trace(self, function: Callable | None = None) -> Any:
+        """`function` takes the place of the program's own."""
+        pairs = zip(self.names["args"], self.names["shardings"])
+        shapes = [jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding) for array, sharding in pairs]
+        with self._context():
+            traced = jax.jit(function or self.names["program"], **self.names["options"]).trace(*shapes)
+        if self.program.explicit:
+            (self.result_spec,) = result_specs(traced)
+        return traced
+
+    def trace_or_refuse(self) -> Any:
+        try:
+            return self.trace()
+        except Exception as error:
+            if type(error).__name__ in refusal_types(self.program) and str(error):
+                raise Refused(f"{type(error).__name__}: {error}") from error
+            raise
+
+    def compile(self, traced: Any) -> Any:
+        with self._context():
+            return traced.lower().compile()
+
+    def verify(self, compiled: Any, program: Program) -> None:
+        """Where programs are only compiled, values are left out."""
+        if compiles_only():
+            info = compiled.out_info
+            got = want = jax.ShapeDtypeStruct(info.shape, info.dtype, sharding=compiled.output_shardings)
+            tolerance = 0.0
+        else:
+            arguments = eval(arguments_source(program), self.names)
+            want = _numpy_result(program)
+            want = np.asarray(self.unsharded(*arguments)) if want is None else want
+            tolerance = _tolerance(program, want)
+            with self._context():
+                got = compiled(*jax.device_put(arguments, self.names["shardings"]))
+        if program.mode == "mixed":  # The compiler places the Auto axes as it likes.
+            check_values(got, want, tolerance, rounds=_has_inexact_op(program))
+        else:
+            check_array(got, want, program.mesh, self.result_spec, tolerance, rounds=_has_inexact_op(program))
+        if program.local:
+            check_collectives(compiled.as_text(), program.mesh, some=False)
+
+
+@contextlib.contextmanager
+def loaded(program: Program) -> Iterator[Loaded]:
+    with configured(jax_enable_x64=program.x64):
+        yield Loaded(program)
 
 
 def check_program(program: Program) -> None:
-    """Raises an `AssertionError` unless every device holds its block of the reference result."""
-    with configured(jax_enable_x64=program.x64):
-        names, want = load(program), _numpy_result(program)
-        want = names["unsharded"]() if want is None else want
-        check_array(names["sharded"](), want, program.mesh, program.result_spec, tolerance_of(program, want))
+    """Raises an `AssertionError` unless every device holds its block of the reference result. May raise `Refused`."""
+    with loaded(program) as ready:
+        ready.verify(ready.compile(ready.trace_or_refuse()), program)
 
 
 def check_unsharded(program: Program) -> None:
     """Shows that the program runs on one device, and agrees with NumPy there."""
-    with configured(jax_enable_x64=program.x64):
-        got, want = load(program)["unsharded"](), _numpy_result(program)
+    with loaded(program) as ready:
+        got, want = np.asarray(ready.unsharded(*ready.names["args"])), _numpy_result(program)
     if want is None:
-        return
-    if (got.shape, got.dtype) != (want.shape, want.dtype) or differs(got, want, tolerance_of(program, want)).any():
+        if not np.isfinite(got.astype(np.complex128)).all():
+            raise WrongValue("on one device the program gives NaN or infinity")
+    elif (got.shape, got.dtype) != (want.shape, want.dtype) or differs(got, want, _tolerance(program, want)).any():
         raise WrongValue(f"on one device the program gives {got!r}, but NumPy gives {want!r}")

@@ -4,33 +4,39 @@ from __future__ import annotations
 
 import dataclasses
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Annotated, Any, Literal, Self
 
-from shardcheck.meshes.catalogue import parse_mesh
-from shardcheck.meshes.placement import Spec
-from shardcheck.meshes.spec import MeshSpec
+import msgspec
 
-Shape = tuple[int, ...]
-LIFTS = ("vmap", "scan", "shard_map")
-TRANSFORMS = ("grad", "remat", *LIFTS)
+from shardcheck.meshes import MeshSpec, parse_mesh
+
+Shape = tuple[Annotated[int, msgspec.Meta(ge=1, le=2**20)], ...]
+Spec = tuple[str | tuple[str, ...] | None, ...]
+Number = Annotated[int, msgspec.Meta(ge=0, le=1024)]
+Dtype = Literal["float32", "float64", "bfloat16", "float16", "int32", "int64", "int8", "uint8"]
+LIFTS = ("vmap", "scan", "shard_map", "manual")
 
 
 @dataclass(frozen=True)
 class Index:
     """An index operand: a constant of the program, or an argument of it when `traced`."""
 
-    at: Any
-    dtype: str = "int32"
+    at: int | tuple[int, ...]
+    dtype: Literal["int8", "int16", "int32", "int64", "uint8", "uint32"] = "int32"
     traced: bool = False
 
 
 @dataclass(frozen=True)
 class Input:
-    """Committed as `placed`, which divides its full shape, then constrained to `spec`, which need not divide."""
+    """Committed as `placed`, which divides its full shape, then constrained to `spec`, which need not divide.
+
+    A `shared` input is the same for every example and device, so no lift gives it a leading dim.
+    """
 
     shape: Shape
     spec: Spec | None = None
     placed: Spec = ()
+    shared: bool = False
 
 
 @dataclass(frozen=True)
@@ -38,31 +44,42 @@ class Step:
     """An op on earlier values, which are numbered inputs first. Its result is constrained to `spec`."""
 
     op: str
-    args: tuple[int, ...] = (0,)
+    args: tuple[Number, ...] = (0,)
     params: dict[str, Any] = field(default_factory=dict)
     spec: Spec | None = None
 
 
 @dataclass(frozen=True)
 class Transform:
-    """`grad` pulls back to input `number`. A lift gives every input a leading dim: `number`, or manual `axis`."""
+    """`grad` and `jvp` differentiate by input `number`. A lift maps over a new leading dim of the inputs.
 
-    kind: str
-    number: int = 0
+    For `vmap` and `scan` that dim has size `number`. `shard_map` is manual on `axis` alone, without the replication
+    check. `manual` is `shard_map` on every axis, with the check.
+    """
+
+    kind: Literal["grad", "jvp", "remat", "vmap", "scan", "shard_map", "manual"]
+    number: Number = 0
     axis: str = ""
 
 
 @dataclass(frozen=True)
 class Program:
-    """The last value is the result: pinned to `out`, or with `out=None` left to its own constraint."""
+    """The last value is the result: pinned to `out`, or with `out=None` left to its own constraint or its type.
+
+    The mesh axes in `explicit` are Explicit, and the others Auto. A `local` program is sharded on its batch dim alone,
+    so it may neither communicate nor be refused. `seed` chooses the data.
+    """
 
     mesh: MeshSpec
     inputs: tuple[Input, ...]
     steps: tuple[Step, ...]
     out: Spec | None = ()
     transforms: tuple[Transform, ...] = ()  # Innermost first.
-    dtype: str = "float32"
+    dtype: Dtype = "float32"
     x64: bool = False
+    explicit: tuple[str, ...] = ()
+    local: bool = False
+    seed: Number = 0
 
     @property
     def ops(self) -> list[str]:
@@ -73,9 +90,33 @@ class Program:
         return [transform.kind for transform in self.transforms]
 
     @property
+    def differentiates(self) -> bool:
+        return "grad" in self.kinds or "jvp" in self.kinds
+
+    @property
+    def mode(self) -> str:
+        if "manual" in self.kinds:
+            return "manual"
+        if self.explicit:
+            return "explicit" if len(self.explicit) == len(self.mesh.names) else "mixed"
+        return "auto"
+
+    def size_of(self, lift: Transform) -> int:
+        if lift.kind == "manual":
+            return self.mesh.size
+        return self.mesh.sizes[lift.axis] if lift.kind == "shard_map" else lift.number
+
+    @property
+    def lifts(self) -> list[Transform]:
+        """Outermost first, as their dims are."""
+        return [transform for transform in reversed(self.transforms) if transform.kind in LIFTS]
+
+    @property
     def leading(self) -> Shape:
-        lifts = [transform for transform in reversed(self.transforms) if transform.kind in LIFTS]
-        return tuple(self.mesh.sizes[lift.axis] if lift.axis else lift.number for lift in lifts)
+        return tuple(map(self.size_of, self.lifts))
+
+    def full_shape(self, item: Input) -> Shape:
+        return item.shape if item.shared else self.leading + item.shape
 
     @property
     def constraints(self) -> list[Spec | None]:
@@ -86,38 +127,33 @@ class Program:
     def result_spec(self) -> Spec:
         return (self.constraints[-1] or ()) if self.out is None else self.out
 
-    def check(self) -> None:
-        """Runs on this process's devices, and raises unless every shard is right. A fault may abort the process."""
-        from shardcheck.programs.execute import check_program
-
-        check_program(self)
-
-    def script(self) -> str:
-        """A standalone script that exits non-zero where the program goes wrong."""
-        from shardcheck.programs.source import script
-
-        return script(self, "A sharded program, compared with the same program on one device.")
+    @property
+    def traced_indices(self) -> list[Index]:
+        params = [value for step in self.steps for value in step.params.values()]
+        return [value for value in params if isinstance(value, Index) and value.traced]
 
     def to_json(self) -> dict[str, Any]:
         return {**dataclasses.asdict(self), "mesh": self.mesh.name}
 
     @classmethod
-    def from_json(cls, data: dict[str, Any]) -> Program:
-        def frozen(value: Any) -> Any:
-            if isinstance(value, list | tuple):
-                return tuple(map(frozen, value))
-            if isinstance(value, dict):
-                fields = {key: frozen(item) for key, item in value.items()}
-                return Index(**fields) if "at" in fields else fields
-            return value
+    def from_json(cls, data: dict[str, Any]) -> Self:
+        """Raises a `ValueError` that names the place, unless all that can reach generated source is plain data."""
+        mesh = dataclasses.asdict(parse_mesh(msgspec.convert(data.get("mesh"), str)))
+        program = msgspec.convert({**data, "mesh": mesh}, cls)
+        steps = [
+            dataclasses.replace(step, params={name: _parameter(value) for name, value in step.params.items()})
+            for step in program.steps
+        ]
+        return dataclasses.replace(program, steps=tuple(steps))
 
-        parts = frozen(data)
-        return cls(
-            parse_mesh(parts["mesh"]),
-            tuple(Input(**item) for item in parts["inputs"]),
-            tuple(Step(**item) for item in parts["steps"]),
-            parts["out"],
-            tuple(Transform(**item) for item in parts["transforms"]),
-            parts["dtype"],
-            parts["x64"],
-        )
+
+def with_item(items: tuple, position: int, item: Any) -> tuple:
+    return (*items[:position], item, *items[position + 1 :])
+
+
+def _parameter(value: Any) -> Any:
+    if isinstance(value, dict):
+        return msgspec.convert(value, Index)
+    if isinstance(value, list | tuple):
+        return tuple(map(_parameter, value))
+    return msgspec.convert(value, Annotated[int, msgspec.Meta(ge=-(2**15), le=2**15)] | bool | str | None)

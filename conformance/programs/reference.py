@@ -2,15 +2,18 @@
 
 import functools
 import math
+import string
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from shardcheck.meshes.placement import spec_problem, used_axes
-from shardcheck.programs.model import Index, Program, Shape, Step
-from shardcheck.programs.numpy_ops import require
-from shardcheck.programs.ops import OPS, Op
+from shardcheck.meshes import MeshSpec
+from shardcheck.meshes.placement import device_groups
+
+from .model import LIFTS, Index, Input, Program, Shape, Step
+from .ops import OPS
+from .ops.op import Array, require
 
 # The whole numbers that each dtype holds exactly, kept to what float32 does.
 EXACT_RANGE = {
@@ -21,26 +24,25 @@ EXACT_RANGE = {
     "uint8": (0, 255),
 }
 MAX_ELEMENTS = 20_000
-INVALID = (ValueError, IndexError, TypeError, ZeroDivisionError, KeyError)
+OPERANDS = "abcdef"
+INVALID = (ValueError, LookupError, TypeError, ArithmeticError, NameError, AttributeError, MemoryError)
+# A value of the program: one array for each position in the transforms' leading dims.
+Examples = list[Array]
 
 
-def data(seed: int, shape: Shape) -> np.ndarray:
+def data(seed: int, shape: Shape) -> Array:
     return ((11 * seed + 37 * np.arange(math.prod(shape))) % 97 + 1).reshape(shape)
 
 
-def suits(op: Op, dtype: str, kinds: Sequence[str]) -> bool:
-    """Whether the op has an exact meaning in this dtype and under these transforms."""
-    return not (
-        (op.has("floats") and "float" not in dtype)
-        or (op.has("sums") and dtype.endswith("float16"))
-        or (op.has("flat") and "grad" in kinds)
-        or (op.has("manual") and "shard_map" in kinds)
-    )
+def input_examples(frame: Program, number: int, item: Input) -> Examples:
+    values = data(frame.seed + number, frame.full_shape(item)).astype(np.float64)
+    return list(np.broadcast_to(values, frame.leading + item.shape).reshape(math.prod(frame.leading), *item.shape))
 
 
 @functools.cache
-def _compiled(source: str, names: tuple[str, ...]) -> Any:
-    return compile(source.format(**{name: name for name in ("a", "b", *names)}), "<op>", "eval")
+def _compiled(text: str) -> Any:
+    names = {name: name for _, name, _, _ in string.Formatter().parse(text) if name}
+    return compile(text.format(**names), "<op>", "eval")
 
 
 def _plain(value: Any) -> Any:
@@ -51,37 +53,64 @@ def _plain(value: Any) -> Any:
     return at
 
 
-def apply_step(step: Step, operands: Sequence[np.ndarray], dtype: str) -> np.ndarray:
-    """Raises one of `INVALID` where the step is malformed, or its result would not be exact in `dtype`."""
-    op, params = OPS[step.op], {name: _plain(value) for name, value in step.params.items()}
-    require(operands[0].ndim in op.ranks)
-
-    def evaluate(values: Sequence[np.ndarray]) -> np.ndarray:
-        if op.reference:
-            return np.asarray(op.reference(*values, **params))
-        return np.asarray(eval(_compiled(op.source, tuple(params)), {"jnp": np, **params, **dict(zip("ab", values))}))
-
-    result = evaluate(operands)
-    require(0 < result.size <= MAX_ELEMENTS and result.ndim <= 4)
-    if op.has("inexact"):
-        return result
-    low, high = EXACT_RANGE[dtype]
-    require(low <= result.min() and result.max() <= high)
-    if op.has("sums") and any(operand.min() < 0 for operand in operands):
-        require(evaluate([np.abs(operand) for operand in operands]).max() <= high)  # No partial sum rounds.
-    return result.astype(np.float64)
+def plain_params(step: Step) -> dict[str, Any]:
+    return {name: _plain(value) for name, value in step.params.items()}
 
 
-def input_examples(number: int, leading: Shape, shape: Shape) -> list[np.ndarray]:
-    """An input's values, one for each position in the transforms' leading dims."""
-    return list(data(number, leading + shape).astype(np.float64).reshape(math.prod(leading), *shape))
+def peers(mesh: MeshSpec, step: Step) -> list[list[int]]:
+    """For each device, by its row-major position, the group in which it takes a step of the body."""
+    rows, groups = device_groups(mesh, step.params["over"]), step.params.get("groups")
+    require(step.params["over"])
+    if groups:
+        require(sorted(np.array(groups).flat) == list(range(len(rows[0]))))
+        rows = [[row[member] for member in group] for row in rows for group in groups]
+    return [next(row for row in rows if device in row) for device in range(mesh.size)]
 
 
-def evaluate(program: Program) -> list[list[np.ndarray]]:
-    """Every value of the program before its transforms, for each example."""
-    values = [input_examples(number, program.leading, item.shape) for number, item in enumerate(program.inputs)]
+def _views_of_group(frame: Program, step: Step, firsts: Examples) -> list[dict[str, Any]]:
+    """For each example, what the `plain` text of a body op may name."""
+    dim, groups = [lift.kind for lift in frame.lifts].index("manual"), peers(frame.mesh, step)
+    grid, views = np.stack(firsts).reshape(frame.leading + firsts[0].shape), []
+    for position in np.ndindex(*frame.leading):
+        group = groups[position[dim]]
+        stack = np.stack([grid[(*position[:dim], peer, *position[dim + 1 :])] for peer in group])
+        views.append({"stack": stack, "count": len(group), "rank": np.int64(group.index(position[dim]))})
+    return views
+
+
+def _apply(step: Step, operands: Sequence[Array], view: dict[str, Any]) -> Array:
+    op, params = OPS[step.op], plain_params(step)
+    require(op.fits is None or op.fits(**params, **view))
+    if op.reference:
+        return np.asarray(op.reference(*operands, **params))
+    names = {**params, **view, **dict(zip(OPERANDS, operands)), "jnp": np, "np": np, "dtype": np.float64}
+    return np.asarray(eval(_compiled(op.plain or op.source), names))
+
+
+def apply_step(frame: Program, step: Step, operands: Sequence[Examples]) -> Examples:
+    """Raises one of `INVALID` where the step is malformed, or its result would not be exact in the frame's dtype."""
+    op, (low, high), results = OPS[step.op], EXACT_RANGE[frame.dtype], []
+    first = operands[0][0]
+    require(first.ndim in op.ranks and (op.shaped is None or op.shaped(first.shape) == first.shape))
+    views = _views_of_group(frame, step, operands[0]) if op.has("body") else [{}] * len(operands[0])
+    for view, *arrays in zip(views, *operands):
+        require(not op.has("small") or all(array.min() >= 0 and array.max() <= 100 for array in arrays))
+        result = _apply(step, arrays, view)
+        require(0 < result.size <= MAX_ELEMENTS and result.ndim <= 4)
+        if not op.has("inexact"):
+            require(low <= result.min() and result.max() <= high)
+            if op.has("sums") and any(array.min() < 0 for array in arrays):
+                require(_apply(step, [np.abs(array) for array in arrays], view).max() <= high)  # No partial sum rounds.
+            result = result.astype(np.float64)
+        results.append(result)
+    return results
+
+
+def evaluate(program: Program) -> list[Examples]:
+    """Every value of the program before its transforms."""
+    values = [input_examples(program, number, item) for number, item in enumerate(program.inputs)]
     for step in program.steps:
-        values.append([apply_step(step, args, program.dtype) for args in zip(*(values[i] for i in step.args))])
+        values.append(apply_step(program, step, [values[number] for number in step.args]))
     return values
 
 
@@ -90,36 +119,21 @@ def value_shapes(program: Program) -> list[Shape]:
 
 
 def result_shape(program: Program, last_shape: Shape) -> Shape:
-    pulled_to = [transform.number for transform in program.transforms if transform.kind == "grad"]
-    return program.leading + (program.inputs[pulled_to[0]].shape if pulled_to else last_shape)
+    shape = last_shape
+    inner_dims: Shape = ()
+    for transform in program.transforms:
+        if transform.kind in LIFTS:
+            size = program.size_of(transform)
+            shape, inner_dims = (size, *shape), (size, *inner_dims)
+        elif transform.kind == "grad":
+            item = program.inputs[transform.number]
+            shape = item.shape if item.shared else inner_dims + item.shape
+    return shape
 
 
-def expected(program: Program) -> np.ndarray | None:
-    """The result, or None where NumPy cannot say: gradients and random numbers."""
-    if "grad" in program.kinds or any(OPS[name].has("random") for name in program.ops):
+def expected(program: Program) -> Array | None:
+    """The result, or None where NumPy cannot say: derivatives and opaque ops."""
+    if program.differentiates or any(OPS[name].has("opaque") for name in program.ops):
         return None
     examples = evaluate(program)[-1]
     return np.stack(examples).reshape(program.leading + examples[0].shape)
-
-
-def is_valid(program: Program) -> bool:
-    try:
-        shapes = value_shapes(program)
-        full_shape = result_shape(program, shapes[-1])
-    except INVALID:
-        return False
-    mesh, manual = program.mesh, {transform.axis for transform in program.transforms}
-    constraints = [(shape, spec) for shape, spec in zip(shapes, program.constraints) if spec is not None]
-    committed = [(program.leading + item.shape, item.placed) for item in program.inputs]
-    return (
-        all(0 < math.prod(item.shape) <= MAX_ELEMENTS for item in program.inputs)
-        and all(spec_problem(mesh, shape, spec) in (None, "indivisible") for shape, spec in constraints)
-        and not any(manual & set(used_axes(spec)) for _, spec in constraints)
-        and not any(spec_problem(mesh, *pair) for pair in [*committed, (full_shape, program.result_spec)])
-        and (program.out is not None or (not program.transforms and program.constraints[-1] is not None))
-        and all(suits(OPS[name], program.dtype, program.kinds) for name in program.ops)
-        and not any(OPS[name].has("inexact") for name in program.ops[:-1])
-        and all(mesh.sizes.get(s.params["mesh_axis"]) == s.params["ways"] for s in program.steps if "ways" in s.params)
-        and ("grad" not in program.kinds or program.dtype in ("float32", "float64"))
-        and (program.x64 or not program.dtype.endswith("64"))
-    )

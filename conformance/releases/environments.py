@@ -15,65 +15,18 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
-from packaging.requirements import InvalidRequirement, Requirement
-from packaging.version import InvalidVersion, Version
+from packaging.version import Version
 
-from shardcheck.errors import NothingTested, UsageError
-from shardcheck.files import make_folder, write_text
-from shardcheck.releases.index import OLDEST_JAX, Unresolvable, newest_jax, uv
-from shardcheck.releases.pythons import chosen_python, installed_pythons
+from ..errors import NothingTested, UsageError
+from ..support.files import make_folder, write_text
+from .index import Unresolvable, newest_jax, resolved, uv
+from .naming import Release
+from .pythons import chosen_python, installed_pythons
 
-_DEPENDENCIES = ("absl-py", "cloudpickle", "flatbuffers", "hypothesis", "packaging", "pytest")
+_DEPENDENCIES = ("absl-py", "cloudpickle", "flatbuffers", "hypothesis", "msgspec", "packaging", "psutil", "pytest")
 _READY = "shardcheck-environment.json"
-
-
-@dataclass(frozen=True)
-class Release:
-    """`version` is None where wheels or requirements stand for one."""
-
-    name: str
-    requirements: tuple[str, ...]
-    version: Version | None = None
-
-    @classmethod
-    def of(cls, version: Version) -> "Release":
-        # These bounds are missing from the release's own metadata.
-        bounds = ("numpy<2.1", "scipy<1.14") if version < Version("0.4.31") else ()
-        return cls(str(version), (f"jax=={version}", *bounds), version)
-
-
-def check_release_text(text: str) -> None:
-    if text != "latest":
-        parse_release(text)
-
-
-def parse_release(text: str) -> Release:
-    """A version, `latest`, or wheels and requirements joined by ` + `."""
-    if text == "latest":
-        if newest := newest_jax():
-            return Release.of(newest)
-        raise NothingTested("the package index has no jax: check the index settings")
-    with contextlib.suppress(InvalidVersion):
-        if Version(text) < OLDEST_JAX:
-            raise UsageError(f"jax {text} is too old: shardcheck supports {OLDEST_JAX} and later")
-        return Release.of(Version(text))
-    parts = []
-    for part in text.split(" + "):
-        if part.endswith(".whl") and "://" not in part and " @ " not in part:
-            if not Path(part).is_file():
-                raise UsageError(f"there is no wheel {part}")
-            parts.append(str(Path(part).resolve()))
-            continue
-        with contextlib.suppress(InvalidRequirement):
-            if "jax" in Requirement(part).name.lower():
-                parts.append(part)
-                continue
-        raise UsageError(f"{part!r} is no release: give a version such as 0.10.2, `latest`, a wheel, or 'jax @ URL'")
-    shown = "+".join(Path(part).stem if part.startswith("/") else re.sub(r"://[^/@]+@", "://", part) for part in parts)
-    return Release(re.sub(r"[^\w.+-]+", "_", shown)[:80], tuple(parts))
 
 
 def cache_folder() -> Path:
@@ -111,31 +64,68 @@ def _candidate_pythons(python: str | None) -> list[str]:
         return [chosen_python(python)[1]]
     found = installed_pythons()
     # 3.12 runs every release from 0.4.30 on, so that releases differ in jax alone. uv can fetch one as a last resort.
-    return [found[version] for version in sorted(found, key=lambda v: (v != (3, 12), v < (3, 12), v))] + ["3.12"] * (
-        (3, 12) not in found
-    )
+    pythons = [found[version] for version in sorted(found, key=lambda v: (v != (3, 12), v < (3, 12), v))]
+    return pythons if (3, 12) in found else [*pythons, "3.12"]
 
 
-def _build(folder: Path, release: Release, requirements: Sequence[str], python: str | None) -> None:
+def _is_project(extra: str) -> bool:
+    return extra.startswith("/") and Path(extra.partition("[")[0]).is_dir()
+
+
+def _install(folder: Path, requirements: Sequence[str], overrides: Sequence[str] = ()) -> None:
+    """A local project is installed editable, so that no build of older code can stand in for it."""
+    # A project may depend on shardcheck, which is linked and not installed.
+    write_text(folder / "overrides.txt", "\n".join(['shardcheck; sys_platform == "none"', *overrides]))
+    options = ["-q", "--python", str(folder / "bin/python"), "--override", (folder / "overrides.txt").as_uri()]
+    for name in ("jaxlib", "numpy", "scipy"):  # One option each: uv before 0.10 takes no list.
+        options += ["--only-binary", name]
+    for project in filter(_is_project, requirements):
+        options += ["--editable", project]
+    uv("pip", "install", *options, "--", *(part for part in requirements if not _is_project(part)))
+
+
+def _installed_version(folder: Path, name: str) -> Version:
+    return Version(next(folder.glob(f"lib/*/site-packages/{name}-*.dist-info")).stem.partition("-")[2])
+
+
+def _pair_nightly(folder: Path, release: Release) -> None:
+    jax = _installed_version(folder, "jax")
+    if jax.is_devrelease and not any("jaxlib" in part.lower() for part in release.requirements):
+        try:
+            _install(folder, [f"jaxlib=={jax.public}"])
+        except Unresolvable:
+            used = _installed_version(folder, "jaxlib")
+            print(f"The index has no jaxlib {jax.public}, so jax {jax} runs on jaxlib {used}.", file=sys.stderr)
+
+
+def _fill(folder: Path, release: Release, extras: Sequence[str]) -> None:
+    requirements = [*release.requirements, *_DEPENDENCIES, *extras]
+    try:
+        _install(folder, requirements)
+    except Unresolvable:
+        if not extras or not release.version:
+            raise
+        # The question is whether the project could move to this release, so its own pin must not stand in the way.
+        versions = resolved("\n".join(release.requirements), "--python-version", _python_version(folder))
+        _install(folder, requirements, [f"{name}=={versions[name]}" for name in ("jax", "jaxlib")])
+        print(f"What --with installs does not allow jax {release.version}; it is tested on it anyway.", file=sys.stderr)
+    _pair_nightly(folder, release)
+
+
+def _python_version(folder: Path) -> str:
+    return next(folder.glob("lib/python*")).name.removeprefix("python")
+
+
+def _build(folder: Path, release: Release, extras: Sequence[str], python: str | None) -> None:
     complaint = ""
     for interpreter in _candidate_pythons(python):
         shutil.rmtree(folder, ignore_errors=True)
         try:
             uv("venv", "-q", "--no-project", "--python", interpreter, str(folder))
-            uv(
-                "pip",
-                "install",
-                "-q",
-                "--only-binary",
-                "jaxlib,numpy,scipy",
-                "--python",
-                str(folder / "bin/python"),
-                "--",
-                *requirements,
-            )
+            _fill(folder, release, extras)
         except Unresolvable as error:
             complaint = complaint or str(error)
-            if release.version and newest_jax(f"=={release.version}") is None:
+            if release.version and newest_jax(f"=={release.version}", nightly=True) is None:
                 raise UsageError(f"the index has no jax {release.version}; its latest is {newest_jax()}") from None
         except NothingTested:
             if not complaint:
@@ -147,19 +137,20 @@ def _build(folder: Path, release: Release, requirements: Sequence[str], python: 
 
 
 def environment_for(release: Release, extras: Sequence[str] = (), python: str | None = None) -> Path:
-    """Returns its Python. What is half-built is built again, and so is a requirement whose meaning can move."""
+    """Returns its Python. What is half-built is built again, and so is what has a requirement whose meaning can move."""
     requirements = [*release.requirements, *_DEPENDENCIES, *sorted(extras)]
-    wheels = [Path(part) for part in release.requirements if part.startswith("/")]
-    key = repr([requirements, python, [(wheel.stat().st_size, wheel.stat().st_mtime_ns) for wheel in wheels]])
+    archives = [Path(part) for part in requirements if part.startswith("/") and Path(part).is_file()]
+    key = repr([requirements, python, [(file.stat().st_size, file.stat().st_mtime_ns) for file in archives]])
     folder = make_folder(cache_folder()) / f"{release.name}-{hashlib.sha256(key.encode()).hexdigest()[:8]}"
     pinned = release.version or all(
         part.startswith("/") or re.search(r"==[^*]*$", part) for part in release.requirements
     )
+    can_move = not pinned or any(_is_project(extra) or "://" in extra for extra in extras)
     with _locked(folder):
-        if not pinned or not is_ready(folder):
+        if can_move or not is_ready(folder):
             print(f"Building an environment for {release.name}", file=sys.stderr)
             try:
-                _build(folder, release, requirements, python)
+                _build(folder, release, extras, python)
             except BaseException:
                 shutil.rmtree(folder, ignore_errors=True)
                 raise

@@ -1,21 +1,28 @@
 """Talks to the user's package index, through uv."""
 
-import configparser
+import ast
 import functools
 import os
 import re
 import shutil
-import subprocess
 import sys
+import tempfile
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from packaging.version import Version
 
-from shardcheck.errors import NothingTested
+from ..errors import NothingTested
+from ..isolation.commands import run_command
 
 OLDEST_JAX = Version("0.4.30")
 _ANY_PYTHON = "3.99"  # No release is too new for it.
-_PIP_SETTINGS = {"index-url": "UV_INDEX_URL", "extra-index-url": "UV_EXTRA_INDEX_URL", "cert": "SSL_CERT_FILE"}
+_PIP_VARIABLES = {
+    "index-url": "UV_INDEX_URL",
+    "extra-index-url": "UV_EXTRA_INDEX_URL",
+    "trusted-host": "UV_INSECURE_HOST",
+    "cert": "SSL_CERT_FILE",
+}
 
 
 class Unresolvable(Exception):
@@ -34,51 +41,64 @@ def _uv_binary() -> str:
         raise NothingTested("uv is needed to build environments: pip install uv") from None
 
 
-def index_environment() -> dict[str, str]:
-    """uv reads its own settings but not pip's, so pip's are passed on where uv has none."""
-    config = configparser.ConfigParser(interpolation=None, strict=False)
-    home = Path(os.environ.get("XDG_CONFIG_HOME", Path.home() / ".config"))
-    files = [Path("/etc/pip.conf"), Path.home() / ".pip/pip.conf", home / "pip/pip.conf", Path(sys.prefix, "pip.conf")]
-    named = os.environ.get("PIP_CONFIG_FILE", "")
-    try:
-        config.read([] if named == os.devnull else [*files, Path(named)])
-    except (configparser.Error, UnicodeDecodeError):
-        config.clear()
-
-    def pips(name: str) -> str:
-        in_file = config.get("install", name, fallback=config.get("global", name, fallback=""))
-        return os.environ.get("PIP_" + name.upper().replace("-", "_"), in_file)
-
-    settings = {variable: " ".join(pips(name).split()) for name, variable in _PIP_SETTINGS.items()}
-    links = [link for link in pips("find-links").split() if "://" in link or Path(link).exists()]
-    settings["UV_FIND_LINKS"] = ",".join(links)
-    if settings["UV_EXTRA_INDEX_URL"]:  # pip takes the newest on any index, where uv stops at the first that has one.
-        settings["UV_INDEX_STRATEGY"] = "unsafe-best-match"
-    if "UV_DEFAULT_INDEX" in os.environ:
-        del settings["UV_INDEX_URL"]
-    return {**{name: value for name, value in settings.items() if value}, **os.environ}
+def _uv_has_own_index() -> bool:
+    settings = run_command([_uv_binary(), "pip", "install", "--show-settings", "jax"]).output
+    return bool(re.search(r"(indexes|flat_index): \[\n|no_index: true", settings))
 
 
-def uv(*arguments: str, stdin: str = "") -> str:
-    done = subprocess.run(
-        [_uv_binary(), *arguments], input=stdin, capture_output=True, text=True, env=index_environment()
-    )
-    if done.returncode == 0:
-        return done.stdout
-    words = re.sub(r"://[^/\s@]+@", "://", " ".join(re.sub("[×╰─▶├│]", " ", done.stderr).split()))[:600]
+def _pip_settings() -> dict[str, str]:
+    """As pip itself reads them, from whichever files and variables it has on this platform."""
+    output = run_command([sys.executable, "-P", "-m", "pip", "config", "list"]).output
+    listed = re.findall(r"""^([\w:]+)\.([\w-]+)=(['"].*)$""", output, re.MULTILINE)
+    sections = ("global", "install", ":env:")  # The later wins.
+    return {key: ast.literal_eval(value) for wanted in sections for section, key, value in listed if section == wanted}
+
+
+@functools.cache
+def index_settings() -> tuple[Mapping[str, str], Sequence[str]]:
+    """Variables and options for uv. pip's index counts only where uv has been given none."""
+    pips = _pip_settings()
+    if _uv_has_own_index():
+        pips = {key: pips[key] for key in ("cert", "trusted-host") if key in pips}
+    variables = {name: " ".join(pips.get(key, "").split()) for key, name in _PIP_VARIABLES.items()}
+    links = [link for link in pips.get("find-links", "").split() if "://" in link or Path(link).exists()]
+    variables["UV_FIND_LINKS"] = ",".join(links)
+    if variables["UV_EXTRA_INDEX_URL"]:  # pip takes the newest on any index, where uv stops at the first that has one.
+        variables["UV_INDEX_STRATEGY"] = "unsafe-best-match"
+    options = ["--no-index"] if pips.get("no-index", "").lower() in ("1", "true", "yes", "on") else []
+    return {name: value for name, value in variables.items() if value}, options
+
+
+def uv(*arguments: str) -> str:
+    variables, options = index_settings()
+    if arguments[0] == "pip":
+        arguments = (*arguments[:2], *options, *arguments[2:])
+    done = run_command([_uv_binary(), *arguments], variables={**variables, **os.environ})
+    if done.status == 0:
+        return done.output
+    words = re.sub(r"://[^/\s@]+@", "://", " ".join(re.sub("[×╰─▶├│]", " ", done.output).split()))[:600]
     if "No solution found" in words and not re.search("network was disabled|could not be queried", words):
         raise Unresolvable(words)
-    raise NothingTested(f"uv failed; check the network and the index settings. It said: {words}")
+    if re.search("Failed to (fetch|download)|network|could not be queried", words):
+        raise NothingTested(f"uv failed; check the network and the index settings. It said: {words}")
+    raise NothingTested(f"uv failed. It said: {words}")
 
 
-def newest_jax(specifier: str = "") -> Version | None:
+def resolved(requirement: str, *options: str) -> dict[str, Version]:
+    """The version of each package that would be installed."""
+    with tempfile.NamedTemporaryFile("w", suffix=".in") as file:
+        print(requirement, file=file, flush=True)
+        output = uv("pip", "compile", "-q", file.name, "--python", sys.executable, *options)
+    return {name: Version(version) for name, version in re.findall(r"^([\w.-]+)==(\S+)", output, re.MULTILINE)}
+
+
+def newest_jax(specifier: str = "", nightly: bool = False) -> Version | None:
     """Asks without regard for any Python, which is what hides new releases from pip."""
-    options = ["--no-deps", "--no-header", "--no-annotate", "--python", sys.executable, "--python-version", _ANY_PYTHON]
+    options = ["--no-deps", "--python-version", _ANY_PYTHON, "--prerelease", "allow" if nightly else "if-necessary"]
+    if not specifier.startswith("<") and not os.environ.get("UV_OFFLINE"):
+        options += ["--refresh-package", "jax"]
     try:
-        fresh = ["--refresh-package", "jax"] * (not specifier.startswith("<") and not os.environ.get("UV_OFFLINE"))
-        return Version(
-            uv("pip", "compile", "-q", "-", *options, *fresh, stdin=f"jax{specifier}").split("==")[1].strip()
-        )
+        return resolved(f"jax{specifier}", *options)["jax"]
     except Unresolvable:
         return None
 

@@ -1,28 +1,27 @@
 """Runs the suite in a release's environment."""
 
 import os
-import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
-from shardcheck.errors import NothingTested, UsageError
-from shardcheck.releases.environments import child_variables
-from shardcheck.results import Document, read_results
+from ..errors import NothingTested, UsageError
+from ..isolation.commands import started
+from ..verdicts.results import RunResults, read_results
+from .environments import child_variables
 
 
-def run_suite(python: Path, options: Sequence[str], results: Path) -> tuple[int, Document]:
-    """Writes `results`, and the run's output beside it. Returns the run's exit status too."""
+def run_command_in(python: Path, options: Sequence[str]) -> list[str]:
+    # -P keeps the current folder off sys.path, where a user's own jax checkout would shadow the release.
+    return [str(python), "-P", "-m", "shardcheck", "run", *options]
+
+
+def run_suite(python: Path, options: Sequence[str], results: Path) -> RunResults:
+    """Writes `results`, and the run's output beside it."""
     fresh, log_path = results.with_name(f".{results.name}.{os.getpid()}"), results.with_suffix(".log")
     with child_variables() as variables, log_path.open("w") as log:
-        # -P keeps the current folder off sys.path, where a user's own jax checkout would shadow the release.
-        command = [str(python), "-P", "-m", "shardcheck", "run", *options, "--json", str(fresh)]
-        process = subprocess.Popen(command, stdout=log, stderr=log, env=variables, start_new_session=True)
         try:
-            status = process.wait()
-        except KeyboardInterrupt:
-            process.terminate()
-            process.wait()
-            raise
+            with started(run_command_in(python, [*options, "--json", str(fresh)]), log, variables) as process:
+                status = process.wait()
         finally:
             if written := fresh.exists():
                 fresh.replace(results)
@@ -32,4 +31,4 @@ def run_suite(python: Path, options: Sequence[str], results: Path) -> tuple[int,
             "" if status == 2 else " If its environment is damaged, `shardcheck releases --clear-cache` mends that."
         )
         raise (UsageError if status == 2 else NothingTested)(f"the run ended with status {status}: {last_line}{broken}")
-    return status, read_results(results)
+    return read_results(results)

@@ -7,7 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from shardcheck.errors import UsageError
+from ..errors import UsageError
 
 OLDEST = (3, 11)
 Version = tuple[int, int]

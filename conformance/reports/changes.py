@@ -1,16 +1,23 @@
 """What differs between two runs."""
 
+import itertools
 import re
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from shardcheck.outcomes import FAILURES, Outcome, symptom
-from shardcheck.results import Document, Result, case_of
+from ..support.text import first_line
+from ..verdicts.faults import known_faults
+from ..verdicts.outcomes import KINDS, Outcome, symptom
+from ..verdicts.results import Result, RunResults, case_of
 
 TITLES = {
     "regression": "Regressions",
     "new-failure": "Failing, and not run before",
+    "now-refused": "Worked, and now refused",
     "stopped": "No longer running",
     "fix": "Fixes",
+    "now-works": "Refused, and now working",
     "error-type": "Changed error types",
     "wording": "Changed wording",
     "still-failing": "Failing on both",
@@ -18,114 +25,117 @@ TITLES = {
 }
 
 
+def fault_of(result: Result | None) -> str:
+    """Older files give a fault's reason, and not its name."""
+    if result is None or not result.failed:
+        return ""
+    return result.fault or next((name for name, fault in known_faults().items() if fault.reason == result.reason), "")
+
+
 @dataclass(frozen=True)
 class Change:
-    """One case, with all its variants that changed in the same way. `before` and `after` show the first."""
+    """The variants that changed in the same way for one fault, or else in one case with one symptom."""
 
     kind: str
-    case: str
-    ids: list[str]
-    before: str
-    after: str
-    known: bool
+    fault: str
+    pairs: list[tuple[Result | None, Result | None]]  # Before and after.
+
+    @property
+    def results(self) -> list[Result]:
+        """Those that say what it is about: the newer, unless they pass or are gone."""
+        sides = [(old, new) if self.kind in ("fix", "stopped") else (new, old) for old, new in self.pairs]
+        return [telling or other for telling, other in sides]  # type: ignore[misc]
+
+    @property
+    def ids(self) -> list[str]:
+        return [result.id for result in self.results]
+
+    @property
+    def known(self) -> bool:
+        return all(result.expected for result in self.results)
+
+    @property
+    def kinds(self) -> dict[str, int]:
+        """How many fail in each way, the most harmful first."""
+        counts = Counter(result.kind for result in self.results if result.failed)
+        return {kind: counts[kind] for kind in KINDS if counts[kind]}
+
+    @property
+    def is_alarming(self) -> bool:
+        """A known fault is still a regression: the user is about to meet it."""
+        return self.kind in ("regression", "now-refused") or (self.kind == "new-failure" and not self.known)
 
 
-def _first_line(text: str) -> str:
-    return text.partition("\n")[0][:300]
-
-
-def _refusal_types(result: Result) -> list[str]:
-    return [refusal.partition(":")[0] for refusal in result.get("refusals", ())]
+def shown(result: Result | None) -> str:
+    if result is None:
+        return "absent"
+    detail = result.message or "; ".join(result.refusals[:1])
+    return f"{result.status}: {first_line(detail)}" if detail else result.status
 
 
 def _wording(text: str) -> str:
     """An error's words, less the reprs and source positions in it, which change with every release."""
-    text = re.sub(r"\.(cc|h):\d+", "", text)
+    text = re.sub(r"\.(cc|h):\d+", "", text[:1000])
     while (shorter := re.sub(r"\w*(\([^()]*\)|\{[^{}]*\})", "", text)) != text:
         text = shorter
     return " ".join(re.split(r"[({]", text)[0].split())[:120]
 
 
 def _failure_wording(result: Result) -> str:
-    return _wording(symptom(Outcome(result["status"], result["message"])))
+    return _wording(symptom(Outcome(result.status, result.message[:1000])))
+
+
+def _error_type(result: Result) -> str:
+    return result.error_type or (result.message.partition(":")[0] if result.status == "error" else "")
+
+
+def _change_among_passes(old: Result, new: Result) -> str:
+    if old.answer and new.answer and old.answer != new.answer:
+        return f"now-{new.answer}" if new.answer in ("works", "refused") else ""
+    if not old.refusals or not new.refusals:
+        return ""
+    types = lambda result: [refusal.partition(":")[0] for refusal in result.refusals]
+    if types(old) != types(new):
+        return "error-type"
+    pairs = zip(map(_wording, old.refusals), map(_wording, new.refusals))
+    return "" if all(a.startswith(b) or b.startswith(a) for a, b in pairs) else "wording"
 
 
 def kind_of_change(old: Result | None, new: Result | None) -> str:
-    ran_before, runs_now = (result is not None and result["status"] != "skip" for result in (old, new))
+    ran_before, runs_now = (result is not None and result.status != "skip" for result in (old, new))
     if new is None or not runs_now:
         return "stopped" if ran_before else ""
     if old is None or not ran_before:
-        return "new-failure" if new["status"] in FAILURES else "started"
-    if (old["status"] == "pass") != (new["status"] == "pass"):
-        return "regression" if old["status"] == "pass" else "fix"
-    if new["status"] == "pass":
-        if "refusals" not in old or "refusals" not in new:
-            return ""
-        if _refusal_types(old) != _refusal_types(new):
-            return "error-type"
-        before, after = (list(map(_wording, result["refusals"])) for result in (old, new))
-        return "" if all(a.startswith(b) or b.startswith(a) for a, b in zip(before, after)) else "wording"
-    if (old["status"], _error_type(old)) != (new["status"], _error_type(new)):
+        return "new-failure" if new.failed else "started"
+    if old.failed != new.failed:
+        return "regression" if new.failed else "fix"
+    if not new.failed:
+        return _change_among_passes(old, new)
+    if new.kind == "wrong-value" and old.kind not in ("wrong-value", "failed-check"):  # It has gone silent.
+        return "regression"
+    if (old.status, _error_type(old)) != (new.status, _error_type(new)):
         return "error-type"
     return "wording" if _failure_wording(old) != _failure_wording(new) else "still-failing"
 
 
-def _error_type(result: Result) -> str:
-    return result.get("error_type") or (result["message"].partition(":")[0] if result["status"] == "error" else "")
-
-
-def _shown(result: Result | None) -> str:
-    if result is None:
-        return "absent"
-    detail = result["message"] or "; ".join(result.get("refusals", ())[:1])
-    return result["status"] + f": {_first_line(detail)}" * bool(detail)
-
-
-def compare(old: Document, new: Document) -> list[Change]:
-    before, after = ({result["id"]: result for result in document["results"]} for document in (old, new))
-    groups: dict[tuple[str, str], list[str]] = {}
+def compare(old: RunResults, new: RunResults) -> list[Change]:
+    """In the order of `TITLES`, and within each the most harmful first."""
+    before, after = ({result.id: result for result in run.results} for run in (old, new))
+    changes: dict[tuple[str, ...], Change] = {}
     for case_id in {**after, **before}:
-        if kind := kind_of_change(before.get(case_id), after.get(case_id)):
-            groups.setdefault((kind, case_of(case_id)), []).append(case_id)
-    changes = [
-        Change(
-            kind,
-            case,
-            ids,
-            _shown(before.get(ids[0])),
-            _shown(after.get(ids[0])),
-            all(after.get(i, {}).get("expected") for i in ids),
-        )
-        for (kind, case), ids in groups.items()
-    ]
-    return sorted(changes, key=lambda change: (list(TITLES).index(change.kind), change.case))
+        pair = before.get(case_id), after.get(case_id)
+        if kind := kind_of_change(*pair):
+            telling = pair[0] if kind == "fix" else pair[1]
+            fault = fault_of(telling)
+            symptoms = (telling.kind, _failure_wording(telling)) if telling and telling.failed else ()
+            key = (kind, fault) if fault else (kind, case_of(case_id), *symptoms)
+            changes.setdefault(key, Change(kind, fault, [])).pairs.append(pair)
+    harm = lambda change: KINDS.index(next(iter(change.kinds), KINDS[-1]))
+    return sorted(changes.values(), key=lambda c: (list(TITLES).index(c.kind), harm(c), c.fault, c.ids[0]))
 
 
-def is_alarming(change: Change) -> bool:
-    """A known fault is still a regression: the user is about to meet it."""
-    return change.kind == "regression" or (change.kind == "new-failure" and not change.known)
-
-
-def label_of(document: Document) -> str:
-    return str(document.get("label") or document["environment"]["jax"])
-
-
-def describe_changes(old: Document, new: Document, changes: list[Change]) -> str:
-    lines = [f"jax {label_of(old)} -> {label_of(new)}"]
-    lines += [
-        f"Warning: the run on {label_of(run)} was cut short." for run in (old, new) if run.get("complete") is False
-    ]
-    for kind, title in TITLES.items():
-        group = [change for change in changes if change.kind == kind]
-        if group:
-            lines.append(f"\n{title}: {len(group)} case(s), {sum(len(change.ids) for change in group)} variant(s)")
-        for change in group:
-            known = ", a known fault" * (change.known and kind in ("regression", "new-failure", "still-failing"))
-            lines.append(f"  {change.ids[0]}" + f" and {len(change.ids) - 1} more" * (len(change.ids) > 1) + known)
-            if kind in ("error-type", "wording", "fix"):
-                lines.append(f"      was {change.before}")
-            if kind not in ("fix", "started"):
-                lines.append(f"      now {change.after}")
-    if all(change.kind == "still-failing" for change in changes):
-        lines.append("\nNothing changed.")
-    return "\n".join(lines)
+def successive(runs: Sequence[RunResults]) -> list[tuple[RunResults, RunResults]]:
+    """Each run with the next one for the same target."""
+    settings = dict.fromkeys(run.environment.setting for run in runs)
+    lines = [[run for run in runs if run.environment.setting == setting] for setting in settings]
+    return [pair for line in lines for pair in itertools.pairwise(line)]

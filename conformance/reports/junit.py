@@ -3,7 +3,9 @@
 import re
 from xml.etree import ElementTree
 
-from shardcheck.results import Document, family_of, standing
+import msgspec
+
+from ..verdicts.results import RunResults, family_of
 
 _NOT_XML = re.compile("[^\t\n\r\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
 
@@ -12,28 +14,30 @@ def _text(value: object) -> str:
     return _NOT_XML.sub("\ufffd", str(value))
 
 
-def junit_xml(document: Document, strict: bool) -> str:
+def junit_xml(run: RunResults, strict: bool) -> str:
     """A known fault is a skip that gives its reason, as pytest writes an xfail."""
     root = ElementTree.Element("testsuites")
     suite = ElementTree.SubElement(root, "testsuite", name="shardcheck")
     properties = ElementTree.SubElement(suite, "properties")
-    for name, value in document["environment"].items():
+    for name, value in msgspec.to_builtins(run.environment).items():
         ElementTree.SubElement(properties, "property", name=name, value=_text(value))
-    for result in document["results"]:
-        names = {"classname": _text(family_of(result["id"])), "name": _text(result["id"])}
-        case = ElementTree.SubElement(suite, "testcase", names, time=str(result["seconds"]))
+    for result in run.results:
+        names = {"classname": _text(family_of(result.id)), "name": _text(result.id)}
+        case = ElementTree.SubElement(suite, "testcase", names, time=str(result.seconds))
         tag, message = {
-            "unexpected": ("failure" if result["status"] == "fail" else "error", result["message"]),
-            "known": ("skipped", f"known fault: {result.get('reason')}"),
-            "fixed": ("failure" if strict else "system-out", f"fixed, but expected to fail: {result.get('reason')}"),
-            "skip": ("skipped", result["message"]),
+            "unexpected": ("failure" if result.status == "fail" else "error", result.message),
+            "known": ("skipped", f"known fault: {result.reason}"),
+            "pitfall": ("skipped", f"known pitfall: {result.reason}"),
+            "fixed": ("failure" if strict else "system-out", f"fixed, but expected to fail: {result.reason}"),
+            "skip": ("skipped", result.message),
             "pass": ("", ""),
-        }[standing(result)]
+        }[result.standing]
         if tag:
-            attributes = {} if tag == "system-out" else {"message": _text(message), "type": result["status"]}
-            ElementTree.SubElement(case, tag, attributes).text = _text(
-                f"{message}\n{result.get('command', '')}".strip()
-            )
+            attributes = {} if tag == "system-out" else {"message": _text(message), "type": result.status}
+            ElementTree.SubElement(case, tag, attributes).text = _text(f"{message}\n{result.command}".strip())
+    if not run.complete:
+        case = ElementTree.SubElement(suite, "testcase", classname="shardcheck", name="the whole run")
+        ElementTree.SubElement(case, "error", message="the run was cut short")
     for attribute, path in (
         ("tests", "testcase"),
         ("failures", "*/failure"),

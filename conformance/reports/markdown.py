@@ -1,12 +1,13 @@
 """A CI job summary."""
 
-import itertools
 import re
 from collections.abc import Iterable, Sequence
 
-from shardcheck.reports.changes import TITLES, compare, label_of
-from shardcheck.reports.terminal import score_rows
-from shardcheck.results import Document, standing
+from ..support.text import one_and_more
+from ..verdicts.results import label_of
+from .changes import TITLES, Change, shown
+from .review import Review
+from .terminal import advice_on, describe_kinds, notices, score_rows
 
 MOST_ROWS = 40  # GitHub refuses a summary above 1 MiB.
 
@@ -24,29 +25,36 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
 
 
 def _listing(title: str, header: Sequence[str], rows: Sequence[Sequence[object]]) -> list[str]:
-    more = [f"And {len(rows) - MOST_ROWS} more."] * (len(rows) > MOST_ROWS)
-    return [f"### {_text(title)}", _table(header, rows[:MOST_ROWS]), *more] if rows else []
+    if not rows:
+        return []
+    parts = [f"### {_text(title)}", _table(header, rows[:MOST_ROWS])]
+    if len(rows) > MOST_ROWS:
+        parts.append(f"And {len(rows) - MOST_ROWS} more.")
+    return parts
 
 
-def markdown_summary(runs: Sequence[Document], campaigns: Sequence[Document] = ()) -> str:
-    parts = ["## shardcheck"]
-    for old, new in itertools.pairwise(runs):
-        changes = compare(old, new)
-        for kind in ("regression", "new-failure", "stopped", "fix"):
-            rows = [[c.case, len(c.ids), c.before if kind == "fix" else c.after] for c in changes if c.kind == kind]
-            parts += _listing(
-                f"{TITLES[kind]}, {label_of(old)} to {label_of(new)}", ["case", "variants", "message"], rows
-            )
-    for run in runs:
-        rows = [[r["id"], r["status"], r["message"]] for r in run["results"] if standing(r) == "unexpected"]
+def _row(change: Change) -> list[str]:
+    reason, workaround = advice_on(change)
+    what = reason if change.fault else shown(change.results[0])
+    return [change.fault, describe_kinds(change), one_and_more(change.ids), what, workaround]
+
+
+def markdown_summary(review: Review) -> str:
+    parts = ["## shardcheck", *map(_text, notices(review))]
+    header = ["fault", "kind", "variants", "what happens", "workaround"]
+    for comparison in review.comparisons:
+        between = f"{label_of(comparison.old)} to {label_of(comparison.new)}"
+        for kind in ("regression", "new-failure", "now-refused", "stopped", "fix"):
+            rows = [_row(change) for change in comparison.changes if change.kind == kind]
+            parts += _listing(f"{TITLES[kind]}, {between}", header, rows)
+        parts += _listing(f"Accepted, {between}", header, list(map(_row, comparison.accepted)))
+    for run, results in review.unexpected:
+        rows = [[result.id, result.status, result.message] for result in results]
         parts += _listing(f"Unexpected on {label_of(run)}", ["id", "status", "message"], rows)
-    for campaign in campaigns:
-        rows = [
-            [f["kind"], "known" if f["known"] else "new", f["hits"], " ".join(map(str, f["ops"]))]
-            for f in campaign["findings"]
-        ]
+    for campaign in review.campaigns:
+        rows = [[f.kind, "known" if f.known else "new", str(f.hits), " ".join(f.ops)] for f in campaign.findings]
         parts += _listing(f"Fuzz findings on {label_of(campaign)}", ["kind", "standing", "hits", "ops"], rows)
-    if runs:
-        header, *scores = score_rows(runs)
+    if review.runs:
+        header, *scores = score_rows(review.runs)
         parts += ["### Variants that pass, of those that ran", _table(header, scores)]
     return "\n\n".join(parts) + "\n"

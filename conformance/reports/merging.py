@@ -1,65 +1,67 @@
 """Joins the parts of a sharded run, and refuses parts that do not make one whole."""
 
 from collections.abc import Sequence
+from typing import Any
 
+import msgspec
+from msgspec.structs import replace
 from packaging.version import InvalidVersion, Version
 
-from shardcheck.errors import UsageError
-from shardcheck.results import Document
+from ..errors import UsageError
+from ..verdicts.results import RunResults, Shard
 
-Named = tuple[str, Document]
+Part = tuple[str, RunResults, Shard]  # With the name of its file.
 
 
-def _merge(parts: Sequence[Named]) -> Document:
-    first_name, first = parts[0]
-    traits = lambda part: {
-        **part["environment"],
-        "python": "",
-        "shards": part["shard"]["count"],
-        "selection": part["shard"]["selection"],
-    }
-    by_index: dict[int, str] = {}
-    for name, part in parts:
-        if differing := [key for key in traits(first) if traits(first)[key] != traits(part).get(key)]:
+def _in_common(run: RunResults, shard: Shard) -> dict[str, Any]:
+    environment = msgspec.structs.asdict(run.environment)
+    return {**environment, "python": "", "settings": "", "shards": shard.count, "selection": shard.selection}
+
+
+def _require_one_whole(parts: Sequence[Part]) -> None:
+    first_name, first, first_shard = parts[0]
+    due, by_index = _in_common(first, first_shard), dict[int, str]()
+    for name, run, shard in parts:
+        if differing := [key for key, value in _in_common(run, shard).items() if due[key] != value]:
             raise UsageError(f"{name} and {first_name} are not parts of one run: they differ in {', '.join(differing)}")
-        if part["shard"]["index"] in by_index:
-            raise UsageError(
-                f"{name} and {by_index[part['shard']['index']]} are both shard {part['shard']['index']}: drop one"
-            )
-        if part.get("complete") is False:
+        if shard.index in by_index:
+            raise UsageError(f"{name} and {by_index[shard.index]} are both shard {shard.index}: drop one")
+        if not run.complete:
             raise UsageError(f"{name} was cut short: run that shard again")
-        by_index[part["shard"]["index"]] = name
-    count = first["shard"]["count"]
+        by_index[shard.index] = name
+    count = first_shard.count
     if missing := [f"{index}/{count}" for index in range(1, count + 1) if index not in by_index]:
         raise UsageError(
-            f"shard {', '.join(missing)} of jax {first['environment']['jax']} is missing beside {first_name}"
+            f"shard {', '.join(missing[:20])} of jax {first.environment.jax} is missing beside {first_name}"
         )
-    merged: Document = {**first, "shard": None, "results": [], "promises": {}, "script_paragraphs": []}
-    for _, part in parts:
-        offset = len(merged["script_paragraphs"])
-        moved = lambda result, by=offset: {"script": [n + by for n in result["script"]]} if "script" in result else {}
-        merged["results"] += [{**result, **moved(result)} for result in part["results"]]
-        merged["promises"] |= part.get("promises", {})
-        merged["script_paragraphs"] += part.get("script_paragraphs", [])
-    merged["results"].sort(key=lambda result: result["id"])
+
+
+def _merge(parts: Sequence[Part]) -> RunResults:
+    _require_one_whole(parts)
+    merged = replace(parts[0][1], shard=None, results=[], promises={}, script_paragraphs=[])
+    for _, run, _ in parts:
+        offset = len(merged.script_paragraphs)
+        merged.results += [replace(result, script=[n + offset for n in result.script]) for result in run.results]
+        merged.promises |= run.promises
+        merged.script_paragraphs += run.script_paragraphs
+    merged.results.sort(key=lambda result: result.id)
     return merged
 
 
-def _age(document: Document) -> Version:
+def _age(run: RunResults) -> Version:
     try:
-        return Version(document["environment"]["jax"])
+        return Version(run.environment.jax)
     except InvalidVersion:
         return Version("9999")
 
 
-def whole_runs(documents: Sequence[Named]) -> list[Document]:
-    """One document for each run, oldest release first."""
-    runs, parts = [], dict[tuple[str, str], list[Named]]()
-    for name, document in documents:
-        if document.get("shard"):
-            parts.setdefault((document["environment"]["jax"], document["environment"]["partitioner"]), []).append(
-                (name, document)
-            )
+def whole_runs(named: Sequence[tuple[str, RunResults]]) -> list[RunResults]:
+    """One for each run, target by target and the oldest release first."""
+    runs, parts = [], dict[tuple[str, ...], list[Part]]()
+    for name, run in named:
+        if run.shard:
+            key = run.environment.jax, run.environment.partitioner, run.environment.setting
+            parts.setdefault(key, []).append((name, run, run.shard))
         else:
-            runs.append(document)
-    return sorted([*runs, *map(_merge, parts.values())], key=_age)
+            runs.append(run)
+    return sorted([*runs, *map(_merge, parts.values())], key=lambda run: (run.environment.setting, _age(run)))

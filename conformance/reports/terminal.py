@@ -4,49 +4,144 @@ import textwrap
 from collections import Counter
 from collections.abc import Sequence
 
-from shardcheck.reports.changes import label_of
-from shardcheck.results import STANDINGS, Document, Result, standing, tally_by_family
-from shardcheck.tables import table
+from ..support.text import one_and_more, table
+from ..verdicts.faults import known_faults
+from ..verdicts.results import STANDINGS, Environment, Result, RunResults, case_of, label_of, tally_by_family
+from .changes import TITLES, Change, shown
+from .review import Comparison, Review
+
+NOT_RUN = "Programs were compiled and never run: values were not checked."
+
+
+def describe_environment(environment: Environment) -> str:
+    e = environment
+    devices = f"{e.devices} CPU devices" if e.target == "cpu" else f"the compiler for {e.target}"
+    if e.processes > 1:
+        devices += f" over {e.processes} processes"
+    lines = [f"jax {e.jax}, jaxlib {e.jaxlib}, {e.partitioner} partitioner, Python {e.python}, {devices}"]
+    lines += [f"Your setting {name}={value} was kept, and can change verdicts." for name, value in e.settings.items()]
+    if e.target != "cpu":
+        lines.append(NOT_RUN)
+    if e.python.startswith("3.11."):
+        lines.append("Note: jax 0.11 and later need Python 3.12, so Python 3.11 cannot test the newest releases.")
+    return "\n".join(lines)
 
 
 def describe_result(result: Result) -> str:
-    if standing(result) == "fixed":
-        return f"FIXED {result['id']}\n    It passes, but was expected to fail: {result['reason']}"
-    details = f"{result['message'][:1500]}\n{result.get('traceback', '')}".rstrip() + f"\nagain: {result['command']}"
-    return f"{result['status'].upper()} {result['id']}\n{textwrap.indent(details, '    ')}"
+    if result.standing == "fixed":
+        return f"FIXED {result.id}\n    It passes, but was expected to fail: {result.reason}"
+    details = f"{result.message[:1500]}\n{result.traceback}".rstrip() + f"\nagain: {result.command}"
+    return f"{result.status.upper()} {result.id}\n{textwrap.indent(details, '    ')}"
 
 
-def run_summary(document: Document) -> str:
-    results, tallies = document["results"], tally_by_family(document["results"])
+def _counted(title: str, counts: Counter[str]) -> list[str]:
+    lines = [f"{count:6}  {textwrap.shorten(text, 110)}" for text, count in counts.most_common()]
+    return [f"{title}:", *lines] if lines else []
+
+
+def run_summary(run: RunResults) -> str:
+    named = lambda result: f"{result.fault}: {result.reason}" if result.fault else result.reason
+    having = lambda standing: [result for result in run.results if result.standing == standing]
+    by_examples = sum((Counter(result.faults_met) for result in run.results), Counter[str]())
+    lines = [
+        *_counted("Known faults met", Counter(map(named, having("known")))),
+        *_counted("Known faults met by examples of properties", by_examples),
+        *_counted("Pitfalls met, which break no promise", Counter(map(named, having("pitfall")))),
+        *_counted("Skipped", Counter(result.message for result in having("skip"))),
+    ]
+    for result in run.results:
+        if result.in_a_used_worker:
+            lines.append(f"{result.id} depends on what ran before it; at first: {result.in_a_used_worker[:200]}")
+    tallies = tally_by_family(run.results)
     tallies["total"] = sum(tallies.values(), Counter())
-    lines = []
-    for title, kind, key in (("Known faults met", "known", "reason"), ("Skipped", "skip", "message")):
-        counts = Counter(result[key] for result in results if standing(result) == kind)
-        lines += [f"{title}:"] * bool(counts)
-        lines += [f"{count:6}  {textwrap.shorten(text, 110)}" for text, count in counts.most_common()]
-    for result in results:
-        if "in_a_used_worker" in result:
-            lines.append(
-                f"{result['id']} depends on what ran before it; in a used worker: {result['in_a_used_worker'][:200]}"
-            )
     rows = [[family, *(tally[name] for name in STANDINGS)] for family, tally in tallies.items()]
-    return "\n".join([*lines, "", table([["family", *STANDINGS], *rows], range(1, 6))])
+    return "\n".join([*lines, "", table([["family", *STANDINGS], *rows], range(1, len(STANDINGS) + 1))])
 
 
 def _score(tally: Counter[str]) -> str:
-    ran, unexpected = tally.total() - tally["skip"], tally["unexpected"]
-    return f"{tally['pass'] + tally['fixed']}/{ran}" + f", {unexpected} unexpected" * bool(unexpected) if ran else "-"
+    ran = tally.total() - tally["skip"]
+    if not ran:
+        return "-"
+    score = f"{tally['pass'] + tally['fixed']}/{ran}"
+    return f"{score}, {tally['unexpected']} unexpected" if tally["unexpected"] else score
 
 
-def score_rows(runs: Sequence[Document]) -> list[list[str]]:
+def score_rows(runs: Sequence[RunResults]) -> list[list[str]]:
     """A header, then for each family the variants that pass, of those that ran."""
-    tallies = [tally_by_family(run["results"]) for run in runs]
-    rows = [
-        [family, *(_score(tally.get(family, Counter())) for tally in tallies)]
-        for family in sorted(set().union(*tallies))
-    ]
+    tallies = [tally_by_family(run.results) for run in runs]
+    families = sorted(set().union(*tallies))
+    rows = [[family, *(_score(tally.get(family, Counter())) for tally in tallies)] for family in families]
     return [["family", *map(label_of, runs)], *rows]
 
 
-def families_by_release(runs: Sequence[Document]) -> str:
-    return "Variants that pass, of those that ran:\n" + table(score_rows(runs), range(1, len(runs) + 1))
+def describe_kinds(change: Change) -> str:
+    return ", ".join(f"{count} × {kind}" for kind, count in change.kinds.items())
+
+
+def advice_on(change: Change) -> tuple[str, str]:
+    """What the fault is, and the way round it."""
+    result, fault = change.results[0], known_faults().get(change.fault)
+    return result.reason, result.workaround or (fault.workaround if fault else "")
+
+
+def _describe_change(change: Change) -> list[str]:
+    by_case: dict[str, list[str]] = {}
+    for case_id in change.ids:
+        by_case.setdefault(case_of(case_id), []).append(case_id)
+    places = [one_and_more(ids) for ids in by_case.values()]
+    if change.fault:
+        reason, workaround = advice_on(change)
+        lines = [f"  {change.fault} ({describe_kinds(change)}): {reason}"]
+        if change.is_alarming and workaround:
+            lines.append(f"      workaround: {workaround}")
+        lines += [f"      in {place}" for place in places]
+    elif change.kinds and change.known and change.kind != "fix":
+        lines = [f"  {places[0]}, a known fault"]
+    else:
+        lines = [f"  {places[0]}"]
+    before, after = change.pairs[0]
+    if change.kind in ("error-type", "wording", "fix", "now-works"):
+        lines.append(f"      was {shown(before)}")
+    if change.kind not in ("fix", "started", "now-works"):
+        lines.append(f"      now {shown(after)}")
+    return lines
+
+
+def _describe_comparison(comparison: Comparison) -> str:
+    lines = [f"jax {label_of(comparison.old)} -> {label_of(comparison.new)}"]
+    groups = {title: [c for c in comparison.changes if c.kind == kind] for kind, title in TITLES.items()}
+    for title, changes in {**groups, "Accepted": comparison.accepted}.items():
+        if changes:
+            lines.append(f"\n{title}: {len(changes)} cause(s), {sum(len(c.pairs) for c in changes)} variant(s)")
+            lines += [line for change in changes for line in _describe_change(change)]
+    if not comparison.accepted and all(change.kind == "still-failing" for change in comparison.changes):
+        lines.append("\nNothing changed.")
+    return "\n".join(lines)
+
+
+def notices(review: Review) -> list[str]:
+    return [
+        *(
+            f"The run on {label_of(run)} was cut short, so it proves nothing about the rest."
+            for run in review.cut_short
+        ),
+        *(f"{label_of(run)}: {NOT_RUN}" for run in review.runs if run.environment.target != "cpu"),
+        *(f"--accept {entry} is no longer needed: nothing that it covers is wrong here." for entry in review.needless),
+    ]
+
+
+def describe_changes(review: Review) -> str:
+    return "\n\n".join([*map(_describe_comparison, review.comparisons), *notices(review)])
+
+
+def describe_review(review: Review) -> str:
+    parts = [describe_changes(review)]
+    for run, results in review.unexpected:
+        if results:
+            parts.append(f"Unexpected on {label_of(run)}: {one_and_more([result.id for result in results])}")
+    if review.runs:
+        scores = table(score_rows(review.runs), range(1, len(review.runs) + 1))
+        parts.append(f"Variants that pass, of those that ran:\n{scores}")
+    if review.campaigns:
+        parts.append(f"{review.new_findings} new fuzz finding(s)")
+    return "\n\n".join(filter(None, parts))

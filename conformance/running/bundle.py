@@ -4,12 +4,16 @@ import ast
 import copy
 import functools
 import importlib
+import importlib.util
 import inspect
+import re
 import symtable
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from shardcheck.errors import UsageError
+from ..errors import UsageError
+from ..support.shipped import CASES
+from . import miniature
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 
@@ -45,7 +49,7 @@ def _bound_names(node: ast.stmt) -> Iterator[str]:
         yield node.name
     elif isinstance(node, ast.Expr):  # `op.def_partition(...)` is part of what defines `op`.
         yield ast.unparse(node).partition(".")[0]
-    elif "__name__" not in ast.unparse(getattr(node, "test", ast.Pass())):
+    elif not re.search("__name__|TYPE_CHECKING", ast.unparse(getattr(node, "test", ast.Pass()))):
         yield from (n.id for n in ast.walk(node) if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store))
         yield from ((n.asname or n.name).partition(".")[0] for n in ast.walk(node) if isinstance(n, ast.alias))
 
@@ -84,23 +88,25 @@ def _render(node: ast.stmt, methods: frozenset[str]) -> _Code:
         node.body = [part for part in node.body if not isinstance(part, Function) or part.name in methods] or [
             ast.Pass()
         ]
-    return _analyse(ast.unparse(ast.fix_missing_locations(node)))
+    return _analyse(ast.unparse(ast.fix_missing_locations(node)).replace("\n\n", "\n"))
 
 
 class Bundle:
-    """Of shardcheck's classes, only the methods that something mentions are kept."""
+    """miniature.py stands in for the harness. Of our classes, only the methods that something mentions are kept."""
 
-    def __init__(self, module: str, code: str, borrowed: dict[str, list[str]]):
-        """`code` comes last. It uses the globals of `module`, and the names `borrowed` from other modules."""
+    def __init__(self, module: str, code: str, imported: str):
+        """`code` comes last, and uses the globals of `module` and of miniature.py. `imported` is there already."""
+        self._imported = {"import os", "import sys"} | {
+            ast.unparse(type(node)(**{**vars(node), "names": [alias]}))
+            for node in ast.parse(imported).body
+            for alias in getattr(node, "names", ())
+        }
         self.attributes: frozenset[str] = frozenset()
         while True:
             self._imports: dict[str, None] = {}
             self._parts: list[_Code] = []
             self._seen: set[ast.stmt] = set()
             self._homes: dict[str, str] = {}
-            for lender, names in borrowed.items():
-                for name in names:
-                    self._define(lender, name)
             self._add(module, _analyse(code))
             mentioned = frozenset().union(*(part.attributes for part in self._parts))
             if mentioned == self.attributes:
@@ -108,8 +114,8 @@ class Bundle:
             self.attributes = mentioned
 
     def text(self) -> str:
-        imports = "\n".join(sorted(self._imports, key=lambda line: (line.startswith("from"), line)))
-        return "\n\n".join([imports, *(part.text for part in self._parts)]) + "\n"
+        imports = sorted(set(self._imports) - self._imported, key=lambda line: (line.startswith("from"), line))
+        return "\n\n".join(filter(None, ["\n".join(imports), *(part.text for part in self._parts)])) + "\n"
 
     def _add(self, module: str, code: _Code) -> None:
         for name in code.names:
@@ -117,23 +123,28 @@ class Bundle:
         self._parts.append(code)
 
     def _define(self, module: str, name: str) -> None:
+        ours = module.startswith("shardcheck.") and not module.startswith(CASES)
+        if name not in _definitions(module) or (ours and name in _definitions(miniature.__name__)):
+            module, ours = miniature.__name__, True
         for node in _definitions(module).get(name, ()):
             if isinstance(node, ast.Import | ast.ImportFrom):
-                self._import(node, name)
+                self._import(module, node, name)
             elif node not in self._seen:
                 self._seen.add(node)
                 if self._homes.setdefault(name, module) != module:
                     raise UsageError(f"a script would define {name} twice, as shardcheck has one too: rename yours")
-                ours = module.startswith("shardcheck.") and not module.startswith("shardcheck.cases.")
                 methods = [part.name for part in ast.iter_child_nodes(node) if isinstance(part, Function)]
                 kept = [name for name in methods if not ours or name in self.attributes or name.startswith("__")]
                 self._add(module, _render(node, frozenset(kept)))
 
-    def _import(self, node: ast.Import | ast.ImportFrom, name: str) -> None:
+    def _import(self, module: str, node: ast.Import | ast.ImportFrom, name: str) -> None:
         for alias in node.names:
             if (alias.asname or alias.name).partition(".")[0] != name:
                 continue
-            source = getattr(node, "module", None) or ""
+            source = ""
+            if isinstance(node, ast.ImportFrom):
+                package = importlib.import_module(module).__package__
+                source = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
             if source.partition(".")[0] == "shardcheck":
                 home = getattr(getattr(importlib.import_module(source), alias.name), "__module__", "")
                 self._define(home if source == "shardcheck" and home else source, alias.name)
@@ -142,4 +153,6 @@ class Bundle:
             else:
                 single = copy.copy(node)
                 single.names = [alias]
+                if isinstance(single, ast.ImportFrom):
+                    single.module, single.level = source, 0
                 self._imports[ast.unparse(single)] = None

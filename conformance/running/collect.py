@@ -2,36 +2,61 @@
 
 import difflib
 import importlib
-import importlib.resources
 import traceback
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
 
-from shardcheck.errors import NothingTested, UsageError
 from shardcheck.meshes import MeshSpec, parse_mesh
-from shardcheck.outcomes import describe_error
-from shardcheck.results import case_of
-from shardcheck.running.keywords import parse_keywords
-from shardcheck.suite import Suite
-from shardcheck.variants import Variant, load_module
+
+from ..errors import UsageError
+from ..suite import Suite, Variant
+from ..suite.variants import load_module
+from ..support.shipped import CASES, cases_folder
+from ..verdicts.outcomes import describe_error
+from ..verdicts.results import case_of
+
+
+@dataclass
+class Collection:
+    """`idle` names the cases that have no variants. `plain_files` hold tests that only pytest can run."""
+
+    variants: list[Variant] = field(default_factory=list)
+    idle: list[str] = field(default_factory=list)
+    plain_files: list[str] = field(default_factory=list)
+
+
+def _is_suite(value: object) -> bool:
+    return isinstance(value, type) and issubclass(value, Suite)
 
 
 def _suites(module: ModuleType) -> list[type[Suite]]:
-    classes = [value for value in vars(module).values() if isinstance(value, type) and issubclass(value, Suite)]
-    return [suite for suite in classes if suite.__module__ == module.__name__]
+    return [value for value in vars(module).values() if _is_suite(value) and value.__module__ == module.__name__]
+
+
+def _has_plain_tests(module: ModuleType) -> bool:
+    inherited = {base for suite in _suites(module) for base in suite.__mro__}
+    for name, value in vars(module).items():
+        if isinstance(value, type) and value.__module__ == module.__name__ and value not in inherited:
+            if any(member.startswith("test") for member in vars(value)):
+                return True
+        elif name.startswith("test") and callable(value):
+            return True
+    return False
 
 
 def _shipped() -> Iterator[type[Suite]]:
-    for name in sorted(file.name for file in importlib.resources.files("shardcheck.cases").iterdir()):
-        if name.startswith("test_") and name.endswith(".py"):
-            yield from _suites(importlib.import_module(f"shardcheck.cases.{name.removesuffix('.py')}"))
+    for file in sorted(cases_folder().glob("test_*.py")):
+        yield from _suites(importlib.import_module(f"{CASES}.{file.stem}"))
 
 
 def _import_users(file: Path) -> ModuleType:
     try:
         return load_module(str(file.resolve()))
-    except Exception as error:
+    except KeyboardInterrupt:
+        raise
+    except BaseException as error:  # It may call sys.exit, or pytest.skip.
         frames = [
             frame for frame in traceback.extract_tb(error.__traceback__) if Path(frame.filename) == file.resolve()
         ]
@@ -39,39 +64,46 @@ def _import_users(file: Path) -> ModuleType:
         raise UsageError(f"{file}{line} does not import: {describe_error(error)}") from None
 
 
-def _users(path: Path) -> list[type[Suite]]:
+def _users(path: Path, plain_files: list[str]) -> list[type[Suite]]:
     if not path.is_dir() and not (path.is_file() and path.suffix == ".py"):
         raise UsageError(f"--suite {path}: there is no such Python file or folder")
     files = sorted({*path.rglob("test_*.py"), *path.rglob("*_test.py")}) if path.is_dir() else [path]
-    suites = [suite for file in files for suite in _suites(_import_users(file))]
+    modules = {str(file): _import_users(file) for file in files}
+    suites = [suite for module in modules.values() for suite in _suites(module)]
     for suite in suites:
-        for name, value in vars(suite).items():
-            if name.startswith("test") and callable(value) and "[" not in name:
+        for name in dir(suite):
+            if name.startswith("test") and callable(getattr(suite, name)) and "[" not in name:
                 raise UsageError(f"{suite.__name__}.{name} would never run: decorate it with @shardcheck.case")
     if not any(suite._cases for suite in suites):
-        raise UsageError(f"--suite {path} has no shardcheck.Suite with a case (a folder is searched for test_*.py)")
+        raise UsageError(
+            f"--suite {path} has no shardcheck.Suite with a case (a folder is searched for test_*.py): "
+            "for ordinary tests, use --pytest"
+        )
+    plain_files += [file for file, module in modules.items() if _has_plain_tests(module)]
     return suites
 
 
-def collect(meshes: Sequence[MeshSpec] = (), full: bool = False, paths: Sequence[str] = ()) -> list[Variant]:
-    found: dict[str, Variant] = {}
-    for suite in dict.fromkeys([*_shipped(), *(suite for path in paths for suite in _users(Path(path)))]):
-        for variant in suite._variants(list(dict.fromkeys(meshes)), full):
+def collect(
+    meshes: Sequence[MeshSpec] = (), full: bool = False, paths: Sequence[str] = (), shipped: bool = True
+) -> Collection:
+    collection, found = Collection(), dict[str, Variant]()
+    suites = list(_shipped()) if shipped else []
+    suites += [suite for path in paths for suite in _users(Path(path), collection.plain_files)]
+    for suite in dict.fromkeys(suites):
+        try:
+            variants = list(suite._variants(list(dict.fromkeys(meshes)), full))
+        except Exception as error:
+            raise UsageError(f"a where= or each= of {suite.__name__} fails: {describe_error(error)}") from None
+        collection.idle += suite._idle_cases()
+        for variant in variants:
             other = found.setdefault(variant.id, variant)
             if other is not variant:
                 raise UsageError(
                     f"{variant.case} is defined by both {other.suite} in {other.file} and {variant.suite} in "
                     f'{variant.file}: rename one, or give its Suite another `family = "..."`'
                 )
-    return list(found.values())
-
-
-def select(keyword: str, meshes: Sequence[MeshSpec], full: bool, paths: Sequence[str]) -> list[Variant]:
-    matches = parse_keywords(keyword)
-    variants = [variant for variant in collect(meshes, full, paths) if matches(variant.id)]
-    if not variants:
-        raise NothingTested(f"-k {keyword!r} selects no case: `shardcheck list` shows their ids")
-    return variants
+    collection.variants = list(found.values())
+    return collection
 
 
 def find_variant(case_id: str, paths: Sequence[str] = ()) -> Variant:
@@ -80,11 +112,12 @@ def find_variant(case_id: str, paths: Sequence[str] = ()) -> Variant:
         meshes = [parse_mesh(case_id.partition("[")[2].partition("-")[0])]
     except ValueError:
         meshes = []
-    variants = collect(meshes, bool(meshes), paths)
+    variants = collect(paths=paths).variants
+    if case_id not in {variant.id for variant in variants}:
+        variants += collect(meshes, True, paths).variants if meshes else []
     for variant in variants:
         if variant.id == case_id:
             return variant
-    variants = [*variants, *collect(paths=paths)]
     siblings = [variant.id for variant in variants if variant.case == case_of(case_id)]
     if siblings:
         closest = difflib.get_close_matches(case_id, siblings[:500], 1, 0)[0]

@@ -3,13 +3,19 @@
 import re
 from collections.abc import Callable
 
-from shardcheck.errors import UsageError
+from ..errors import UsageError
 
 Matcher = Callable[[str], bool]
+MAX_WORDS = 10_000
+MAX_NESTING = 50
 
 
 def parse_keywords(expression: str) -> Matcher:
     tokens = re.findall(r"[()]|[^\s()]+", expression)
+    if len(tokens) > MAX_WORDS or sum(token in ("(", "not") for token in tokens) > MAX_NESTING:
+        raise UsageError(
+            f"-k is too long: use at most {MAX_WORDS} words, with {MAX_NESTING} of `(` and `not` among them"
+        )
     malformed = UsageError(
         f"-k {expression!r} is malformed: join parts of ids with and, or, not, as in 'vmap and not 3x4'"
     )

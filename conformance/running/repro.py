@@ -2,87 +2,166 @@
 
 import ast
 import copy
-import functools
 import re
 import textwrap
 import unittest
+from collections.abc import Sequence
 from typing import Any
 
-from shardcheck.checks import Checks
-from shardcheck.errors import UsageError
-from shardcheck.outcomes import describe_error
-from shardcheck.programs.source import script, script_header
-from shardcheck.running.bundle import Bundle, module_tree
-from shardcheck.stage import Stage
-from shardcheck.suite import Suite
-from shardcheck.variants import Variant, label_of
+from shardcheck.meshes import MeshSpec, parse_mesh
+from shardcheck.meshes.catalogue import DEFAULT_DEVICES
 
+from ..errors import UsageError
+from ..isolation.scripts import IMPORTS, script_opening
+from ..isolation.target import Target
+from ..programs.script import script
+from ..suite import Suite, Variant
+from ..suite.examples import strategies_of
+from ..suite.labels import rows_of_each
+from ..suite.literals import as_source
+from ..suite.on import On
+from ..suite.properties import MESH
+from ..suite.variants import as_written, is_property
+from ..verdicts.outcomes import describe_error
+from . import miniature
+from .bundle import Bundle, module_tree
+
+Example = Sequence[tuple[str, str]]
 _ASSERT = re.compile(r"self\.(assert\w+)")
-_MAIN = """\
-test = Case()
-test.on, test.refusals = Stage(MeshSpec({mesh.names}, {mesh.shape}, {mesh.ids}), {mode!r}), []
-try:
-    test.setUp()
-    test.{method}(test.on{argument})
-except SkipTest as missing:
-    print(missing)
-    raise SystemExit(77)
-print("OK on jax", jax.__version__)"""
 
 
-class _Standalone(Checks, unittest.TestCase):
-    """What a script's class has without absl."""
+class _WrittenOut(ast.NodeTransformer):
+    """Writes in what `on` would say about the mesh, and what a property has drawn."""
+
+    def __init__(self, on: On | None, draws_from: str):
+        self.on, self.draws_from = on, draws_from
+
+    def _value(self, node: ast.expr) -> Any:
+        return eval(ast.unparse(node), {"on": self.on})
+
+    def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
+        if self.on and ast.unparse(node) in ("on.widest", "on.others", "on.axes"):
+            return ast.parse(as_source(self._value(node)), mode="eval").body
+        return self.generic_visit(node)
+
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        called = ast.unparse(node.func)
+        if self.draws_from and called == f"{self.draws_from}.draw":
+            return ast.parse("drawn.pop(0)", mode="eval").body
+        fixed = all(isinstance(part, ast.Constant) for part in (*node.args, *(word.value for word in node.keywords)))
+        if self.on and fixed and called in ("on.spec", "on.other_spec"):
+            return ast.parse(as_source(self._value(node)), mode="eval").body
+        if self.on and fixed and called == "on.array":
+            return ast.parse(f"on.counting({', '.join(map(str, self._value(node).shape))})", mode="eval").body
+        return self.generic_visit(node)
 
 
-def _class_node(suite: type) -> ast.ClassDef:
-    nodes = ast.walk(module_tree(suite.__module__))
-    return next(node for node in nodes if isinstance(node, ast.ClassDef) and node.name == suite.__name__)
-
-
-def _is_case(node: ast.stmt, suite: Any) -> bool:
-    return isinstance(node, ast.FunctionDef) and node.name in suite._cases
-
-
-@functools.cache
-def _case_class(suite: Any, method: str) -> tuple[str, str]:
-    """The source of a class with this one case and its helpers, and the source of the case's `each=`."""
-    body: list[ast.stmt] = []
-    each = ""
+def _members(suite: Any) -> list[ast.stmt]:
+    """The bodies of the suite's own classes, mixins included."""
+    members = []
     for owner in reversed(suite.__mro__):
-        for node in (
-            _class_node(owner).body if issubclass(owner, Suite) and owner.__module__ != Suite.__module__ else ()
-        ):
-            if isinstance(node, ast.FunctionDef) and node.name == method:
-                keywords = [word for mark in node.decorator_list for word in getattr(mark, "keywords", ())]
-                each = next((ast.unparse(word.value) for word in keywords if word.arg == "each"), "")
-                body.append(copy.copy(node))
-                body[-1].decorator_list = []  # type: ignore[attr-defined]
-            elif not _is_case(node, suite) and not ast.unparse(node).startswith(("jax_options", "family")):
-                body.append(node)
-    members = textwrap.indent("\n\n".join(ast.unparse(ast.fix_missing_locations(node)) for node in body), "    ")
-    needs_absl = any(hasattr(Suite, name) and not hasattr(_Standalone, name) for name in _ASSERT.findall(members))
-    base = "from absl.testing.absltest import TestCase" if needs_absl else "from unittest import TestCase"
-    return f"{base}\n\nclass Case(Checks, TestCase):\n{members}", each
+        if owner not in Suite.__mro__ and owner.__module__ != Suite.__module__:
+            classes = (node for node in ast.walk(module_tree(owner.__module__)) if isinstance(node, ast.ClassDef))
+            members += next(node for node in classes if node.name == owner.__name__).body
+    return members
 
 
-def _argument(variant: Variant, each: str) -> str:
-    (value,) = variant.arguments()
+def _case_class(variant: Variant, draws_from: str) -> tuple[str, str]:
+    """The source of a class with this one case and the helpers that it reaches, and the source of its `each=`."""
+    suite = variant.suite_class()
+    members = _members(suite)
+    methods = {node.name: node for node in members if isinstance(node, ast.FunctionDef)}
+    keywords = [word for mark in methods[variant.method].decorator_list for word in getattr(mark, "keywords", ())]
+    each = next((ast.unparse(word.value) for word in keywords if word.arg == "each"), "")
+    method = copy.deepcopy(methods[variant.method])
+    method.decorator_list = []
+    on = On(variant.mesh, variant.mode) if variant.mesh else None
+    texts = [ast.unparse(ast.fix_missing_locations(_WrittenOut(on, draws_from).visit(method)))]
+    texts += [ast.unparse(node) for node in members if not isinstance(node, ast.FunctionDef)]
+    texts = [text for text in texts if not text.startswith(("jax_options", "family", "pass"))]
+    helpers = {name: ast.unparse(node) for name, node in methods.items() if name not in suite._cases}
+    while needed := [name for name in helpers if name.startswith("setUp") or f".{name}" in "".join(texts)]:
+        texts += [helpers.pop(name) for name in needed]
+    body = textwrap.indent("\n".join(texts).replace("\n\n", "\n"), "    ")
+    foreign = {name for name in _ASSERT.findall(body) if hasattr(Suite, name) and not hasattr(miniature.Asserts, name)}
+    opening = (
+        "class Case(Asserts, TestCase):"
+        if foreign or re.search(r"self\.(fail|addCl)|super", body)
+        else "class Case(Asserts):"
+    )
+    if any(not hasattr(unittest.TestCase, name) for name in foreign):
+        opening = f"from absl.testing.absltest import TestCase\n{opening}"
+    return f"{opening}\n{body}", each
+
+
+def _each_value(variant: Variant, each: str) -> str:
+    """A literal where that is possible, else the expression that the case takes it from."""
+    value = variant.row().args[0]
     try:
         if ast.literal_eval(repr(value)) == value:
             return repr(value)
     except (ValueError, SyntaxError):
         pass
-    table = variant.function().shardcheck_options.each
+    table = variant.options().each
     if callable(table):
-        table, mesh = table(variant.mesh, variant.full_only), variant.mesh
-        each = f"({each})(MeshSpec({mesh.names}, {mesh.shape}, {mesh.ids}), {variant.full_only})"
-    position, key = next((position, key) for position, key in enumerate(table) if label_of(key) == variant.label)
-    return f"({each})[{key!r}]" if hasattr(table, "items") else f"list({each})[{position}]"
+        table = table(variant.mesh, variant.full_only)
+        each = f"({each})({as_source(variant.mesh)}, {variant.full_only})"
+    labels = list(rows_of_each(table))
+    label = max((label for label in labels if f"{variant.label}-".startswith(f"{label}-")), key=len)
+    position = labels.index(label)
+    return f"({each})[{list(table)[position]!r}]" if hasattr(table, "items") else f"list({each})[{position}]"
 
 
-def reproducer(variant: Variant, partitioner: str | None = None) -> str:
+def _main(variant: Variant, case: str, each: str, example: Example, draws_from: str) -> str:
+    row, given = variant.row(), {label: source for label, source in example if not label.startswith("draw")}
+    arguments = [as_source(value) for value in row.args]
+    if variant.options().each is not None:
+        arguments[0] = _each_value(variant, each)
+    arguments += [f"{name}={as_source(value)}" for name, value in row.kwargs.items()]
+    mesh = given.pop(MESH, as_source(variant.mesh))
+    arguments += [f"{name}={source}" for name, source in given.items()]
+    lines = [f"jax.config.update({name!r}, {value!r})" for name, value in variant.suite_class().jax_options.items()]
+    if draws_from:
+        arguments.append(f"{draws_from}=None")
+        lines.append(f"drawn = [{', '.join(source for label, source in example if label.startswith('draw'))}]")
+    lines += ["test = Case()", f"test.on = On({mesh}, {variant.mode!r})"]
+    calls = [f"test.{name}()" for name in ("setUpClass", "setUp") if f"def {name}(" in case]
+    calls.append(f"test.{variant.method}({', '.join(['test.on', *arguments])})")
+    if "SkipTest" in ast.unparse(module_tree(variant.suite_class().__module__)):
+        calls = ["try:", *(f"    {call}" for call in calls), "except SkipTest:", "    sys.exit(77)"]
+    return "\n".join([*lines, *calls, 'print("OK on jax", jax.__version__)'])
+
+
+def _script(variant: Variant, title: str, partitioner: str | None, target: Target, example: Example) -> str:
+    if program := variant.program():
+        return script(program, title, partitioner, target)
+    if not target.runs:
+        raise UsageError(
+            f"only programs have scripts for {target.platform}: {variant.command('--target', target.platform)}"
+        )
+    function = variant.function()
+    strategies = strategies_of(function) if is_property(function) else {}
+    draws_from = next((name for name in strategies if name not in dict(example)), "")
+    case, each = _case_class(variant, draws_from)
+    code = f"{case}\n\n{_main(variant, case, each, example, draws_from)}"
+    mesh: MeshSpec = variant.mesh or parse_mesh(str(DEFAULT_DEVICES))
+    text = Bundle(as_written(function).__module__, code, IMPORTS).text()
+    if "jax.devices()" in text:  # The case may look beyond its mesh.
+        mesh = parse_mesh(str(max(DEFAULT_DEVICES, *(number + 1 for number in mesh.ids))))
+    return f"{script_opening(title, mesh, target, partitioner)}\n{text}"
+
+
+def reproducer(
+    variant: Variant,
+    seen: str = "",
+    partitioner: str | None = None,
+    target: Target | None = None,
+    example: Example = (),
+) -> str:
+    """`seen` says on which versions what happened. A property needs the `example` to write in."""
+    title = "\n".join(filter(None, [f"{variant.id}: {variant.promise()}", seen]))
     try:
-        return _script(variant, partitioner)
+        return _script(variant, title, partitioner, target or Target(), example)
     except UsageError:
         raise
     except Exception as error:  # A user's suite can be built in ways that its source does not show.
@@ -90,18 +169,3 @@ def reproducer(variant: Variant, partitioner: str | None = None) -> str:
             f"no script can be made from the source of {variant.case} ({describe_error(error)}): "
             "write the case as a plain method of its class"
         ) from None
-
-
-def _script(variant: Variant, partitioner: str | None) -> str:
-    suite, function = variant.suite_class(), variant.function()
-    title = f"{variant.id}\n{variant.promise()}"
-    if getattr(function, "returns_program", False):
-        return script(function(suite(), variant.mesh, *variant.arguments()), title, partitioner)
-    case, each = _case_class(suite, variant.method)
-    lines = [f"jax.config.update({name!r}, {value!r})" for name, value in suite.jax_options.items()]
-    lines += ["Case.setUpClass()"] * ("def setUpClass" in case)
-    lines += [f"value = {_argument(variant, each)}"] if variant.arguments() else []
-    main = _MAIN.format(mesh=variant.mesh, mode=variant.mode, method=variant.method, argument=", value" * bool(each))
-    harness = {Checks.__module__: ["Checks", "SkipTest"], Stage.__module__: ["Stage", "MeshSpec", "jax"]}
-    text = Bundle(function.__module__, "\n".join([case + "\n", *lines, main]), harness).text()
-    return f"{script_header(title, max(variant.mesh.ids) + 1, partitioner)}\n{text}"

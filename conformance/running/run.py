@@ -1,38 +1,69 @@
-"""Runs variants on a pool of workers, and builds the results document."""
+"""Runs variants on a pool of workers, and builds the results."""
 
 import hashlib
 import time
 from collections.abc import Generator, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
 
-from shardcheck.attempts import Judge
-from shardcheck.errors import UsageError
-from shardcheck.expectations import Expectation, installed_version
-from shardcheck.isolation.pool import Pool
-from shardcheck.isolation.worker import Worker
+import msgspec
+
 from shardcheck.meshes.catalogue import devices_needed
-from shardcheck.outcomes import FAILURES
-from shardcheck.results import Document, Result
-from shardcheck.running.repro import reproducer
-from shardcheck.variants import Variant
 
-LIBRARIES = ("equinox", "keras", "optax")
+from ..errors import UsageError
+from ..isolation.pool import Pool
+from ..isolation.target import Target
+from ..isolation.worker import Worker
+from ..suite import Suite, Variant
+from ..suite.dispatch import Dispatcher
+from ..suite.properties import Effort
+from ..support.text import first_line
+from ..verdicts.expectations import Expectation
+from ..verdicts.faults import Fault
+from ..verdicts.judging import Judge, Verdict
+from ..verdicts.outcomes import Outcome
+from ..verdicts.results import LIBRARIES, Environment, Picture, Result, RunResults, Shard
+from .pytest_tests import PytestTests
+from .repro import reproducer
+
+_LIBRARY_FAMILIES = [name.partition("-")[0] for name in LIBRARIES]
+
+
+def _judged(result: Result, verdict: Verdict) -> Result:
+    result.expected, cause = verdict.expected, verdict.cause
+    if cause is not None:
+        result.reason, result.link = cause.reason, cause.link
+        result.fault = cause.name if isinstance(cause, Fault) else cause.fault
+    if isinstance(cause, Fault):
+        result.pitfall, result.workaround = cause.pitfall, cause.workaround
+    return result
+
+
+def what_was_seen(environment: Environment, status: str, message: str) -> str:
+    versions = f"jax {environment.jax}, jaxlib {environment.jaxlib} ({environment.partitioner}, {environment.setting})"
+    return f"Seen on {versions}: {status}: {first_line(message, 200)}".removesuffix(": ")
 
 
 @dataclass
 class Run:
-    """`selected` is the whole selection; with `shard`, only every Nth of it runs here."""
+    """`selected` is the whole selection; with `shard`, only every Nth of it runs here, and pytest in the first."""
 
     selected: Sequence[Variant]
-    expectations: Sequence[Expectation]
+    expectations: Sequence[Expectation] = ()
+    target: Target = field(default_factory=Target)
     shard: tuple[int, int] | None = None
     partitioner: str | None = None
     timeout: float | None = None
+    effort: Effort = field(default_factory=Effort)
+    excuse_known: bool = True
+    pytest_tests: PytestTests | None = None
     rerun_options: Sequence[str] = ()
-    environment: dict[str, Any] = field(default_factory=dict)
-    results: dict[Variant, Result] = field(default_factory=dict)
+
+    # What the run has learnt so far. It is whole at any moment, so an interrupted run can be reported.
+    environment: Environment | None = None
+    results: dict[str, Result] = field(default_factory=dict)
+    examples: dict[str, list[tuple[str, str]]] = field(default_factory=dict)
     peak_bytes: int = 0
+    complete: bool = False
 
     @property
     def variants(self) -> Sequence[Variant]:
@@ -41,56 +72,69 @@ class Run:
 
     def start(self, jobs: int) -> Generator[Result, None, None]:
         # Mesh by mesh, eager ops find their executables cached. Libraries come last: each worker imports them anew.
-        order = sorted(self.variants, key=lambda v: (v.family if v.family in LIBRARIES else "", v.mesh.name))
-        devices = devices_needed([variant.mesh for variant in self.selected])
-        with Pool(
-            min(jobs, len(order)), devices=devices, partitioner=self.partitioner, preload=["shardcheck.suite"]
-        ) as pool:
-            libraries = {name: version for name in LIBRARIES if (version := installed_version(name))}
-            self.environment = {**pool.workers[0].environment(), "libraries": libraries}
-            judge = Judge([entry for entry in self.expectations if entry.applies(self.environment)], self.timeout)
-            for variant, result in pool.map(
-                lambda worker, variant: (variant, self._result(judge, worker, variant)), order
-            ):
-                self.results[variant] = result
+        place = lambda v: (v.family if v.family in _LIBRARY_FAMILIES else "", v.mesh.name if v.mesh else "")
+        order = sorted(self.variants, key=place)
+        devices = devices_needed([variant.mesh for variant in self.selected if variant.mesh])
+        options = {"target": replace(self.target, devices=devices), "partitioner": self.partitioner}
+        with Pool(max(1, min(jobs, len(order))), preload=[Suite.__module__], **options) as pool:
+            self.environment = Environment.of(pool.workers[0])
+            judge = Judge(self.environment, self.expectations, self.excuse_known)
+            dispatcher = Dispatcher(judge, self.timeout, self.effort)
+            for result in pool.map(lambda worker, variant: self._result(dispatcher, worker, variant), order):
+                self.results[result.id] = result
                 self.peak_bytes = max(worker.peak_bytes for worker in pool.workers)
                 yield result
+        if self.pytest_tests and (self.shard or (1, 1))[0] == 1:
+            for result in self.pytest_tests.results():
+                if not result.reason:
+                    _judged(result, judge.verdict(result.id, Outcome(result.status, result.message)))
+                self.results[result.id] = result
+                yield result
+        self.complete = True
 
-    def _result(self, judge: Judge, worker: Worker, variant: Variant) -> Result:
+    def _result(self, dispatcher: Dispatcher, worker: Worker, variant: Variant) -> Result:
         started = time.monotonic()
-        attempt = judge.attempt(worker, variant, variant.function().shardcheck_options.timeout)
-        outcome, verdict, seconds = attempt.outcome, attempt.verdict, time.monotonic() - started
-        details = {
-            "error_type": outcome.error_type,
-            "in_a_used_worker": attempt.warm and f"{attempt.warm.status}: {attempt.warm.message}",
-            "picture": outcome.picture,
-            "refusals": outcome.refusals,
-            "traceback": outcome.traceback if outcome.status == "error" and not verdict.expected else "",
-            "command": outcome.status in FAILURES and variant.command(*self.rerun_options),
-            "reason": verdict.expectation and verdict.expectation.reason,
-            "link": verdict.expectation and verdict.expectation.link,
-        }
-        core = {"id": variant.id, "status": outcome.status, "expected": verdict.expected, "message": outcome.message}
-        return {**core, "seconds": round(seconds, 3), **{key: value for key, value in details.items() if value}}
+        ruling = dispatcher.rule(worker, variant)
+        outcome, seconds = ruling.outcome, round(time.monotonic() - started, 3)
+        result = Result(variant.id, outcome.status, True, outcome.message, seconds, outcome.error_type)  # type: ignore[arg-type]
+        result.refusals, result.answer, result.faults_met = outcome.refusals, outcome.answer, outcome.faults_met
+        self.examples[variant.id] = outcome.example
+        if outcome.failed:
+            result.command, result.example = variant.command(*self.rerun_options), outcome.example
+            result.picture = msgspec.convert(outcome.picture, Picture | None)
+        if outcome.status == "error" and not ruling.verdict.expected:
+            result.traceback = outcome.traceback
+        if first := ruling.in_a_used_worker:
+            result.in_a_used_worker = f"{first.status}: {first.message}"
+        return _judged(result, ruling.verdict)
 
-    def document(self, with_reproducers: bool) -> Document:
-        done = [variant for variant in self.variants if variant in self.results]
+    def script_for(self, variant: Variant) -> str:
+        assert self.environment is not None
+        result = self.results[variant.id]
+        seen = what_was_seen(self.environment, result.status, result.message)
+        return reproducer(variant, seen, self.partitioner, self.target, self.examples[variant.id])
+
+    def record(self, with_reproducers: bool) -> RunResults:
+        assert self.environment is not None
+        done = [variant for variant in self.variants if variant.id in self.results]
         # Reproducers share most of their text, so each paragraph is stored once and a result lists its own.
         paragraphs: dict[str, int] = {}
         for variant in done:
-            if with_reproducers and self.results[variant]["status"] in FAILURES:
+            if with_reproducers and self.results[variant.id].failed:
                 try:
-                    parts = reproducer(variant, self.partitioner).split("\n\n")
+                    parts = self.script_for(variant).split("\n\n")
                 except UsageError as error:
-                    parts = [f"# {error}"]
-                self.results[variant]["script"] = [paragraphs.setdefault(part, len(paragraphs)) for part in parts]
+                    parts = [f"# {first_line(str(error))}"]
+                self.results[variant.id].script = [paragraphs.setdefault(part, len(paragraphs)) for part in parts]
+        ordered = {variant.id: self.results[variant.id] for variant in done} | self.results
         digest = hashlib.sha256("\n".join(variant.id for variant in self.selected).encode()).hexdigest()[:16]
-        return {
-            "environment": self.environment,
-            "complete": len(done) == len(self.variants),
-            "shard": self.shard and {"index": self.shard[0], "count": self.shard[1], "selection": digest},
-            "worker_peak_bytes": self.peak_bytes,
-            "promises": {case: variant.promise() for case, variant in {v.case: v for v in done}.items()},
-            "results": [self.results[variant] for variant in done],
-            "script_paragraphs": list(paragraphs),
-        }
+        return RunResults(
+            environment=self.environment,
+            complete=self.complete,
+            shard=Shard(*self.shard, digest) if self.shard else None,
+            worker_peak_bytes=self.peak_bytes,
+            promises={case: variant.promise() for case, variant in {v.case: v for v in done}.items()},
+            results=list(ordered.values()),
+            script_paragraphs=list(paragraphs),
+            values_checked=self.target.runs,
+        )

@@ -1,0 +1,33 @@
+"""Which cases `run` and `list` take."""
+
+import argparse
+import sys
+
+from ..errors import NothingTested
+from ..running.collect import Collection, collect
+from ..running.keywords import parse_keywords
+from ..suite.cases import NO_VARIANTS
+from . import options
+
+
+def add_selection(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("-k", dest="keyword", default="", metavar="EXPR", help="parts of ids, with and, or, not")
+    options.add_meshes(parser)
+    parser.add_argument("--full", action="store_true", help="add the exhaustive and the slow variants")
+    options.add_suites(parser)
+    options.add_no_suite(parser)
+
+
+def select(arguments: argparse.Namespace, may_be_empty: bool = False) -> Collection:
+    matches = parse_keywords(arguments.keyword)
+    found = collect(arguments.mesh or (), arguments.full, arguments.suite, shipped=not arguments.no_suite)
+    found.variants = [variant for variant in found.variants if matches(variant.id)]
+    for name in found.idle:
+        print(f"Warning: {name} {NO_VARIANTS}.", file=sys.stderr)
+    for file in found.plain_files:
+        print(f"{file} has ordinary pytest tests. `run` gives them ids that start with pytest/.", file=sys.stderr)
+    if not found.variants and not may_be_empty and not found.plain_files:
+        if arguments.no_suite and not arguments.suite:
+            raise NothingTested("--no-suite leaves nothing to run: add --suite or --pytest")
+        raise NothingTested(f"-k {arguments.keyword!r} selects no case: `shardcheck list` shows their ids")
+    return found

@@ -1,0 +1,1 @@
+"""Compares what devices hold with what they should."""

@@ -1,0 +1,121 @@
+"""Reads the collectives out of compiled HLO text, by opcode."""
+
+import math
+import re
+from dataclasses import dataclass
+
+import numpy as np
+
+from shardcheck.meshes.spec import MeshSpec
+
+# Accelerators split a collective in two: the -start has its groups, and the -done the shape of its result.
+_COLLECTIVE = re.compile(
+    r"\s*(?:ROOT )?%?(?P<name>[\w.-]+) = (?P<result>\(.*?\)|\S+) "
+    r"(?P<kind>all-reduce|all-gather|(?:ragged-)?all-to-all|reduce-scatter|collective-permute|collective-broadcast)"
+    r"(?P<half>-start)?\("
+)
+_COMPUTATION = re.compile(r"(?:ENTRY )?%?([\w.-]+) .*\{$")
+_CALLEES = re.compile(
+    r" (body|condition|calls|to_apply|(?:true|false|branch|called)_computations?)=(\{[^}]*\}|%?[\w.-]+)"
+)
+_ARRAY = re.compile(r"\b([a-z]+)(\d*)\w*\[([\d,]*)\]")
+IOTA = r"\[([\d,]+)\](?:T\(([\d,]+)\))?"
+
+
+@dataclass(frozen=True)
+class Collective:
+    """`bytes` is what one device holds afterwards, for one trip where it is `in_loop`."""
+
+    kind: str
+    axes: tuple[str, ...]
+    bytes: int
+    in_loop: bool
+    metadata: str
+    shape: tuple[int, ...] = ()  # Of its first result on one device.
+
+    def describe(self) -> str:
+        text = f"{self.kind} over {'+'.join(self.axes) or '?'}, {self.bytes} bytes"
+        return f"{text}, in a loop" if self.in_loop else text
+
+
+def numbers_in(text: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", text)]
+
+
+def iota(dims: str, order: str | None) -> np.ndarray:
+    grid = np.arange(math.prod(numbers_in(dims))).reshape(numbers_in(dims))
+    return grid.transpose(numbers_in(order)) if order else grid
+
+
+def _groups_by_axes(axes: str, devices: str, chosen: str) -> list[list[int]]:
+    """Reads `mesh['a'=2,'b'=4], device_ids=(...) {'b':(1)2}`, where `(1)2` is a part of an axis."""
+    sizes = {name: int(size) for name, size in re.findall(r"'([^']*)'=(\d+)", axes)}
+    count, written = math.prod(sizes.values()), re.search(IOTA, devices)
+    ids = iota(written[1], written[2]).ravel().tolist() if written else numbers_in(devices) or range(count)
+    groups: dict[tuple[int, ...], list[int]] = {}
+    for device, position in zip(ids, np.ndindex(*sizes.values())):
+        rest = dict(zip(sizes, position))
+        for name, before, part in re.findall(r"'([^']*)'(?::\((\d+)\)(\d+))?", chosen):
+            length = int(part or sizes[name])
+            stride = sizes[name] // (int(before or 1) * length)
+            rest[name] -= rest[name] // stride % length * stride
+        groups.setdefault(tuple(rest.values()), []).append(device)
+    return list(groups.values())
+
+
+def _groups(line: str, devices: int) -> list[list[int]]:
+    """Sets of positions in the mesh that exchange data."""
+    if listed := re.search(r"(?:replica_groups|source_target_pairs)=\{(\{[\d,{} ]*\})?\}", line):
+        return [numbers_in(group) for group in re.findall(r"\{[\d, ]+\}", listed[1] or "")] or [list(range(devices))]
+    if written := re.search(r"replica_groups=\[(\d+),\d+\]<=" + IOTA, line):
+        return iota(written[2], written[3]).reshape(int(written[1]), -1).tolist()
+    if by_axes := re.search(r"replica_groups=mesh\[([^\]]*)\]([^{]*)\{([^}]*)\}", line):
+        return _groups_by_axes(*by_axes.groups())
+    return []
+
+
+def _axes(groups: list[list[int]], mesh: MeshSpec) -> tuple[str, ...]:
+    if not groups or max(map(max, groups)) >= mesh.size:
+        return ()
+    varies = np.zeros(len(mesh.shape), bool)
+    for group in groups:
+        varies |= np.ptp(np.array(np.unravel_index(group, mesh.shape)), axis=1) > 0
+    return tuple(name for name, varying in zip(mesh.names, varies) if varying)
+
+
+def _bytes(result: str) -> int:
+    arrays = _ARRAY.findall(result)
+    return sum(math.ceil(math.prod(numbers_in(dims)) * int(bits or 8) / 8) for _, bits, dims in arrays)
+
+
+def read_collectives(text: str, mesh: MeshSpec) -> list[Collective]:
+    """Leaves out those whose groups each hold one device: nothing moves."""
+    computation, found = "", []
+    callees: dict[str, list[str]] = {}
+    looping: list[str] = []
+    for line in text.splitlines():
+        if not line.startswith(" "):
+            computation = header[1] if (header := _COMPUTATION.match(line)) else computation
+            continue
+        instruction, _, metadata = line.partition(", metadata={")
+        for role, names in _CALLEES.findall(instruction):
+            called = re.findall(r"[\w.-]+", names)
+            (looping if role in ("body", "condition") else callees.setdefault(computation, [])).extend(called)
+        if ("all-" in instruction or "collective-" in instruction or "-scatter" in instruction) and (
+            match := _COLLECTIVE.match(instruction)
+        ):
+            found.append((match, instruction, metadata, computation))
+    in_loop: set[str] = set()
+    while looping:
+        in_loop.add(name := looping.pop())
+        looping += callees.pop(name, [])
+    collectives = []
+    for match, instruction, metadata, home in found:
+        groups, result = _groups(instruction, mesh.size), match["result"]
+        if match["half"] and (done := re.search(rf"= (.*?) [\w-]+-done\(.*?%?{re.escape(match['name'])}\)", text)):
+            result = done[1]
+        if not groups or any(len(set(group)) > 1 for group in groups):
+            shape = tuple(numbers_in(array[3])) if (array := _ARRAY.search(result)) else ()
+            axes = _axes(groups, mesh)
+            collectives.append(Collective(match["kind"], axes, _bytes(result), home in in_loop, metadata, shape))
+    return collectives

@@ -1,0 +1,110 @@
+"""What each jax release has. A feature may be missing only where this file says so."""
+
+import contextlib
+import importlib
+import importlib.metadata
+import os
+import re
+from collections.abc import Iterator
+from typing import Any
+from unittest import SkipTest
+
+import jax
+
+# For the first name given to `need`: the first release on which it must find one of its names, and the first on
+# which it need not. A name that is not listed belongs to every release.
+LIFETIMES = {
+    "jax.device_put_replicated": ("0", "0.10.0"),
+    "jax.device_put_sharded": ("0", "0.10.0"),
+    "jax.experimental.colocated_python.colocated_cpu_devices": ("0.4.36", None),
+    "jax.experimental.colocated_python.colocated_python": ("0.4.36", None),
+    "jax.experimental.layout.with_layout_constraint": ("0.6.1", None),
+    "jax.experimental.maps.xmap": ("0", "0.4.31"),
+    "jax.lax.pcast": ("0.8.2", None),
+    "jax.make_mesh": ("0.4.33", None),
+    "jax.set_mesh": ("0.5.0", None),
+    "jax.sharding.AbstractMesh": ("0.4.33", None),
+    "jax.sharding.AxisType": ("0.5.3", None),
+    "jax.sharding.auto_axes": ("0.7.0", None),
+    "jax.sharding.explicit_axes": ("0.7.0", None),
+    "jax.sharding.get_mesh": ("0.8.1", None),
+    "jax.sharding.no_collectives": ("0.12.0", None),
+    "jax.sharding.reshard": ("0.5.1", None),
+    "jax.sharding.use_abstract_mesh": ("0.7.2", None),
+    "jax.smap": ("0.7.0", None),
+}
+
+
+class MissingFeature(RuntimeError):
+    """A release lacks something that it should have."""
+
+
+def _numbers(version: str) -> list[int]:
+    """A nightly counts as the release that it leads to."""
+    return [int(part) for part in re.findall(r"\d+", version)[:3]]
+
+
+def since(release: str) -> bool:
+    """For cases that state a deliberate change: a probe would accept either behaviour on any release."""
+    return _numbers(jax.__version__) >= _numbers(release)
+
+
+def skip_before(release: str, feature: str) -> None:
+    if not since(release):
+        raise SkipTest(f"jax before {release} lacks {feature}")
+
+
+def find(*paths: str) -> Any:
+    """The first of these dotted names that this release has, or None."""
+    for path in paths:
+        module, _, name = path.rpartition(".")
+        with contextlib.suppress(ImportError, AttributeError):
+            return getattr(importlib.import_module(module), name)
+    return None
+
+
+def need(*paths: str) -> Any:
+    """Like `find`. A missing feature skips the case on the releases that may lack it, and fails it on the others."""
+    found = find(*paths)
+    if found is not None:
+        return found
+    first, end = LIFETIMES.get(paths[0], ("0", None))
+    if since(first) and not (end and since(end)):
+        raise MissingFeature(f"jax {jax.__version__} has no {paths[0]}, but should have it")
+    raise SkipTest(f"jax {jax.__version__} has no {paths[0]}")
+
+
+def installed_version(name: str) -> str | None:
+    try:
+        return importlib.metadata.version(name)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def library(name: str, oldest: str = "0") -> Any:
+    """An optional library, of version `oldest` or later. One that is installed but does not import is an error."""
+    if name == "keras":
+        os.environ["KERAS_BACKEND"] = "jax"
+    package = name.replace("orbax.", "orbax-").partition(".")[0]
+    version = installed_version(package)
+    if version is not None and _numbers(version) < _numbers(oldest):
+        raise SkipTest(f"this needs {package} {oldest} or later")
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if not f"{name}.".startswith(f"{error.name}.") or version is not None:
+            raise
+        raise SkipTest(f"{package} is not installed") from None
+
+
+@contextlib.contextmanager
+def configured(**options: Any) -> Iterator[None]:
+    """Sets those of the jax options that this release has, for a while."""
+    before = {name: getattr(jax.config, name) for name in options if hasattr(jax.config, name)}
+    try:
+        for name in before:
+            jax.config.update(name, options[name])
+        yield
+    finally:
+        for name, value in before.items():
+            jax.config.update(name, value)

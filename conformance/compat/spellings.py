@@ -1,0 +1,94 @@
+"""One spelling for what releases spell differently."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.sharding import NamedSharding
+
+from .features import find, need
+
+
+def mesh_context(mesh: Any) -> Any:
+    """The context in which a bare `PartitionSpec` refers to `mesh`."""
+    return jax.set_mesh(mesh) if hasattr(jax, "set_mesh") else mesh
+
+
+def typed_mesh_context(mesh: Any) -> Any:
+    """The context that also carries axis types, which `with mesh` does not."""
+    return need("jax.set_mesh", "jax.sharding.use_mesh")(mesh)
+
+
+def axis_types(*kinds: str) -> tuple[Any, ...]:
+    return tuple(getattr(need("jax.sharding.AxisType"), kind) for kind in kinds)
+
+
+def axis_kinds(mesh: Any) -> tuple[str, ...]:
+    """`Auto`, `Explicit` or `Manual` for each axis."""
+    types = getattr(mesh, "axis_types", None)
+    return tuple(kind.name for kind in types) if isinstance(types, tuple) else ("Auto",) * len(mesh.axis_names)
+
+
+def reshard(value: Any, target: Any) -> Any:
+    return need("jax.sharding.reshard", "jax.experimental.shard.reshard")(value, target)
+
+
+def shard_map(fn: Callable, mesh: Any, in_specs: Any, out_specs: Any, manual: Any = None, check: bool = True) -> Any:
+    """`manual` names the manual axes; by default all are."""
+    manual = frozenset(mesh.axis_names if manual is None else manual)
+    if hasattr(jax, "shard_map"):
+        return jax.shard_map(fn, mesh=mesh, in_specs=in_specs, out_specs=out_specs, axis_names=manual, check_vma=check)
+    from jax.experimental.shard_map import shard_map
+
+    return shard_map(fn, mesh, in_specs, out_specs, check_rep=check, auto=frozenset(mesh.axis_names) - manual)
+
+
+def inside_manual(mesh: Any, spec: Any) -> Any:
+    """What a constraint takes inside `shard_map`, where newer releases have a mesh of their own in context."""
+    return NamedSharding(jax.sharding.get_abstract_mesh() if hasattr(jax, "shard_map") else mesh, spec)
+
+
+def def_partition(op: Any, partition: Callable, infer: Callable, rule: str) -> None:
+    """Registers for both partitioners: GSPMD calls `infer`, Shardy reads `rule`."""
+    takes_rule = "sharding_rule" in inspect.signature(op.def_partition).parameters
+    extra = {"sharding_rule": rule} if takes_rule else {}
+    op.def_partition(partition=partition, infer_sharding_from_operands=infer, **extra)
+
+
+def new_ref(value: Any) -> Any:
+    """Before refs were public, they were experimental mutable arrays."""
+    return need("jax.new_ref", "jax.experimental.mutable_array", "jax._src.core.mutable_array")(value)
+
+
+def is_ref(value: Any) -> bool:
+    return type(value).__name__ in ("Ref", "ArrayRef", "MutableArray")
+
+
+def ref_contents(ref: Any) -> Any:
+    """The array that a ref holds, without a read, which is itself under test."""
+    return getattr(ref, "_refs", ref)._buf
+
+
+def with_dim_order(order: tuple[int, ...], sharding: Any) -> Any:
+    """A sharding together with an order of the dims in memory, major first."""
+    local = need("jax.experimental.layout.DeviceLocalLayout", "jax.experimental.layout.Layout")
+    return need("jax.experimental.layout.Format", "jax.experimental.layout.Layout")(local(order), sharding)
+
+
+def dim_order(array: Any) -> tuple[int, ...]:
+    whole = array.format if hasattr(array, "format") else array.layout
+    local = whole.layout if hasattr(whole, "layout") else whole.device_local_layout
+    return tuple(local.major_to_minor)
+
+
+def current_mesh() -> Any:
+    """The mesh of `jax.set_mesh`, or None."""
+    mesh = get() if (get := find("jax._src.mesh.get_concrete_mesh")) else None
+    return mesh if isinstance(mesh, jax.sharding.Mesh) and not mesh.empty else None
+
+
+def current_legacy_mesh() -> Any:
+    """The mesh of `with mesh:`, or None."""
+    resources = find("jax._src.mesh.thread_resources")
+    return None if resources is None or resources.env.physical_mesh.empty else resources.env.physical_mesh

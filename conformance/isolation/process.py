@@ -1,0 +1,99 @@
+"""The near side of one fork server, and of the child that it has running."""
+
+import contextlib
+import fcntl
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping, Sequence
+from multiprocessing.connection import Connection
+
+import psutil
+
+from ..compat.logs import last_words
+from ..errors import NothingTested
+from .server import end_with_descendants
+
+_LAUNCH = "import sys; sys.path[:] = {path!r}; from {package}.server import main; main({fd}, {preload!r})"
+
+
+class Process:
+    def __init__(self, preload: Sequence[str], variables: Mapping[str, str]):
+        self.tasks: Connection | None = None  # To the child, while there is one.
+        self._child = 0
+        self._log = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+        fcntl.fcntl(self._log, fcntl.F_SETFL, os.O_APPEND)  # So that writes start over when it is truncated.
+        self._control, theirs = socket.socketpair()
+        with theirs:
+            path = [*map(str, sys.path)]
+            code = _LAUNCH.format(path=path, package=__package__, fd=theirs.fileno(), preload=list(preload))
+            self._server = subprocess.Popen(
+                [sys.executable, "-u", "-c", code],
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=self._log,
+                stderr=self._log,
+                env=variables,
+                process_group=0,  # Ctrl-C reaches the owner alone, which then closes its workers.
+            )
+
+    def fork(self) -> None:
+        ours, theirs = socket.socketpair()
+        with theirs, contextlib.suppress(OSError):
+            socket.send_fds(self._control, [b"f"], [theirs.fileno()])
+        self.tasks = Connection(ours.detach())
+        self._child = self._number()
+
+    def send(self, request: bytes) -> None:
+        assert self.tasks is not None
+        self._log.truncate(0)
+        with contextlib.suppress(OSError):  # A child that has died is found out when its reply is read.
+            self.tasks.send_bytes(request)
+
+    def end_child(self) -> int:
+        """Returns its exit status."""
+        if self.tasks is None:
+            return 0
+        with contextlib.suppress(OSError):
+            self._control.sendall(b"r")
+        status = self._number()
+        self.tasks.close()
+        self.tasks, self._child = None, 0
+        return status
+
+    def resident_bytes(self) -> int:
+        try:
+            return psutil.Process(self._child).memory_info().rss
+        except psutil.Error:
+            return 0
+
+    def last_words(self) -> str:
+        size = os.fstat(self._log.fileno()).st_size
+        return last_words(os.pread(self._log.fileno(), 2**18, max(0, size - 2**18)).decode(errors="replace"))
+
+    def interrupt(self) -> None:
+        """Makes a call in another thread return at once."""
+        with contextlib.suppress(OSError):
+            self._control.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        self.interrupt()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._server.wait(5 if self._child else 0)
+        if self._child and self._server.returncode != 0:  # The server did not live to end it.
+            end_with_descendants(self._child)
+        self._server.kill()
+        self._server.wait()
+        for resource in (self.tasks, self._control, self._log):
+            if resource is not None:
+                resource.close()
+        self.tasks, self._child = None, 0
+
+    def _number(self) -> int:
+        with contextlib.suppress(OSError):
+            data = self._control.recv(8, socket.MSG_WAITALL)
+            if len(data) == 8:
+                return int.from_bytes(data, "big", signed=True)
+        raise NothingTested(f"the worker process ended; check the jax installation: {self.last_words()}")

@@ -1,0 +1,33 @@
+"""The one policy on environment variables, for workers and standalone scripts alike.
+
+A verdict is about the release, so settings that change what jax does are dropped. Two are kept, and reported.
+"""
+
+import os
+import re
+
+KEPT = ("XLA_FLAGS", "JAX_USE_SHARDY_PARTITIONER")
+_DROPPED = re.compile(r"JAX_.*|PYTHONWARNINGS|PYTHONOPTIMIZE|PYTHONDEVMODE|TF_CPP_MIN_LOG_LEVEL")
+
+# The same policy, as the first lines of a script.
+SCRIPT_SETUP = """\
+import os, sys
+
+if os.environ.pop("PYTHONOPTIMIZE", "") + os.environ.pop("PYTHONWARNINGS", ""):
+    os.execv(sys.executable, sys.orig_argv)
+for name in [name for name in os.environ if name.startswith("JAX_") and "SHARDY" not in name]:
+    del os.environ[name]
+os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_force_host_platform_device_count={devices}"
+os.environ["JAX_PLATFORMS"] = "cpu"
+"""
+
+
+def neutral_variables() -> dict[str, str]:
+    users = {name: value for name, value in os.environ.items() if name in KEPT or not _DROPPED.fullmatch(name)}
+    return {**users, "JAX_PLATFORMS": "cpu", "KERAS_BACKEND": "jax"}
+
+
+def kept_settings() -> dict[str, str]:
+    """The device count is no setting of the user's: workers choose their own."""
+    values = {name: re.sub(r"--xla_force_host_platform_device_count\S*", "", os.environ.get(name, "")) for name in KEPT}
+    return {name: value.strip() for name, value in values.items() if value.strip()}

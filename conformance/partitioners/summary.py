@@ -1,0 +1,68 @@
+"""The words of a check's report."""
+
+import textwrap
+from collections import Counter
+from dataclasses import dataclass
+
+from .search import Failure, Search
+
+_STAGES = {"values": "the result", "gradients": "the gradient", "vmap": "the result under vmap"}
+
+
+@dataclass(frozen=True)
+class Summary:
+    """What a check that passed covered."""
+
+    passed: int
+    refused: int
+    xla_faults: int
+    text: str
+
+    def __str__(self) -> str:
+        return self.text
+
+
+def summarise(search: Search) -> Summary:
+    counts = len(search.passed), len(search.refused), len(search.xla_faults)
+    lines = [
+        f"{len(search.failures)} layouts failed, " * bool(search.failures)
+        + f"{counts[0]} layouts passed, {counts[1]} were refused"
+    ]
+    lines += [f"  refused {count} times: {why}" for why, count in Counter(search.refused.values()).most_common(3)]
+    for evidence, count in Counter(search.xla_faults.values()).items():
+        lines.append(f"  XLA is at fault, not the op, on {count} layout(s): {evidence}")
+    return Summary(*counts, "\n".join(lines))
+
+
+def _circumstances(search: Search, failures: list[Failure]) -> list[str]:
+    """What all the failures of a cause have in common, and the passes do not."""
+    notes = []
+    if all(not failure.layout.is_even(search.plan.shapes) for failure in failures):
+        notes.append(
+            "it fails only where a dim does not divide evenly. XLA pads the last blocks with arbitrary values: mask "
+            "them, or ask for that dim whole (uneven=False leaves these layouts out)"
+        )
+    elif len(failures) > 2 and all(not failure.layout.mesh.in_order for failure in failures):
+        notes.append("it failed only where the devices are out of order: is a device id used as a shard index?")
+    kinds = {failure.attempt.data for failure in failures}
+    if not kinds & {"ordinary", ""}:
+        notes.append(f"it takes {' or '.join(sorted(kinds))} data to show")
+    if failures[0].kind == "error":
+        notes.append("if the op refuses such layouts on purpose, say so with refuses=")
+    return notes
+
+
+def describe_cause(search: Search, failures: list[Failure]) -> str:
+    best = search.smallest(failures)
+    failures = [failure for failure in search.failures.values() if failure.cause == best.cause]
+    nearest = min(search.passed, key=best.layout.distance, default=None)
+    lines = [
+        best.attempt.outcome.message,
+        f"smallest failing layout: {best.layout.describe()}",
+        f"nearest passing layout:  {nearest.describe() if nearest else 'none passed'}",
+        *(f"hint: {note}" for note in [best.attempt.hint, *_circumstances(search, failures)] if note),
+        f"run it again: add only={best.layout.label!r} to this call of check",
+    ]
+    return f"{best.kind} in {_STAGES[best.stage]}, on {len(failures)} layout(s):\n" + textwrap.indent(
+        "\n".join(lines), "  "
+    )

@@ -1,0 +1,73 @@
+"""Everything in some runs and campaigns that decides an exit status. The terminal, Markdown and the page all show it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from ..errors import UsageError
+from ..verdicts.expectations import matches
+from ..verdicts.faults import fault_named
+from ..verdicts.results import FuzzResults, Result, RunResults
+from .changes import Change, compare, fault_of, successive
+
+
+@dataclass(frozen=True)
+class Comparison:
+    old: RunResults
+    new: RunResults
+    changes: list[Change]
+    accepted: list[Change]
+
+
+def check_accepted(entries: Sequence[str], runs: Sequence[RunResults] = ()) -> None:
+    """An entry that is no pattern must name a fault: ours, or one in the user's own expectations."""
+    named = {result.fault for run in runs for result in run.results}
+    for entry in entries:
+        if "/" not in entry and "*" not in entry and entry not in named:
+            try:
+                fault_named(entry)
+            except UsageError as error:
+                raise UsageError(f"--accept takes a fault or an id pattern such as 'ops/*', and {error}") from None
+
+
+class Review:
+    """`accept` lists faults and id patterns that the user can live with."""
+
+    def __init__(self, runs: Sequence[RunResults], campaigns: Sequence[FuzzResults] = (), accept: Sequence[str] = ()):
+        check_accepted(accept, runs)
+        self.runs, self.campaigns, self._accept = runs, campaigns, accept
+        self._needed: set[str] = set()
+        self.comparisons = [self._comparison(old, new) for old, new in successive(runs)]
+        self.unexpected = [
+            (run, [r for r in run.results if r.standing == "unexpected" and not self._accepts(r)]) for run in runs
+        ]
+        self.cut_short = [run for run in runs if not run.complete]
+        self.new_findings = sum(not finding.known for campaign in campaigns for finding in campaign.findings)
+        self.needless = [entry for entry in accept if entry not in self._needed]
+
+    def _accepts(self, result: Result | None) -> bool:
+        entries = [e for e in self._accept if result and (e == fault_of(result) or matches(e, result.id))]
+        self._needed.update(entries)
+        return bool(entries)
+
+    def _comparison(self, old: RunResults, new: RunResults) -> Comparison:
+        changes, accepted = [], []
+        for change in compare(old, new):
+            taken = [change.is_alarming and self._accepts(after) for _, after in change.pairs]
+            if any(taken):
+                accepted.append(
+                    replace(change, pairs=[pair for pair, is_taken in zip(change.pairs, taken) if is_taken])
+                )
+            if not all(taken):
+                changes.append(
+                    replace(change, pairs=[pair for pair, is_taken in zip(change.pairs, taken) if not is_taken])
+                )
+        return Comparison(old, new, changes, accepted)
+
+    @property
+    def has_regression(self) -> bool:
+        return any(change.is_alarming for comparison in self.comparisons for change in comparison.changes)
+
+    @property
+    def needs_a_look(self) -> bool:
+        unexpected = any(results for _, results in self.unexpected)
+        return self.has_regression or unexpected or bool(self.cut_short) or self.new_findings > 0

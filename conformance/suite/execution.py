@@ -1,0 +1,81 @@
+"""The worker's side of a variant."""
+
+import contextlib
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from shardcheck.meshes import MeshSpec
+
+from ..compat import configured
+from ..compat.logs import why_beyond_target
+from ..programs.execute import Refused, check_program, refusal_types
+from ..support.shipped import CASES
+from ..verdicts.outcomes import Outcome, outcome_of
+from .asserts import refusal_text
+from .on import On
+from .variants import Variant, as_written
+
+
+@functools.cache
+def _set_up_once(suite: Any) -> None:
+    suite.setUpClass()
+
+
+def _call(method: Callable, *args: Any, **kwargs: Any) -> None:
+    result = method(*args, **kwargs)
+    if inspect.isawaitable(result) or inspect.isgenerator(result) or inspect.isasyncgen(result):
+        raise TypeError(f"the body of {method.__name__} would never run: write it without async and yield")
+
+
+def _check_program(test: Any, variant: Variant) -> None:
+    program = variant.program()
+    assert program is not None
+    test.reached_a_check = True
+    try:
+        check_program(program)
+    except Refused as refusal:
+        test.answer, test.refusals = "refused", [refusal_text(refusal.__cause__ or refusal)]
+    else:
+        test.answer = "works" if refusal_types(program) else ""
+
+
+def _run(variant: Variant, mesh: MeshSpec, drawn: Mapping[str, Any]) -> Outcome:
+    suite, function, row = variant.suite_class(), variant.function(), variant.row()
+    test = suite()
+    if getattr(suite, "__unittest_skip__", False):
+        test.skipTest(suite.__unittest_skip_why__)
+    _set_up_once(suite)
+    with configured(**suite.jax_options), contextlib.ExitStack() as cleanups:
+        test.addCleanup = cleanups.callback  # unittest's own would swallow a cleanup's failure.
+        test.on = On(mesh, variant.mode)
+        _call(test.setUp)
+        try:
+            if getattr(function, "returns_program", False):
+                _check_program(test, variant)
+            else:
+                _call(as_written(function), test, test.on, *row.args, **row.kwargs, **drawn)
+        finally:
+            _call(test.tearDown)
+    if variant.module.startswith(CASES) and not test.reached_a_check:  # Users may check with a bare assert.
+        raise AssertionError("the case reached no check")
+    return Outcome("pass", refusals=test.refusals, answer=test.answer)
+
+
+def execute(
+    variant: Variant, import_path: tuple[str, ...] = (), mesh: MeshSpec | None = None, drawn: Mapping[str, Any] = {}
+) -> Outcome:
+    """Runs the variant in this process, which has the devices. A property brings what it has `drawn`."""
+    sys.path += [entry for entry in import_path if entry not in sys.path]
+    mesh = mesh or variant.mesh
+    assert mesh is not None
+    try:
+        return _run(variant, mesh, drawn)
+    except KeyboardInterrupt:
+        raise
+    except BaseException as error:  # pytest's skip and fail are no `Exception`s.
+        if reason := why_beyond_target(error):
+            return Outcome("skip", reason)
+        return outcome_of(error)

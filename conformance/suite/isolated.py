@@ -1,0 +1,83 @@
+"""`shardcheck.isolated`."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+from unittest import SkipTest
+
+import hypothesis
+
+from ..compat import configured
+from ..compat.pickling import Parcel, callers_options, pack
+from ..verdicts.outcomes import Outcome, describe_error, outcome_of
+from .dispatch import CASE_SECONDS
+from .examples import try_example
+from .relay import shared_worker
+from .variants import is_property
+
+_UNREADABLE = "UnreadableParcel"
+
+
+def _call(parcel: Parcel, options: dict[str, Any], drawn: dict[str, Any]) -> Outcome:
+    try:
+        test = parcel.open()
+    except Exception as error:
+        return Outcome("error", describe_error(error), _UNREADABLE)
+    try:
+        with configured(**options):
+            test(**drawn)
+    except BaseException as error:  # pytest's skip and fail are no `Exception`s.
+        return outcome_of(error)
+    return Outcome("pass")
+
+
+def isolated(test: Callable | None = None, *, timeout: float = CASE_SECONDS) -> Any:
+    """Runs each example of a Hypothesis test in a worker with 12 fake devices, so that aborts and hangs shrink too.
+
+    Args:
+        test: A test function, above or below `@given`. It and its arguments are pickled, so it cannot change the
+            state of this process.
+        timeout: Seconds for one example.
+
+    Raises:
+        AssertionError: From the test, when an example fails, raises, aborts or hangs.
+
+    Example:
+        >>> @given(strategies.programs())
+        ... @shardcheck.isolated
+        ... def test_program(program):
+        ...     program.check()
+    """
+    if test is None:
+        return functools.partial(isolated, timeout=timeout)
+    given: Any = test
+    function = given.hypothesis.inner_test if is_property(test) else test
+    if inspect.iscoroutinefunction(function) or inspect.isgeneratorfunction(function):
+        raise TypeError(f"the body of {function.__name__} would never run: write it without async and yield")
+    parcel = functools.cache(lambda by_value: pack(function, by_value, "the test"))
+    ways = [False, True]  # A module that the worker cannot import has to be sent by value.
+
+    @functools.wraps(function)
+    def in_worker(*args: Any, **kwargs: Any) -> None:
+        __tracebackhide__ = True
+        drawn = inspect.signature(function).bind(*args, **kwargs).arguments
+        attempt = lambda: try_example(
+            shared_worker(), functools.partial(_call, parcel(ways[0]), callers_options()), drawn, timeout
+        )
+        outcome = attempt()
+        if outcome.error_type == _UNREADABLE and len(ways) > 1:
+            del ways[0]
+            outcome = attempt()
+        if outcome.status == "skip":
+            raise SkipTest(outcome.message)
+        if outcome.failed:
+            raise AssertionError(f"{outcome.status}: {outcome.message}\n{outcome.traceback}".rstrip())
+
+    # A compile takes longer than Hypothesis's deadline, and `timeout` takes its place.
+    result: Any = test if is_property(test) else in_worker
+    settings = getattr(result, "_hypothesis_internal_use_settings", None)
+    result._hypothesis_internal_use_settings = hypothesis.settings(settings, deadline=None)
+    if is_property(test):
+        given.hypothesis.inner_test = in_worker
+    return result

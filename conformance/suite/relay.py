@@ -1,0 +1,73 @@
+"""Runs a variant on behalf of pytest or absltest: in a worker, and against the expectations.
+
+The settings come from the environment, since `python cases/FILE.py` has no flags of ours. The plugin sets them
+from its options.
+"""
+
+import atexit
+import functools
+import os
+import sys
+from unittest import SkipTest
+
+from shardcheck.meshes import MeshSpec, parse_mesh
+from shardcheck.meshes.catalogue import DEFAULT_DEVICES, devices_needed
+
+from ..compat.backends import describe_release, use_fake_devices
+from ..isolation.target import Target
+from ..isolation.worker import Worker
+from ..support.switches import is_on
+from ..verdicts.expectations import load_expectations
+from ..verdicts.judging import Judge
+from ..verdicts.results import Environment
+from ..verdicts.retry import Ruling
+from .dispatch import Dispatcher
+from .execution import execute
+from .variants import Variant, is_property
+
+
+def selection() -> tuple[list[MeshSpec], bool]:
+    return [parse_mesh(text) for text in os.environ.get("SHARDCHECK_MESHES", "").split()], is_on("SHARDCHECK_FULL")
+
+
+@functools.cache
+def shared_worker(devices: int = DEFAULT_DEVICES) -> Worker:
+    worker = Worker(Target(devices=devices), preload=[__package__])
+    atexit.register(worker.close)
+    return worker
+
+
+def _judge(environment: Environment, files: str) -> Judge:
+    return Judge(environment, load_expectations(filter(None, files.split(os.pathsep))))
+
+
+@functools.cache
+def _dispatcher(worker: Worker, files: str) -> Dispatcher:
+    return Dispatcher(_judge(Environment.of(worker), files))
+
+
+def _rule(variant: Variant) -> Ruling:
+    devices = devices_needed([*filter(None, [variant.mesh]), *selection()[0]])
+    files = os.environ.get("SHARDCHECK_EXPECT", "")
+    if not is_on("SHARDCHECK_IN_PROCESS") or is_property(variant.function()):
+        return _dispatcher(shared_worker(devices), files).rule(shared_worker(devices), variant)
+    use_fake_devices(devices)
+    outcome, judge = execute(variant), _judge(Environment(**describe_release()), files)
+    return Ruling(outcome, judge.verdict(variant.id, outcome, variant.beyond_default))
+
+
+def run_for_test_runner(variant: Variant) -> None:
+    __tracebackhide__ = True
+    ruling = _rule(variant)
+    outcome, cause = ruling.outcome, ruling.verdict.cause
+    if outcome.status == "skip":
+        raise SkipTest(outcome.message)
+    if outcome.failed and cause is None:
+        raise AssertionError(f"{variant.id}: {outcome.status}: {outcome.message}\n{outcome.traceback}".rstrip())
+    if outcome.failed and cause is not None:
+        reason = f"known fault ({outcome.status}): {cause.reason}"
+        if "PYTEST_CURRENT_TEST" in os.environ and "pytest" in sys.modules:
+            sys.modules["pytest"].xfail(reason)
+        raise SkipTest(reason)
+    if cause is not None and is_on("SHARDCHECK_STRICT"):
+        raise AssertionError(f"{variant.id} is fixed: it passes, but is expected to fail. {cause.reason}")

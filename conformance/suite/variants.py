@@ -1,0 +1,139 @@
+"""One case on one mesh in one mode: named by an id, and small enough to send to a worker."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import importlib
+import importlib.util
+import inspect
+import shlex
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from shardcheck.meshes import CATALOGUE, MeshSpec
+
+from ..programs.model import Program
+from .labels import Row, rows_of_each
+
+MODES = ("jit", "eager", "jit-bare", "eager-bare")
+DRAWN = "drawn"  # In an id, in place of a mesh that each example draws for itself.
+
+
+@dataclass(frozen=True, eq=False)
+class CaseOptions:
+    modes: tuple[str, ...]
+    where: Callable[[MeshSpec], Any] | None
+    meshes: tuple[MeshSpec, ...]
+    each: Any
+    full: bool
+    timeout: float | None
+    mesh_strategy: Any = None
+    parameters: dict[str, Row] = field(default_factory=lambda: {"": Row()})
+
+    @functools.cache  # noqa: B019 (options live as long as their case)
+    def table(self, mesh: MeshSpec | None, full: bool) -> dict[str, Row]:
+        """Maps each label to the further arguments of the method: that of `each`, then absl's parameters."""
+        if self.each is None:
+            return self.parameters
+        rows = rows_of_each(self.each(mesh, full) if callable(self.each) else self.each)
+        return {
+            "-".join(filter(None, (label, more))): Row(row.args + further.args, further.kwargs)
+            for label, row in rows.items()
+            for more, further in self.parameters.items()
+        }
+
+
+@functools.cache
+def load_module(file: str, name: str = "") -> ModuleType:
+    """Imports by name where that leads to this file, so that relative imports work; else by path."""
+    try:
+        spec = importlib.util.find_spec(name) if name not in ("", "__main__") else None
+    except (ImportError, ValueError):
+        spec = None
+    if spec and spec.origin and Path(spec.origin).resolve() == Path(file):
+        return importlib.import_module(name)
+    spec = importlib.util.spec_from_file_location(f"_suite_{hashlib.sha256(file.encode()).hexdigest()[:12]}", file)
+    assert spec and spec.loader
+    if str(Path(file).parent) not in sys.path:
+        sys.path.append(str(Path(file).parent))
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def is_property(function: Any) -> bool:
+    return hasattr(function, "hypothesis")
+
+
+def as_written(function: Any) -> Any:
+    """The method under `@given`, if there is one."""
+    return function.hypothesis.inner_test if is_property(function) else function
+
+
+@dataclass(frozen=True)
+class Variant:
+    """`full_only`: only `--full` runs it. `beyond_default`: it has a mesh or a row that was not measured."""
+
+    file: str
+    module: str
+    suite: str
+    method: str
+    family: str
+    mesh: MeshSpec | None
+    mode: str
+    label: str
+    full_only: bool
+    beyond_default: bool
+
+    @property
+    def name(self) -> str:
+        return self.method.removeprefix("test_")
+
+    @property
+    def tag(self) -> str:
+        return "-".join(filter(None, (self.mesh.name if self.mesh else DRAWN, self.mode, self.label)))
+
+    @property
+    def case(self) -> str:
+        return f"{self.family}/{self.name}"
+
+    @functools.cached_property
+    def id(self) -> str:
+        return f"{self.case}[{self.tag}]"
+
+    def suite_class(self) -> Any:
+        if "<locals>" in self.suite:
+            raise TypeError(f"a worker cannot import {self.suite}: define the Suite at the top level of its file")
+        return functools.reduce(getattr, self.suite.split("."), load_module(self.file, self.module))
+
+    def function(self) -> Any:
+        return self.suite_class()._cases[self.method]
+
+    def options(self) -> CaseOptions:
+        return self.function().shardcheck_options
+
+    def row(self) -> Row:
+        return self.options().table(self.mesh, self.full_only)[self.label]
+
+    def program(self) -> Program | None:
+        """What a `program_case` returns."""
+        if not getattr(self.function(), "returns_program", False):
+            return None
+        return self.function()(self.suite_class()(), self.mesh, *self.row().args, **self.row().kwargs)
+
+    def promise(self) -> str:
+        return " ".join((inspect.getdoc(self.function()) or "").partition("\n\n")[0].split())
+
+    def command(self, *options: str) -> str:
+        """Runs this variant alone."""
+        words = ["shardcheck", "run", "-k", self.id]
+        if self.mesh and self.mesh not in CATALOGUE:
+            words += ["--mesh", self.mesh.name]
+        if self.full_only:
+            words.append("--full")
+        return shlex.join([*words, *options])

@@ -1,0 +1,1 @@
+"""Plumbing that knows nothing of jax: files, text, signals, and what the machine allows."""

@@ -1,0 +1,37 @@
+"""Ctrl-C, a cancelled CI job and a closed terminal all end a command in the same orderly way."""
+
+import contextlib
+import signal
+from collections.abc import Iterator
+from typing import Any
+
+_ENDINGS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+def _handle_with(handler: Any) -> dict[int, Any]:
+    """A signal that is ignored, as under nohup, stays so."""
+    heeded = [number for number in _ENDINGS if signal.getsignal(number) != signal.SIG_IGN]
+    return {number: signal.signal(number, handler) for number in heeded}
+
+
+def _carry_on(*_: Any) -> None:
+    pass
+
+
+def _interrupt(*_: Any) -> None:
+    _handle_with(_carry_on)  # What follows is saving and tidying, which a second signal must not cut short.
+    raise KeyboardInterrupt
+
+
+def interrupt_once() -> None:
+    _handle_with(_interrupt)
+
+
+@contextlib.contextmanager
+def uninterrupted() -> Iterator[None]:
+    before = _handle_with(_carry_on)
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

@@ -1,0 +1,49 @@
+"""Plain text for people: tables, sizes, patterns and warnings."""
+
+import functools
+import re
+import sys
+import warnings
+from collections.abc import Sequence
+
+
+def table(rows: Sequence[Sequence[object]], numeric: Sequence[int] = ()) -> str:
+    cells = [[str(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells)]
+    align = lambda column, cell: cell.rjust(widths[column]) if column in numeric else cell.ljust(widths[column])
+    return "\n".join("  ".join(align(*pair) for pair in enumerate(row)).rstrip() for row in cells)
+
+
+def show_bytes(count: float) -> str:
+    for power, unit in ((3, "GiB"), (2, "MiB"), (1, "KiB")):
+        if count >= 1024**power:
+            return f"{count / 1024**power:.1f} {unit}"
+    return f"{count:.0f} B"
+
+
+def first_line(text: str, limit: int = 300) -> str:
+    return text.partition("\n")[0][:limit]
+
+
+def one_and_more(items: Sequence[str]) -> str:
+    return items[0] if len(items) == 1 else f"{items[0]} and {len(items) - 1} more"
+
+
+@functools.cache
+def wildcard(patterns: tuple[str, ...]) -> re.Pattern[str]:
+    """Only `*` is special: ids are full of brackets."""
+    alternatives = []
+    for pattern in patterns:
+        first, *rest = map(re.escape, pattern.split("*"))
+        # Atomic groups take each middle part where it first fits, so many stars cannot make matching slow.
+        middle = "".join(f"(?>.*?{part})" for part in rest[:-1])
+        alternatives.append(f"{first}{middle}.*{rest[-1]}" if rest else first)
+    return re.compile("|".join(alternatives) or "(?!)")
+
+
+def warn(text: str) -> None:
+    """Warns the caller's caller. Where warnings are errors it prints, since this must not fail their test."""
+    try:
+        warnings.warn(text, RuntimeWarning, stacklevel=3)
+    except RuntimeWarning:
+        print(text, file=sys.stderr)

@@ -1,0 +1,1 @@
+"""What became of a piece of work, and whether that was known."""

@@ -1,0 +1,58 @@
+"""The known faults, as cases/known/faults.toml describes them."""
+
+import difflib
+import functools
+from collections.abc import Iterable
+from typing import Literal
+
+from msgspec import Struct
+
+from ..errors import UsageError
+from ..support.files import as_record, read_toml
+from ..support.shipped import cases_folder
+from .outcomes import Outcome
+
+Traits = frozenset[str]
+ANYTHING = "anything"  # The trigger of a fault whose message alone identifies it.
+
+
+class Fault(Struct, forbid_unknown_fields=True, frozen=True):
+    """docs/expectations.md explains the fields."""
+
+    name: str
+    kind: Literal["wrong-value", "wrong-shape", "misplaced", "crash", "timeout", "error", "communication"]
+    reason: str
+    symptoms: tuple[tuple[Literal["fail", "error", "crash", "timeout"], str], ...]
+    scope: tuple[str, ...] = ()
+    trigger: tuple[str, ...] = ()
+    workaround: str = ""
+    link: str = ""
+    library: str = ""
+    pitfall: bool = False
+    varies: bool = False
+    flaky: bool = False
+    hangs: bool = False
+    when_retried: str = ""
+
+    def has_symptom(self, outcome: Outcome) -> bool:
+        return any(status == outcome.status and words in outcome.message for status, words in self.symptoms)
+
+    def is_triggered_by(self, operations: Iterable[Traits]) -> bool:
+        """Whether one op has every word of one of the triggers."""
+        return any(set(trigger.split()) <= traits for traits in operations for trigger in self.trigger)
+
+
+@functools.cache
+def known_faults() -> dict[str, Fault]:
+    """In the file's order: the first that fits a failure takes it."""
+    path = cases_folder() / "known" / "faults.toml"
+    tables = read_toml(path).items()
+    return {name: as_record({**table, "name": name}, Fault, f"{path}, [{name}]") for name, table in tables}
+
+
+def fault_named(name: str) -> Fault:
+    if name in known_faults():
+        return known_faults()[name]
+    similar = difflib.get_close_matches(name, known_faults(), 1)
+    hint = f"did you mean {similar[0]}? " if similar else ""
+    raise UsageError(f"no fault is called {name!r}: {hint}`shardcheck faults` lists them")

@@ -1,0 +1,117 @@
+"""Says whether an outcome was expected, by users' expectations and by the known faults."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from packaging.specifiers import SpecifierSet
+
+from .expectations import Expectation, has_library, matches
+from .faults import Fault, known_faults
+from .outcomes import Outcome
+from .results import Environment, family_of
+from .sightings import Neighbours, Sighting, in_span, shipped_sightings
+
+# Picks, from faults that have a failure's symptom, one that its program really triggers.
+Picker = Callable[[list[Fault]], Fault | None]
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """`cause` is what excuses a failure. With `expected` false, it is what says that a passing case should fail."""
+
+    expected: bool
+    cause: Fault | Expectation | None = None
+
+
+class Judge:
+    """For one environment. Without `excuse_known`, only the `expectations` excuse a failure."""
+
+    def __init__(self, environment: Environment, expectations: Sequence[Expectation] = (), excuse_known: bool = True):
+        self.environment = environment
+        self._expectations = [entry for entry in expectations if entry.applies(environment)]
+        usable = lambda fault: excuse_known and has_library(fault.library, environment)
+        self._faults = {name: fault for name, fault in known_faults().items() if usable(fault)}
+        self._neighbours = functools.cache(self._find_neighbours)
+        self.sightings = [
+            sighting
+            for sighting in shipped_sightings().sightings
+            if sighting.fault in self._faults and self._shows_on(sighting, self._neighbours(sighting.family))
+        ]
+        seen = {sighting.fault for sighting in self.sightings}
+        self.live_faults = [fault for name, fault in self._faults.items() if name in seen]
+
+    def _find_neighbours(self, family: str) -> list[Neighbours]:
+        """Where this setting was not measured on this release, every setting that is like it may speak for it."""
+        seen, environment = shipped_sightings(), self.environment
+        own = seen.neighbours(environment.setting, family, environment.jax)
+        if own.releases == (environment.jax,) or environment.setting == "cpu":
+            return [own]
+        family_of_setting = lambda setting: (setting.startswith("tpu"), "processes" in setting)
+        alike = [s for s in seen.measured if s == "cpu" or family_of_setting(s) == family_of_setting(own.setting)]
+        return [Neighbours(s, seen.neighbours(s, family, environment.jax).releases, False) for s in alike]
+
+    @staticmethod
+    def _shows_on(sighting: Sighting, neighbours: list[Neighbours]) -> list[str]:
+        releases = [release for group in neighbours if group.setting == sighting.setting for release in group.releases]
+        return [release for release in releases if in_span(sighting.span, release)]
+
+    def _sighted(self, case_id: str) -> list[Sighting]:
+        family = family_of(case_id)
+        return [s for s in self.sightings if s.family == family and matches(s.patterns, case_id)]
+
+    def _is_measured(self, case_id: str) -> bool:
+        return self._neighbours(family_of(case_id))[0].certain
+
+    def verdict(
+        self, case_id: str, outcome: Outcome, beyond_default: bool = False, pick: Picker | None = None
+    ) -> Verdict:
+        """`beyond_default`: only `--full` or `--mesh` runs the variant, so it was not measured.
+
+        There a program needs a fault's trigger, which `pick` looks for, and a hand-written case must be in its scope.
+        """
+        if outcome.status == "skip":
+            return Verdict(True)
+        if outcome.status == "pass":
+            cause = self._due(case_id, beyond_default)
+            return Verdict(cause is None, cause)
+        cause = self._excuse(case_id, outcome, beyond_default, pick)
+        return Verdict(cause is not None, cause)
+
+    def _due(self, case_id: str, beyond_default: bool) -> Fault | Expectation | None:
+        for entry in self._expectations:
+            # Patterns that were measured on the default variants say nothing certain about the others.
+            unsure = beyond_default and entry.may_also and case_id not in entry.id
+            if matches(entry.id, case_id) and entry.is_certain(self.environment) and not unsure:
+                return entry
+        if beyond_default or not self._is_measured(case_id):
+            return None
+        neighbours = self._neighbours(family_of(case_id))
+        sighted = [sighting for sighting in self._sighted(case_id) if sighting.status != "sometimes"]
+        failing = {release for sighting in sighted for release in self._shows_on(sighting, neighbours)}
+        return self._faults[sighted[0].fault] if failing == set(neighbours[0].releases) else None
+
+    def _excuse(
+        self, case_id: str, outcome: Outcome, beyond_default: bool, pick: Picker | None
+    ) -> Fault | Expectation | None:
+        for entry in self._expectations:
+            covered = matches(entry.id, case_id) or (beyond_default and matches(entry.may_also, case_id))
+            if covered and entry.explains(outcome):
+                return entry
+        for sighting in () if beyond_default else self._sighted(case_id):
+            fault = self._faults[sighting.fault]
+            if fault.has_symptom(outcome) and (fault.varies or sighting.status in (outcome.status, "sometimes")):
+                return fault
+        is_shipped = family_of(case_id) in shipped_sightings().measured.get("cpu", ())
+        if not beyond_default and (self._is_measured(case_id) or not is_shipped):
+            return None
+        alike = [fault for fault in self.live_faults if fault.has_symptom(outcome)]
+        return pick(alike) if pick else next((fault for fault in alike if matches(fault.scope, case_id)), None)
+
+    def verdict_when_retried(self, case_id: str, first: Outcome) -> Verdict:
+        """On a failure that a fresh worker did not repeat."""
+        for fault in self._faults.values():
+            in_range = fault.when_retried and SpecifierSet(fault.when_retried).contains(self.environment.jax, True)
+            if in_range and fault.has_symptom(first) and matches(fault.scope, case_id):
+                return Verdict(True, fault)
+        return Verdict(False)

@@ -1,0 +1,127 @@
+"""Describes one op of a traced program in words. A fault's trigger is a few of these words.
+
+- The primitive's name, with `window` for every kind of pool and `scatter` for every kind of scatter.
+- `in:NAME` for each loop, branch or `shard_map` around it, and `backward` in a gradient's backward pass.
+- `split`: a dim that it works along may be cut across devices. `uneven`: a dim may be cut unevenly.
+- For pads, pools and convolutions: `negative`, `interior` (or dilated), `irregular` (either), `padded`, `strided`,
+  `overlapping`, `grouped`. For slices: `strided`, `one-strided` (a stride that keeps one element).
+- `batched` for a contraction, `narrow-index` for indices that are not int32, `index-groups` for a collective.
+- `diverging` for a collective in a branch or loop that not all of its devices may enter.
+- Of the mesh: `several-axes`, `three-axes`, `size-1-axis`.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from shardcheck.meshes import MeshSpec
+from shardcheck.meshes.placement import Spec, axes_of, divides, ways
+
+from ..compat.jaxprs import Place, is_backward, is_call, name_of, opened, varying_axes
+from .faults import Traits
+
+# A value's spec, or None where the compiler's choice is not known.
+LayoutOf = Callable[[Any], Spec | None]
+COLLECTIVES = (
+    *("psum", "psum2", "psum_invariant", "pmax", "pmin", "ppermute", "all_to_all", "reduce_scatter"),
+    *("all_gather", "all_gather_invariant"),
+)
+# The words that hold, and the dims of the first operand that the op works along (None: any).
+Described = tuple[set[str], list[int] | None]
+
+
+def _holding(**words: Any) -> set[str]:
+    return {word.replace("_", "-") for word, holds in words.items() if holds}
+
+
+def _sliding(dims: Sequence[int], window: Any, strides: Any, padding: Any, gaps: Any) -> Described:
+    negative, interior = any(edge < 0 for edges in padding for edge in edges), any(gap > 1 for gap in gaps)
+    words = _holding(
+        negative=negative,
+        interior=interior,
+        irregular=negative or interior,
+        padded=any(edge > 0 for edges in padding for edge in edges),
+        strided=any(stride > 1 for stride in strides),
+        overlapping=any(size > stride for size, stride in zip(window, strides)),
+    )
+    settings = zip(dims, window, strides, padding, gaps)
+    return words, [dim for dim, size, stride, edges, gap in settings if any(edges) or max(size, stride, gap) > 1]
+
+
+def _describe(equation: Any) -> Described:
+    name, params = name_of(equation), equation.params
+    shapes = [getattr(variable.aval, "shape", ()) for variable in equation.invars]
+    if name == "pad":
+        widths, ones = params["padding_config"], [1] * len(shapes[0])
+        return _sliding(range(len(widths)), ones, ones, [w[:2] for w in widths], [w[2] + 1 for w in widths])
+    if "window_dimensions" in params:
+        window = params["window_dimensions"]
+        gaps = params.get("base_dilation") or [1] * len(window)
+        words, dims = _sliding(range(len(window)), window, params["window_strides"], params["padding"], gaps)
+        return {"window", *words}, dims
+    if name == "conv_general_dilated":
+        _, kernel_dims, _ = params["dimension_numbers"]
+        window = [shapes[1][dim] for dim in kernel_dims[2:]]
+        words, _ = _sliding(window, window, params["window_strides"], params["padding"], params["lhs_dilation"])
+        return words | _holding(grouped=params["feature_group_count"] * params["batch_group_count"] > 1), None
+    if name == "slice":
+        cuts = list(zip(params["start_indices"], params["limit_indices"], params["strides"] or [1] * len(shapes[0])))
+        single = any(stride > 1 and limit - start <= stride for start, limit, stride in cuts)
+        words = _holding(strided=any(stride > 1 for _, _, stride in cuts), one_strided=single)
+        return words, [dim for dim, cut in enumerate(cuts) if cut != (0, shapes[0][dim], 1)]
+    if name == "dot_general":
+        return _holding(batched=params["dimension_numbers"][1][0]), None
+    if name.startswith(("gather", "scatter", "dynamic_")):
+        index_types = {
+            str(variable.aval.dtype) for variable in equation.invars[1:] if "int" in str(variable.aval.dtype)
+        }
+        return _holding(scatter=name.startswith("scatter"), narrow_index=index_types - {"int32"}), None
+    if name == "rev":
+        return set(), list(params["dimensions"])
+    return _holding(index_groups=params.get("axis_index_groups")), None
+
+
+def collective_axes(equation: Any) -> tuple[str, ...]:
+    axes = equation.params.get("axes", equation.params.get("axis_name"))
+    return tuple(axis for axis in axes_of(axes) if isinstance(axis, str))
+
+
+def diverging_guard(place: Place) -> Any:
+    """The branch or loop around a collective whose condition may differ among the collective's devices, if any."""
+    if name_of(place[-1]) not in COLLECTIVES:
+        return None
+    for outer in place[:-1]:
+        if name_of(outer) == "cond":
+            condition = outer.invars[0]
+        elif name_of(outer) == "while":
+            condition = opened(outer.params["cond_jaxpr"]).outvars[0]
+        else:
+            continue
+        if varying_axes(condition):
+            return outer
+    return None
+
+
+def traits_of(place: Place, mesh: MeshSpec, layout_of: LayoutOf) -> Traits:
+    equation = place[-1]
+    words, dims = _describe(equation)
+    arrays = [variable for variable in (*equation.invars, *equation.outvars) if getattr(variable.aval, "shape", ())]
+    laid_out = [(variable.aval.shape, layout_of(variable)) for variable in arrays]
+
+    def may_be_split(spec: Spec | None) -> bool:
+        if spec is None:
+            return mesh.size > 1 and dims != []
+        return any(ways(mesh, entry) > 1 for dim, entry in enumerate(spec) if dims is None or dim in dims)
+
+    wide_axes = sum(size > 1 for size in mesh.shape)
+    words |= _holding(
+        split=any(may_be_split(spec) for _, spec in laid_out),
+        uneven=any(spec is None or not divides(mesh, shape, spec) for shape, spec in laid_out),
+        backward=is_backward(place),
+        diverging=diverging_guard(place),
+        several_axes=wide_axes > 1,
+        three_axes=wide_axes > 2,
+        size_1_axis=1 in mesh.shape,
+    )
+    return frozenset(
+        {name_of(equation), *words, *(f"in:{name_of(outer)}" for outer in place[:-1] if not is_call(outer))}
+    )

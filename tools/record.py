@@ -1,0 +1,153 @@
+"""Records where the known faults show, in cases/known/seen.json, from results of `shardcheck run --json`.
+
+    python tools/record.py RESULTS.json...
+
+Each file replaces what is recorded for its own release, target and ids, and leaves the rest. So a changed family
+needs only that family run again. A failure is recorded only if a fault in faults.toml has its symptom, and its trigger
+or its case. The others are listed: confirm each with `shardcheck repro`, describe it, and record again.
+"""
+
+import functools
+import itertools
+import json
+import sys
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+
+import msgspec
+from packaging.version import Version
+
+from shardcheck.compat.backends import use_fake_devices
+from shardcheck.running.collect import collect
+from shardcheck.suite import Variant
+from shardcheck.suite.variants import is_property
+from shardcheck.support.files import write_text
+from shardcheck.verdicts.expectations import matches
+from shardcheck.verdicts.faults import Fault, Traits, known_faults
+from shardcheck.verdicts.outcomes import Outcome
+from shardcheck.verdicts.results import Result, RunResults, case_of, family_of, read_results
+from shardcheck.verdicts.sightings import PATH, Seen, Sighting, shipped_sightings
+from shardcheck.verdicts.triggers import program_traits
+
+
+@functools.cache
+def _traits(variant: Variant) -> list[Traits] | None:
+    program = variant.program()
+    return None if program is None else program_traits(program)
+
+
+def fault_behind(variant: Variant, result: Result) -> Fault | None:
+    """The first that has the failure's symptom, and whose trigger is in the program or whose scope has the case."""
+    for fault in known_faults().values():
+        if fault.has_symptom(Outcome(result.status, result.message)) and not fault.when_retried:
+            traits = _traits(variant)
+            if matches(fault.scope, result.id) if traits is None else fault.is_triggered_by(traits):
+                return fault
+    return None
+
+
+def patterns_for(ids: set[str], siblings: Sequence[str]) -> Iterator[str]:
+    """Covers some ids of one case with patterns that match none of its other ids, widest first."""
+    left, others = set(ids), [other for other in siblings if other not in ids]
+    while left:
+        first = min(left)
+        case, tag = first[:-1].split("[")
+        mesh, *rest = tag.split("-")
+        wider = [case, *(f"{case}[*-{'-'.join(rest[at:])}]" for at in reversed(range(len(rest)))), f"{case}[{mesh}-*"]
+        wider += [f"{case}[*-{'-'.join(rest[:at])}-*" for at in range(1, len(rest))]
+        fitting = [pattern for pattern in wider if not any(matches(pattern, other) for other in others)]
+        covers = {pattern: {case_id for case_id in left if matches(pattern, case_id)} for pattern in fitting}
+        best = max(covers, key=lambda pattern: len(covers[pattern]), default=first)
+        if len(covers.get(best, ())) <= 1:
+            best, covers = first, {first: {first}}
+        left -= covers[best]
+        yield best
+
+
+def span_of(chosen: Iterable[str], among: Sequence[str]) -> str:
+    stretches = [list(group) for inside, group in itertools.groupby(among, set(chosen).__contains__) if inside]
+    return " ".join(group[0] if len(group) == 1 else f"{group[0]}-{group[-1]}" for group in stretches)
+
+
+class Ledger:
+    """What seen.json says, one id and release at a time."""
+
+    def __init__(self, seen: Seen, variants: Sequence[Variant]):
+        self.variants = {variant.id: variant for variant in variants if not variant.beyond_default}
+        self.ids_of_case: dict[str, list[str]] = defaultdict(list)
+        for case_id in self.variants:
+            self.ids_of_case[case_of(case_id)].append(case_id)
+        # By setting and family, the releases that were run.
+        self.measured: dict[tuple[str, str], set[str]] = defaultdict(set)
+        # By setting and id, then by release: the fault and the status.
+        self.failures: dict[tuple[str, str], dict[str, tuple[str, str]]] = defaultdict(dict)
+        for setting, families in seen.measured.items():
+            for family in families:
+                self.measured[setting, family] = set(seen.releases_measured(setting, family))
+        for sighting in seen.sightings:
+            entries = dict.fromkeys(seen.releases_with(sighting), (sighting.fault, sighting.status))
+            for pattern in sighting.patterns:
+                for case_id in self.ids_of_case[case_of(pattern)]:
+                    if matches(pattern, case_id) and sighting.fault in known_faults():
+                        self.failures[sighting.setting, case_id].update(entries)
+
+    def add(self, run: RunResults) -> list[Result]:
+        """Returns the failures that no fault describes."""
+        setting, release, undescribed = run.environment.setting, run.environment.jax, []
+        results = [result for result in run.results if result.id in self.variants]
+        ran = {result.id for result in results if "is not installed" not in result.message}
+        left_out = {v.family for v in self.variants.values() if v.id not in ran and not v.full_only}
+        for family in {family_of(case_id) for case_id in ran} - left_out:
+            self.measured[setting, family].add(release)
+        for result in results:
+            if result.id not in ran or release not in self.measured[setting, family_of(result.id)]:
+                continue
+            self.failures[setting, result.id].pop(release, None)
+            variant = self.variants[result.id]
+            if not result.failed or (result.in_a_used_worker and result.expected):
+                continue
+            fault = fault_behind(variant, result)
+            if fault is None:
+                undescribed.append(result)
+            elif not is_property(variant.function()):  # Its examples are judged one by one.
+                self.failures[setting, result.id][release] = fault.name, "sometimes" if fault.flaky else result.status
+        return undescribed
+
+    def seen(self) -> Seen:
+        releases = sorted(set().union(*self.measured.values()), key=Version)
+        seen = Seen(releases)
+        for (setting, family), measured in sorted(self.measured.items()):
+            if measured:
+                seen.measured.setdefault(setting, {})[family] = span_of(measured, releases)
+        groups: dict[tuple[str, ...], dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
+        for (setting, case_id), by_release in self.failures.items():
+            among = sorted(self.measured[setting, family_of(case_id)], key=Version)
+            for entry in set(by_release.values()):
+                span = span_of((release for release in among if by_release.get(release) == entry), among)
+                groups[setting, *entry, span, family_of(case_id)][case_of(case_id)].add(case_id)
+        for (setting, fault, status, span, _), cases in sorted(groups.items()):
+            patterns = [p for case, ids in sorted(cases.items()) for p in patterns_for(ids, self.ids_of_case[case])]
+            seen.sightings.append(Sighting(setting, fault, status, span, tuple(patterns)))
+        return seen
+
+
+def as_text(seen: Seen) -> str:
+    """JSON, with one sighting a line."""
+    rows = ",\n".join(json.dumps(msgspec.to_builtins(sighting)) for sighting in seen.sightings)
+    measured = json.dumps(seen.measured, indent=1)
+    return f'{{"releases": {json.dumps(seen.releases)},\n"measured": {measured},\n"sightings": [\n{rows}\n]}}\n'
+
+
+def main(paths: list[str]) -> int:
+    use_fake_devices(12)  # Programs are traced, to look for triggers.
+    ledger, status = Ledger(shipped_sightings(), collect(full=True).variants), 0
+    for run in map(read_results, paths):
+        for result in ledger.add(run):
+            print(run.environment.jax, run.environment.setting, result.id, result.status, repr(result.message[:300]))
+            status = 1
+    write_text(PATH, as_text(ledger.seen()))
+    return status
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))
