@@ -2,10 +2,13 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from absl.testing import absltest
 from jax import lax
 from jax.sharding import PartitionSpec as P
 
+from shardcheck.cases.common import on_one_mesh
+from shardcheck.compat import skip_before
 from shardcheck.suite import StrictSuite, case, several_devices
 
 
@@ -33,6 +36,25 @@ BATCHED = {
 }
 
 
+# Each works on a batch of positive definite matrices.
+ON_MATRICES = {
+    "cholesky": jnp.linalg.cholesky,
+    "det": jnp.linalg.det,
+    "eig": lambda a: jnp.linalg.eig(a)[1],
+    "eigh": lambda a: jnp.linalg.eigh(a)[1],
+    "inv": jnp.linalg.inv,
+    "lu": lambda a: lax.linalg.lu(a)[0],
+    "qr": lambda a: jnp.linalg.qr(a)[0],
+    "solve": lambda a: jnp.linalg.solve(a, a + 1),
+    "svd": lambda a: jnp.linalg.svd(a)[0],
+    "triangular_solve": lambda a: lax.linalg.triangular_solve(a, a + 1, left_side=True),
+}
+
+
+def matrices(on):
+    return on.counting(on.mesh.size, 1, 1) * np.eye(4, dtype="float32") + 1
+
+
 class Communication(StrictSuite):
     @case(modes=["jit"], each=BATCHED)
     def test_batch_sharded(self, on, op):
@@ -40,6 +62,18 @@ class Communication(StrictSuite):
         spec = P(on.axes)
         x = on.put(on.counting(2 * on.mesh.size, 4, 6), spec)
         self.assertCollectives(on.compiled_text(lambda a: on.constrain(op(a), spec), x), some=False)
+
+    @on_one_mesh(modes=["jit"], each=ON_MATRICES)
+    def test_batch_of_matrices(self, on, op):
+        """Linear algebra on matrices that are sharded on the batch dim needs no collective."""
+        self.assertCollectives(on.compiled_text(op, on.put(matrices(on), P(on.axes))), some=False)
+
+    @on_one_mesh(modes=["jit-bare"], each={**BATCHED, **ON_MATRICES})
+    def test_batch_sharded_explicit(self, on, op):
+        """On an Explicit mesh, an op that leaves the batch dim alone is not refused, and needs no collective."""
+        skip_before("0.7.1", "settled rules for Explicit axes")
+        on = on.typed("Explicit")
+        self.assertCollectives(on.compiled_text(op, on.put(matrices(on), P(on.axes))), some=False)
 
     @case(modes=["jit"])
     def test_same_layout(self, on):

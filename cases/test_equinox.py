@@ -32,6 +32,9 @@ def shard_doubled(on, eqx, model, target):
 
 
 class Equinox(StrictSuite):
+    def setUp(self):
+        self.on.require_values()
+
     @case(modes=NAMED)
     def test_to_sharding(self, on):
         """Every array leaf is placed, the others come back as they were, and the model still computes."""

@@ -5,13 +5,16 @@ from absl.testing import absltest
 from jax.sharding import PartitionSpec as P
 
 from shardcheck import assert_state_follows
-from shardcheck.compat import library, need
+from shardcheck.compat import library
 from shardcheck.suite import Suite, case
 
 OPTIMIZERS = (
     *("Adadelta", "Adafactor", "Adagrad", "Adam", "AdamW", "Adamax", "Ftrl", "Lamb", "Lion", "Muon", "Nadam"),
     *("RMSprop", "SGD", "ScheduleFreeAdamW", "LossScaleOptimizer"),
 )
+
+
+ADDED_IN = {"Lamb": "3.5", "Muon": "3.10", "ScheduleFreeAdamW": "3.14"}
 
 
 def two_axes(mesh):
@@ -39,17 +42,22 @@ def make_optimizer(name):
     optimizers = library("keras").optimizers
     if name == "LossScaleOptimizer":
         return optimizers.LossScaleOptimizer(optimizers.Adam())
-    return need(f"keras.optimizers.{name}")(**({"momentum": 0.9} if name == "SGD" else {}))
+    if not hasattr(optimizers, name):
+        library("keras", ADDED_IN.get(name, "0"))
+    return getattr(optimizers, name)(**({"momentum": 0.9} if name == "SGD" else {}))
 
 
 class Keras(Suite):  # Keras relies on rank promotion.
+    def setUp(self):
+        self.on.require_values()
+
     def assertFollows(self, params, state):
         assert_state_follows(params, state)
 
     @case(modes=["eager"])
     def test_variable_is_born_placed(self, on):
         """A variable given a layout has it from the start, and keeps it when assigned to."""
-        keras, x, spec = library("keras"), on.array(rank=2), P(None, on.widest)
+        keras, x, spec = library("keras", "3.11"), on.array(rank=2), P(None, on.widest)
         variable = keras.Variable(x, layout=keras.distribution.TensorLayout(tuple(spec), device_mesh(on)))
         self.assertSharded(variable.value, x, spec)
         variable.assign(x + 1)
@@ -89,7 +97,7 @@ class Keras(Suite):  # Keras relies on rank promotion.
     @case(modes=["eager"], each=OPTIMIZERS, where=two_axes)
     def test_optimizer_state(self, on, name):
         """Optimizer state has the layout that its variable was given, before and after a step."""
-        keras, spec = library("keras"), P(None, on.axes[-1])
+        keras, spec = library("keras", "3.11"), P(None, on.axes[-1])
         layout = keras.distribution.TensorLayout(tuple(spec), device_mesh(on))
         self.check_optimizer(
             on, name, keras.Variable(np.ones_like(on.array(rank=2)), name="kernel", layout=layout), spec

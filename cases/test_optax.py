@@ -27,6 +27,9 @@ def make(name):
 
 
 class Optax(StrictSuite):
+    def setUp(self):
+        self.on.require_values()
+
     def assertFollows(self, params, state):
         assert_state_follows(params, state)
 

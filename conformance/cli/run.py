@@ -112,6 +112,8 @@ def execute(arguments: argparse.Namespace) -> int:
 
     tally = Counter(result.standing for result in record.results)
     lines = [f"... and {n - SHOWN_PER_CASE} more of {case}" for case, n in shown.items() if n > SHOWN_PER_CASE]
+    if run.new_names:
+        lines.append(f"This release adds to jax's sharding API, with no case yet: {', '.join(run.new_names)}")
     lines += ["", run_summary(record), "", describe_environment(record.environment)]
     ending = (
         f"{tally.total()} of {max(len(run.variants), tally.total())} variants ran in {time.monotonic() - started:.0f} s"

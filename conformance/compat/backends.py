@@ -16,7 +16,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from shardcheck.meshes.devices import Devices
 
-from .features import find
+from .features import need, since
 
 _COUNT_FLAG = "--xla_force_host_platform_device_count"
 # These cut the cost of code generation and leave partitioning alone. A release aborts on a flag that it lacks.
@@ -76,11 +76,15 @@ class _DealtOut(Devices):
         return self._ids[device.id]
 
 
+def can_join_processes() -> bool:
+    return since("0.6.1")
+
+
 def join_processes(port: int, count: int, index: int, local_devices: int, extra_flags: Iterable[str] = ()) -> None:
     """Starts this process as one of `count`, with gloo collectives and on loopback alone."""
-    runtime = find("jax._src.lib._jax")
-    if not hasattr(runtime, "make_gloo_tcp_collectives"):
+    if not can_join_processes():
         raise RuntimeError(f"jax {jax.__version__} cannot keep gloo on loopback: --processes needs jax 0.6.1 or later")
+    runtime = need("jax._src.lib._jax")
     # gloo listens on the address of the host's name, and jax has no public option for that.
     runtime.make_gloo_tcp_collectives = functools.partial(runtime.make_gloo_tcp_collectives, hostname="127.0.0.1")
     _ask_for_fake_devices(local_devices, extra_flags)

@@ -1,6 +1,7 @@
 """Reads and replays jaxprs. Their structure is public, but the parameters of their primitives are not."""
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -48,6 +49,16 @@ def constraint_sharding(equation: Equation) -> Any:
     return equation.params.get("sharding") or equation.params["dst_sharding"]
 
 
+def collective_axes(equation: Equation) -> tuple[str, ...]:
+    axes = equation.params.get("axes", equation.params.get("axis_name"))
+    return tuple(axis for axis in (axes if isinstance(axes, tuple) else (axes,)) if isinstance(axis, str))
+
+
+def is_plain_jit(function: Any) -> bool:
+    """Made by `jax.jit` itself, and not by a library's wrapper that looks like it."""
+    return type(function) is type(jax.jit(abs))
+
+
 def varying_axes(variable: Any) -> frozenset[str]:
     """The manual axes over which a value may differ, where the replication check is on."""
     aval = variable.aval
@@ -70,6 +81,23 @@ def walk(jaxpr: Any, enclosing: Place = ()) -> Iterator[Place]:
         yield (*enclosing, equation)
         for inner in inner_jaxprs(equation):
             yield from walk(inner, (*enclosing, equation))
+
+
+def meshes_in(jaxpr: Any) -> list[Any]:
+    """Those that its constraints, jitted calls and `shard_map`s name. They may be abstract."""
+    meshes = []
+    for *_, equation in walk(jaxpr):
+        if name_of(equation) == "shard_map":
+            meshes.append(equation.params["mesh"])
+        for key in ("sharding", "dst_sharding", "out_sharding", "in_shardings", "out_shardings", "devices"):
+            value = equation.params.get(key)
+            meshes += [item.mesh for item in (value if isinstance(value, tuple) else (value,)) if hasattr(item, "mesh")]
+    return [mesh for mesh in meshes if not mesh.empty]
+
+
+def size_in_bytes(variable: Any) -> int:
+    aval = variable.aval
+    return math.prod(aval.shape) * aval.dtype.itemsize if hasattr(aval, "dtype") else 0
 
 
 def donated_arguments(jaxpr: Any) -> set[int]:
@@ -183,3 +211,7 @@ class Interpreter:
         return self.run(
             equation.params["jaxprs"].solve, operands[start : start + counts.solve] + operands[sum(counts) :]
         )
+
+
+def uses_refs(equation: Equation) -> bool:
+    return any(hasattr(variable.aval, "inner_aval") for variable in (*equation.invars, *equation.outvars))

@@ -9,6 +9,7 @@ import pickle
 import pkgutil
 import sys
 import sysconfig
+import threading
 import types
 from dataclasses import dataclass
 from typing import Any
@@ -93,6 +94,10 @@ class _Pickler(cloudpickle.Pickler):
             return marshal.loads, (marshal.dumps(value),)
         if kind is jax.custom_vjp:  # On some releases its __new__ demands the function, so the default cannot load.
             return object.__new__, (kind,), vars(value)
+        if kind is threading.local:  # Hypothesis's strategies have these two, and nothing in them that must travel.
+            return kind, ()
+        if kind is type(threading.RLock()):
+            return threading.RLock, ()
         if isinstance(value, jax.Device):
             return _device, (id_of(value),)
         if isinstance(value, jax.sharding.Mesh) and not value.empty:

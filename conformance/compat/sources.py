@@ -3,26 +3,48 @@
 import os
 import re
 from collections.abc import Iterable
-from typing import Any
+
+from .jaxprs import Place
 
 _NOT_THE_USERS = re.compile(r"[/\\](site-packages|dist-packages|jax[/\\]_src)[/\\]|[/\\]lib[/\\]python3|^<frozen")
-_OURS = os.path.dirname(__file__)
+_OURS = os.path.dirname(os.path.dirname(__file__))
+
+
+def _is_users(file: str) -> bool:
+    return not _NOT_THE_USERS.search(file) and not file.startswith(_OURS)
+
+
+def _shown(file: str, line: int) -> str:
+    return f"{file.removeprefix(os.getcwd() + os.sep)}:{line}"
 
 
 def users_line(frames: Iterable[tuple[str, int]]) -> str:
     """`frames` runs from the innermost call outwards. Failing a frame of the user's, a library's will do."""
     fallback = ""
     for file, line in frames:
-        if not _NOT_THE_USERS.search(file) and not file.startswith(_OURS):
-            return f"{file.removeprefix(os.getcwd() + os.sep)}:{line}"
+        if _is_users(file):
+            return _shown(file, line)
         if not fallback and "_src" not in file and not file.startswith(_OURS):
             fallback = f"{file.rpartition('-packages' + os.sep)[2]}:{line}"
     return fallback
 
 
-def equation_line(equation: Any) -> str:
-    traceback = equation.source_info.traceback
-    return users_line((frame.file_name, frame.line_num) for frame in traceback.frames) if traceback else ""
+def _frames(place: Place) -> list[tuple[str, int]]:
+    """jax traces a jitted function once for all its callers, so each level's frames end where its trace began."""
+    frames = []
+    for equation in reversed(place):
+        for frame in getattr(equation.source_info.traceback, "frames", ()):
+            if "trace_to_jaxpr" in frame.function_name and "partial_eval" in frame.file_name and "nounits" not in frame.function_name:
+                break
+            frames.append((frame.file_name, frame.line_num))
+    return frames
+
+
+def lines_of(place: Place) -> list[str]:
+    """The user's line that makes an equation, then the lines that call it."""
+    frames = _frames(place)
+    own = list(dict.fromkeys(_shown(*frame) for frame in frames if _is_users(frame[0])))
+    return own or [users_line(frames)]
 
 
 class HloSources:

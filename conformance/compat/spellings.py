@@ -70,10 +70,21 @@ def ref_contents(ref: Any) -> Any:
     return getattr(ref, "_refs", ref)._buf
 
 
+def key_like(shape: Any) -> Any:
+    """Keys for a `jax.ShapeDtypeStruct` of a key dtype."""
+    kinds = []
+    jax.eval_shape(lambda key: kinds.append(jax.random.key_impl(key)), jax.ShapeDtypeStruct((), shape.dtype))
+    first = jax.random.key(0, impl=kinds[0])
+    return jax.random.split(first, shape.shape) if shape.shape else first
+
+
+def local_layout(order: tuple[int, ...]) -> Any:
+    """An order of the dims in memory, major first."""
+    return need("jax.experimental.layout.DeviceLocalLayout", "jax.experimental.layout.Layout")(order)
+
+
 def with_dim_order(order: tuple[int, ...], sharding: Any) -> Any:
-    """A sharding together with an order of the dims in memory, major first."""
-    local = need("jax.experimental.layout.DeviceLocalLayout", "jax.experimental.layout.Layout")
-    return need("jax.experimental.layout.Format", "jax.experimental.layout.Layout")(local(order), sharding)
+    return need("jax.experimental.layout.Format", "jax.experimental.layout.Layout")(local_layout(order), sharding)
 
 
 def dim_order(array: Any) -> tuple[int, ...]:

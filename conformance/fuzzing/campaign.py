@@ -104,7 +104,7 @@ class Campaign:
         if item.number is None:
             return True
         if isinstance(question, trial.MayHang):
-            form: Form = (question.fault, frozenset())
+            form: Form = (question.fault,)
             forms = [form]
             wanted = self.include_known and explorer.times_run(item.number, form) < HANGS_TRIED
         else:
@@ -122,9 +122,7 @@ class Campaign:
             item.outcome = outcome_in(worker, trial.try_sharded, *arguments, timeout=PROGRAM_SECONDS, answer=answer)
         finally:
             if item.number is not None:
-                explorer.settle(
-                    item.number, item.program, item.forms_run, bool(item.outcome and not item.outcome.failed)
-                )
+                explorer.settle(item.number, item.program, item.forms_run)
         if item.outcome.failed:
             needs_code = item.partitioned or item.outcome.status in ("fail", "timeout") or not self.selective
             failure = Finding(item.program, item.outcome, None, needs_code)

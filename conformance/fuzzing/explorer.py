@@ -5,26 +5,38 @@ on its seed alone, and not on its workers or their timing.
 """
 
 import bisect
-import itertools
 import threading
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 
+from packaging.version import Version
+
 from ..programs.choices import Choices
-from ..programs.generate import random_program
+from ..programs.generate import pointed_program, random_program
 from ..programs.model import Program
+from ..programs.ops import OPS
 from .coverage import is_split
 from .mutation import varied
 
 LAG = 32
-MODES = ("auto",) * 13 + ("manual",) * 4 + ("explicit", "mixed", "local", "local-explicit")
-STEADY_PERCENT = 5  # Of the programs with nothing new. Some faults show only at run time.
-VARIED_PERCENT = 25
-# Opcodes by which a device works out its own place, or gets its neighbours' edges. Wrong values come from these.
-_POSITIONAL = frozenset({"collective-permute", "dynamic-slice", "dynamic-update-slice", "all-to-all", "select"})
-_TELLING = _POSITIONAL | {"all-reduce", "all-gather", "concatenate", "pad", "slice", "conditional", "while"}
-# A primitive in a mode, with the telling opcodes that it has become.
+MODES = ("auto",) * 16 + ("manual",) * 5 + ("explicit", "mixed", "local", "local-explicit", "local-explicit")
+POINTED_PERCENT = 65
+VARIED_PERCENT = 15
+STEADY_PERCENT = 3  # Of the programs with nothing new. Some faults show only at run time.
+_COMMUNICATION = frozenset({"collective-permute", "all-to-all", "all-reduce", "all-gather"})
+# Opcodes for which the partitioner has to work out edges, offsets or groups, with how often a form that has one is
+# worth running. Wrong values come from these.
+_WORTH = {
+    **dict.fromkeys(("convolution", "select-and-scatter", "reduce-window", "dot", "pad", "dynamic-update-slice"), 5),
+    **dict.fromkeys(("slice", "fft"), 3),
+    **dict.fromkeys(("gather", "scatter", "sort", "reverse", "concatenate", "reduce", "while", "custom-call"), 1),
+}
+_SHAPING = (
+    *("conv_", "dot", "pad", "slice", "dynamic_", "reduce", "select_and", "gather", "scatter", "sort", "top_k", "rev"),
+    *("fft", "concatenate", "stack", "split", "reshape", "tile", "arg", "cum", "while", "cond"),
+)
+# What the partitioner has made of one primitive, or in a body, one op under one set of transforms.
 Form = tuple[Hashable, ...]
 
 
@@ -37,25 +49,30 @@ class Generation:
     calls_back: bool = True
 
     def fresh(self, number: int) -> Program:
-        mode = Choices.seeded(self.seed, number, "mode").pick(MODES if _has_modes(self.release) else ("auto",))
-        for attempt in itertools.count():
-            choices = Choices.seeded(self.seed, number, attempt)
-            program = random_program(choices, mode=mode, release=self.release, calls_back=self.calls_back)
-            if is_split(program):
-                break
-        return program
-
-
-def _has_modes(release: str) -> bool:
-    return [int(part) for part in release.split(".")[:2]] >= [0, 8]
+        choices = Choices.seeded(self.seed, number)
+        mode = choices.pick(MODES) if Version(self.release) >= Version("0.8.0") else "auto"
+        is_pointed = choices.chance(POINTED_PERCENT)
+        while True:
+            if is_pointed:
+                program = pointed_program(choices, mode, self.release, self.calls_back)
+            else:
+                program = random_program(choices, mode=mode, release=self.release, calls_back=self.calls_back)
+            if program and is_split(program):
+                return program
 
 
 def forms_of(program: Program, parts: dict[str, frozenset[str]]) -> dict[Form, int]:
     """Each form, with how often it is worth running."""
-    context, forms = (program.mode == "manual", "grad" in program.kinds), {}
+    if program.mode == "manual":  # There the partitioner does nothing, and jax's own rules do it all.
+        derivative = tuple(kind for kind in program.kinds if kind in ("grad", "jvp"))
+        shares = any(item.shared for item in program.inputs)
+        return {(name, derivative, shares): 1 for name in program.ops if OPS[name].has("body")}
+    forms: dict[Form, int] = {}
     for primitive, opcodes in parts.items():
-        if len(opcodes) > 1 and (telling := opcodes & _TELLING):
-            forms[primitive, *context, telling] = 1 + len(telling & _POSITIONAL)
+        worth = max(_WORTH.get(opcode, 0) for opcode in opcodes)
+        # Other primitives only carry a neighbour's reshard.
+        if worth and primitive.startswith(_SHAPING) and opcodes & {*_COMMUNICATION, "dynamic-slice", "fft"}:
+            forms[primitive, "grad" in program.kinds, opcodes & _COMMUNICATION] = worth
     return forms
 
 
@@ -68,7 +85,7 @@ class Explorer:
         self._settled = 0  # Every program below this number has been recorded in the two fields that follow.
         self._runs: dict[Form, list[int]] = defaultdict(list)
         self._parents: list[tuple[int, Program]] = []
-        self._early: dict[int, tuple[Program, Iterable[Form], bool]] = {}
+        self._early: dict[int, tuple[Program, Iterable[Form]]] = {}
 
     def program(self, number: int) -> Program:
         with self._progress:
@@ -88,13 +105,13 @@ class Explorer:
             return True
         return Choices.seeded(self.generation.seed, number, "run").chance(STEADY_PERCENT)
 
-    def settle(self, number: int, program: Program, forms_run: Iterable[Form], passed: bool) -> None:
-        """A program that was the first to pass in a positional form becomes a parent."""
+    def settle(self, number: int, program: Program, forms_run: Iterable[Form]) -> None:
+        """The first program to reach a form becomes a parent."""
         with self._progress:
-            self._early[number] = program, forms_run, passed
+            self._early[number] = program, forms_run
             while self._settled in self._early:
-                program, forms_run, passed = self._early.pop(self._settled)
-                if passed and any(not self._runs[form] and _POSITIONAL & form[-1] for form in forms_run):  # type: ignore[operator]
+                program, forms_run = self._early.pop(self._settled)
+                if any(not self._runs[form] for form in forms_run):
                     self._parents.append((self._settled, program))
                 for form in forms_run:
                     self._runs[form].append(self._settled)

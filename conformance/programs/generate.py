@@ -3,6 +3,7 @@
 import functools
 import math
 from dataclasses import replace
+from unittest import SkipTest
 
 from packaging.version import Version
 
@@ -150,6 +151,24 @@ def _usable(frame: Program, release: str, calls_back: bool) -> list[Op]:
     return [op for op in ops for _ in range(op.weight * (4 if op.has("body") else 1))]
 
 
+def _random_frame(choices: Choices, mesh: MeshSpec | None, mode: str) -> Program:
+    mesh = mesh or choices.mesh(12 if mode in ("auto", "explicit", "mixed") else 6)
+    dtype = choices.pick(_DTYPES)
+    x64 = dtype.endswith("64") or choices.chance(5)
+    frame = Program(mesh, (), (), transforms=_transforms(choices, mesh, dtype, mode), dtype=dtype, x64=x64)
+    return framed(choices, frame, mode, inner=choices.integer(0, len(frame.transforms)))
+
+
+def pointed_program(choices: Choices, mode: str, release: str, calls_back: bool) -> Program | None:
+    """One op that is sure to be split, often under a derivative. On Auto meshes, most often an intricate op."""
+    mesh = choices.mesh(12 if mode == "auto" else 6, max_axes=3)
+    transforms = choices.pick(((),) * 6 + ((Transform("grad"),),) * 5 + ((Transform("jvp"),),))
+    frame = framed(choices, Program(mesh, (), (), transforms=transforms), mode, inner=choices.integer(0, 1))
+    ops = _usable(frame, release, calls_back)
+    op = max(choices.pick(ops), choices.pick(ops), key=lambda op: op.weight if mode == "auto" else 0)
+    return _one_op(choices, frame, op, even=mode != "auto" or choices.chance(40), attempts=20)
+
+
 def random_program(
     choices: Choices,
     mesh: MeshSpec | None = None,
@@ -159,11 +178,7 @@ def random_program(
     calls_back: bool = True,
 ) -> Program:
     """Uses only the ops that jax `release` has, and those that call back into Python only if `calls_back`."""
-    mesh = mesh or choices.mesh(12 if mode in ("auto", "explicit", "mixed") else 6)
-    dtype = choices.pick(_DTYPES)
-    x64 = dtype.endswith("64") or choices.chance(5)
-    frame = Program(mesh, (), (), transforms=_transforms(choices, mesh, dtype, mode), dtype=dtype, x64=x64)
-    frame = framed(choices, frame, mode, inner=choices.integer(0, len(frame.transforms)))
+    frame = _random_frame(choices, mesh, mode)
     builder = Builder(choices, frame, even=mode != "auto" or not choices.chance(55))
     usable = _usable(frame, release, calls_back)
     length = min(max_ops, choices.pick((1, 1, 2) if frame.local else (1, 1, 2, 2, 2, 3, 3, 4, max_ops)))
@@ -190,10 +205,9 @@ def _first_shape(builder: Builder, op: Op) -> Shape:
     return op.shaped(shape) if op.shaped else shape
 
 
-def with_one_op(choices: Choices, frame: Program, op: Op, even: bool = True) -> Program:
-    """`op` alone. Where constraints are taken, its operands and result have them, and the first really splits a dim."""
+def _one_op(choices: Choices, frame: Program, op: Op, even: bool, attempts: int) -> Program | None:
     fallback, mesh = None, frame.mesh
-    for attempt in range(1000):
+    for attempt in range(attempts):
         builder = Builder(choices, frame, even)
         shape = _first_shape(builder, op)
         if builder.add_step(op, builder.add_input(shape, 100), 100):
@@ -203,8 +217,15 @@ def with_one_op(choices: Choices, frame: Program, op: Op, even: bool = True) -> 
                 break
         if fallback and attempt > 50:
             break
-    assert fallback is not None, f"no draw of {op.name} fits mesh {mesh.name}"
     return fallback
+
+
+def with_one_op(choices: Choices, frame: Program, op: Op, even: bool = True) -> Program:
+    """`op` alone. Where constraints are taken, its operands and result have them, and the first really splits a dim."""
+    program = _one_op(choices, frame, op, even, attempts=1000)
+    if program is None:
+        raise SkipTest(f"no draw of {op.name} fits mesh {frame.mesh.name}")
+    return program
 
 
 def one_op_program(

@@ -78,7 +78,7 @@ def _case_class(variant: Variant, draws_from: str) -> tuple[str, str]:
     on = On(variant.mesh, variant.mode) if variant.mesh else None
     texts = [ast.unparse(ast.fix_missing_locations(_WrittenOut(on, draws_from).visit(method)))]
     texts += [ast.unparse(node) for node in members if not isinstance(node, ast.FunctionDef)]
-    texts = [text for text in texts if not text.startswith(("jax_options", "family", "pass"))]
+    texts = [text for text in texts if not text.startswith(("jax_options", "family", "processes", "pass"))]
     helpers = {name: ast.unparse(node) for name, node in methods.items() if name not in suite._cases}
     while needed := [name for name in helpers if name.startswith("setUp") or f".{name}" in "".join(texts)]:
         texts += [helpers.pop(name) for name in needed]

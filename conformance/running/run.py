@@ -1,5 +1,6 @@
 """Runs variants on a pool of workers, and builds the results."""
 
+import functools
 import hashlib
 import time
 from collections.abc import Generator, Sequence
@@ -14,7 +15,7 @@ from ..isolation.pool import Pool
 from ..isolation.target import Target
 from ..isolation.worker import Worker
 from ..suite import Suite, Variant
-from ..suite.dispatch import Dispatcher
+from ..suite.dispatch import Dispatcher, target_for
 from ..suite.properties import Effort
 from ..support.text import first_line
 from ..verdicts.expectations import Expectation
@@ -24,6 +25,7 @@ from ..verdicts.outcomes import Outcome
 from ..verdicts.results import LIBRARIES, Environment, Picture, Result, RunResults, Shard
 from .pytest_tests import PytestTests
 from .repro import reproducer
+from .surface import names_not_listed
 
 _LIBRARY_FAMILIES = [name.partition("-")[0] for name in LIBRARIES]
 
@@ -62,6 +64,7 @@ class Run:
     environment: Environment | None = None
     results: dict[str, Result] = field(default_factory=dict)
     examples: dict[str, list[tuple[str, str]]] = field(default_factory=dict)
+    new_names: list[str] = field(default_factory=list)
     peak_bytes: int = 0
     complete: bool = False
 
@@ -74,16 +77,22 @@ class Run:
         # Mesh by mesh, eager ops find their executables cached. Libraries come last: each worker imports them anew.
         place = lambda v: (v.family if v.family in _LIBRARY_FAMILIES else "", v.mesh.name if v.mesh else "")
         order = sorted(self.variants, key=place)
-        devices = devices_needed([variant.mesh for variant in self.selected if variant.mesh])
-        options = {"target": replace(self.target, devices=devices), "partitioner": self.partitioner}
-        with Pool(max(1, min(jobs, len(order))), preload=[Suite.__module__], **options) as pool:
-            self.environment = Environment.of(pool.workers[0])
-            judge = Judge(self.environment, self.expectations, self.excuse_known)
-            dispatcher = Dispatcher(judge, self.timeout, self.effort)
-            for result in pool.map(lambda worker, variant: self._result(dispatcher, worker, variant), order):
-                self.results[result.id] = result
-                self.peak_bytes = max(worker.peak_bytes for worker in pool.workers)
-                yield result
+        target = replace(self.target, devices=devices_needed([v.mesh for v in self.selected if v.mesh]))
+        groups: dict[Target, list[Variant]] = {target: []}
+        for variant in order:
+            groups.setdefault(target_for(variant, target), []).append(variant)
+        for own_target, variants in groups.items():
+            count = max(1, min(jobs if own_target == target else 1, len(variants)))
+            with Pool(count, target=own_target, partitioner=self.partitioner, preload=[Suite.__module__]) as pool:
+                if own_target == target:
+                    self.environment = Environment.of(pool.workers[0])
+                    self.new_names = pool.workers[0].call(names_not_listed)
+                    judge = Judge(self.environment, self.expectations, self.excuse_known)
+                rule = functools.partial(self._result, Dispatcher(judge, self.timeout, self.effort))
+                for result in pool.map(rule, variants):
+                    self.results[result.id] = result
+                    self.peak_bytes = max(self.peak_bytes, *(worker.peak_bytes for worker in pool.workers))
+                    yield result
         if self.pytest_tests and (self.shard or (1, 1))[0] == 1:
             for result in self.pytest_tests.results():
                 if not result.reason:
@@ -112,7 +121,7 @@ class Run:
         assert self.environment is not None
         result = self.results[variant.id]
         seen = what_was_seen(self.environment, result.status, result.message)
-        return reproducer(variant, seen, self.partitioner, self.target, self.examples[variant.id])
+        return reproducer(variant, seen, self.partitioner, target_for(variant, self.target), self.examples[variant.id])
 
     def record(self, with_reproducers: bool) -> RunResults:
         assert self.environment is not None

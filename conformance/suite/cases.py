@@ -124,6 +124,7 @@ class Suite(Asserts, parameterized.TestCase, metaclass=_CasesApart):
     Attributes:
         family: The first part of its ids. Default: the file's name, less `test_` or `_test`.
         jax_options: Options of `jax.config` for its cases.
+        processes: Its cases run over at least this many processes.
 
     Example:
         >>> class Mine(Suite):
@@ -135,6 +136,7 @@ class Suite(Asserts, parameterized.TestCase, metaclass=_CasesApart):
 
     family: ClassVar[str] = ""
     jax_options: ClassVar[Mapping[str, Any]] = {}
+    processes: ClassVar[int] = 1
     _own_cases: ClassVar[dict[str, Callable]]
     _cases: ClassVar[dict[str, Any]] = {}
     _file: ClassVar[str] = ""

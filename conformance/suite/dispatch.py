@@ -2,7 +2,10 @@
 
 import functools
 import sys
+from dataclasses import replace
 
+from ..compat.backends import can_join_processes
+from ..isolation.target import Target
 from ..isolation.worker import Worker
 from ..verdicts.faults import Fault
 from ..verdicts.judging import Judge, Verdict
@@ -14,6 +17,12 @@ from .properties import Effort, run_property
 from .variants import Variant, is_property
 
 CASE_SECONDS = 60.0
+
+
+def target_for(variant: Variant, target: Target) -> Target:
+    """With the processes that the variant's suite asks for, where the target and the release can have them."""
+    wanted = variant.suite_class().processes
+    return replace(target, processes=wanted) if wanted > target.processes and target.runs and can_join_processes() else target
 
 
 class Dispatcher:

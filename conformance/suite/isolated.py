@@ -10,6 +10,7 @@ import hypothesis
 
 from ..compat import configured
 from ..compat.pickling import Parcel, callers_options, pack
+from ..isolation.target import Target
 from ..verdicts.outcomes import Outcome, describe_error, outcome_of
 from .dispatch import CASE_SECONDS
 from .examples import try_example
@@ -63,7 +64,7 @@ def isolated(test: Callable | None = None, *, timeout: float = CASE_SECONDS) -> 
         __tracebackhide__ = True
         drawn = inspect.signature(function).bind(*args, **kwargs).arguments
         attempt = lambda: try_example(
-            shared_worker(), functools.partial(_call, parcel(ways[0]), callers_options()), drawn, timeout
+            shared_worker(Target()), functools.partial(_call, parcel(ways[0]), callers_options()), drawn, timeout
         )
         outcome = attempt()
         if outcome.error_type == _UNREADABLE and len(ways) > 1:

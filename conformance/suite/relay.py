@@ -11,7 +11,7 @@ import sys
 from unittest import SkipTest
 
 from shardcheck.meshes import MeshSpec, parse_mesh
-from shardcheck.meshes.catalogue import DEFAULT_DEVICES, devices_needed
+from shardcheck.meshes.catalogue import devices_needed
 
 from ..compat.backends import describe_release, use_fake_devices
 from ..isolation.target import Target
@@ -21,7 +21,7 @@ from ..verdicts.expectations import load_expectations
 from ..verdicts.judging import Judge
 from ..verdicts.results import Environment
 from ..verdicts.retry import Ruling
-from .dispatch import Dispatcher
+from .dispatch import Dispatcher, target_for
 from .execution import execute
 from .variants import Variant, is_property
 
@@ -31,8 +31,8 @@ def selection() -> tuple[list[MeshSpec], bool]:
 
 
 @functools.cache
-def shared_worker(devices: int = DEFAULT_DEVICES) -> Worker:
-    worker = Worker(Target(devices=devices), preload=[__package__])
+def shared_worker(target: Target) -> Worker:
+    worker = Worker(target, preload=[__package__])
     atexit.register(worker.close)
     return worker
 
@@ -49,8 +49,10 @@ def _dispatcher(worker: Worker, files: str) -> Dispatcher:
 def _rule(variant: Variant) -> Ruling:
     devices = devices_needed([*filter(None, [variant.mesh]), *selection()[0]])
     files = os.environ.get("SHARDCHECK_EXPECT", "")
-    if not is_on("SHARDCHECK_IN_PROCESS") or is_property(variant.function()):
-        return _dispatcher(shared_worker(devices), files).rule(shared_worker(devices), variant)
+    alone = Target(devices=devices)
+    target = target_for(variant, alone)
+    if not is_on("SHARDCHECK_IN_PROCESS") or is_property(variant.function()) or target != alone:
+        return _dispatcher(shared_worker(alone), files).rule(shared_worker(target), variant)
     use_fake_devices(devices)
     outcome, judge = execute(variant), _judge(Environment(**describe_release()), files)
     return Ruling(outcome, judge.verdict(variant.id, outcome, variant.beyond_default))

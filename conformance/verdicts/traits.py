@@ -14,17 +14,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from shardcheck.meshes import MeshSpec
-from shardcheck.meshes.placement import Spec, axes_of, divides, ways
+from shardcheck.meshes.placement import Spec, divides, ways
 
 from ..compat.jaxprs import Place, is_backward, is_call, name_of, opened, varying_axes
+from ..compat.unsharding import COLLECTIVES
 from .faults import Traits
 
 # A value's spec, or None where the compiler's choice is not known.
 LayoutOf = Callable[[Any], Spec | None]
-COLLECTIVES = (
-    *("psum", "psum2", "psum_invariant", "pmax", "pmin", "ppermute", "all_to_all", "reduce_scatter"),
-    *("all_gather", "all_gather_invariant"),
-)
 # The words that hold, and the dims of the first operand that the op works along (None: any).
 Described = tuple[set[str], list[int] | None]
 
@@ -78,11 +75,6 @@ def _describe(equation: Any) -> Described:
     if name == "rev":
         return set(), list(params["dimensions"])
     return _holding(index_groups=params.get("axis_index_groups")), None
-
-
-def collective_axes(equation: Any) -> tuple[str, ...]:
-    axes = equation.params.get("axes", equation.params.get("axis_name"))
-    return tuple(axis for axis in axes_of(axes) if isinstance(axis, str))
 
 
 def diverging_guard(place: Place) -> Any:

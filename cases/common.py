@@ -1,0 +1,16 @@
+"""What several families share."""
+
+import functools
+import zlib
+
+from shardcheck.meshes import CATALOGUE
+from shardcheck.suite import case
+
+# For promises that hardly depend on the mesh. `where` lets --mesh add others.
+on_two_meshes = functools.partial(case, meshes=["3p", "4x2"], where=lambda mesh: mesh.size > 1)
+on_one_mesh = functools.partial(case, meshes=["3x2p"], where=lambda mesh: mesh.size > 1)
+
+
+def is_turn_of(mesh, label, meshes=CATALOGUE):
+    """Deals labels out over the default meshes, whatever other labels there are. Any other mesh takes them all."""
+    return mesh not in meshes or meshes[zlib.crc32(label.encode()) % len(meshes)] == mesh

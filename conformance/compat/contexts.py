@@ -1,0 +1,41 @@
+"""The contexts that decide what a step means, carried from a caller to a worker."""
+
+import contextlib
+import importlib
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Self
+
+from .spellings import current_legacy_mesh, current_mesh, typed_mesh_context
+
+_FLAX_RULES = "flax.linen"
+
+
+@dataclass(frozen=True)
+class Contexts:
+    mesh: Any
+    legacy_mesh: Any
+    flax_rules: Any
+
+    @classmethod
+    def current(cls) -> Self:
+        rules = sys.modules[_FLAX_RULES].get_logical_axis_rules() if _FLAX_RULES in sys.modules else ()
+        return cls(current_mesh(), current_legacy_mesh(), rules)
+
+    @contextlib.contextmanager
+    def entered(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            if self.legacy_mesh is not None:
+                stack.enter_context(self.legacy_mesh)
+            if self.mesh is not None:
+                stack.enter_context(typed_mesh_context(self.mesh))
+            if self.flax_rules:
+                stack.enter_context(importlib.import_module(_FLAX_RULES).logical_axis_rules(self.flax_rules))
+            yield
+
+
+def leave_global_mesh() -> None:
+    """A module that a worker imports may call `jax.set_mesh` for good, which would put a reference on that mesh."""
+    if current_mesh() is not None:
+        typed_mesh_context(None).__enter__()

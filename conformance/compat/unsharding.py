@@ -1,0 +1,147 @@
+"""Replays a jaxpr on one device: every sharding is dropped, and `shard_map` is acted out by vmap."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from shardcheck.meshes.placement import axes_of
+
+from .jaxprs import Equation, Interpreter, bind, collective_axes, inner_jaxprs, name_of
+
+# They change where a value lives, or what its type says about that.
+_PLACING = (
+    *("sharding_constraint", "reshard", "mesh_cast", "layout_constraint", "device_put", "pvary", "pbroadcast"),
+    *("vary_unreduced_cast", "reduced_vary_cast", "preduced"),
+)
+_WATCHING = ("inspect_sharding", "debug_callback", "debug_print")
+_SUMS = ("psum", "psum2", "psum_invariant", "unreduced_psum")
+_GATHERS = ("all_gather", "all_gather_invariant", "all_gather_reduced")
+_SCATTERS = ("reduce_scatter", "unreduced_reduce_scatter")
+COLLECTIVES = (*_SUMS, *_GATHERS, *_SCATTERS, "pmax", "pmin", "ppermute", "all_to_all")
+# Ops whose author, and not the compiler, says what each device does.
+HAND_PARTITIONED = ("shard_map", "custom_partitioning")
+
+
+def _manual_axes(params: dict[str, Any]) -> dict[str, int]:
+    sizes = dict(params["mesh"].shape)
+    manual = params.get("newly_manual_axes", params.get("manual_axes", set(sizes) - set(params.get("auto", ()))))
+    return {name: size for name, size in sizes.items() if name in manual}
+
+
+def _cuts(params: dict[str, Any], side: str, manual: dict[str, int]) -> list[dict[int, tuple[str, ...]]]:
+    """For each argument (`in`) or result (`out`), the manual axes of each dim."""
+    if f"{side}_names" in params:
+        return list(params[f"{side}_names"])
+    entries = [getattr(spec, "partitions", spec) for spec in params[f"{side}_specs"]]
+    return [{dim: tuple(a for a in axes_of(entry) if a in manual) for dim, entry in enumerate(spec)} for spec in entries]
+
+
+def _joined(stacked: Any, cuts: dict[int, tuple[str, ...]], manual: Sequence[str], summed: Any) -> Any:
+    """From a result with one leading dim for each manual axis. Of replicas, the first is taken."""
+    used, labels = {axis for axes in cuts.values() for axis in axes}, list[Any](manual)
+    for axis in manual:
+        if axis not in used:
+            at = labels.index(axis)
+            stacked = stacked.sum(at) if axis in summed else lax.index_in_dim(stacked, 0, at, keepdims=False)
+            labels.remove(axis)
+    dims = range(stacked.ndim - len(labels))
+    labels += dims
+    groups = [[labels.index(label) for label in (*cuts.get(dim, ()), dim)] for dim in dims]
+    shape = [math.prod(stacked.shape[at] for at in group) for group in groups]
+    return stacked.transpose([at for group in groups for at in group]).reshape(shape)
+
+
+class Unsharded(Interpreter):
+    def __init__(self) -> None:
+        super().__init__()
+        self._manual: dict[str, tuple[int, Any]] = {}  # Inside shard_map: each axis's size, and this device's place.
+
+    def at_call_boundary(self, value: Any, sharding: Any) -> Any:
+        return value
+
+    def apply(self, equation: Equation, operands: list[Any]) -> list[Any]:
+        name, params = name_of(equation), equation.params
+        if name in _PLACING:
+            return operands
+        if name in _WATCHING:
+            return []
+        if name == "custom_partitioning":
+            return self.run(inner_jaxprs(equation)[0], operands)
+        if name == "shard_map":
+            return self._shard_map(params, operands)
+        if name == "axis_index":
+            return [self._rank(collective_axes(equation))]
+        if name in COLLECTIVES:
+            return [self._collective(equation, operand) for operand in operands]
+        return bind(equation, operands, {key: None if key.endswith("sharding") else params[key] for key in params})
+
+    def _rank(self, axes: Sequence[str]) -> Any:
+        rank = jnp.int32(0)
+        for axis in axes:
+            rank = rank * self._manual[axis][0] + self._manual[axis][1]
+        return rank
+
+    def _block(self, value: Any, cuts: dict[int, tuple[str, ...]]) -> Any:
+        for dim, axes in cuts.items():
+            if axes:
+                size = value.shape[dim] // math.prod(self._manual[axis][0] for axis in axes)
+                value = lax.dynamic_slice_in_dim(value, self._rank(axes) * size, size, dim)
+        return value
+
+    def _shard_map(self, params: dict[str, Any], operands: list[Any]) -> list[Any]:
+        manual, outside = _manual_axes(params), self._manual
+
+        def over(axes: list[str]) -> list[Any]:
+            if not axes:
+                blocks = map(self._block, operands, _cuts(params, "in", manual))
+                return [jnp.asarray(result) for result in self.run(params["jaxpr"], list(blocks))]
+
+            def on_device(place: Any) -> list[Any]:
+                self._manual = {**self._manual, axes[0]: (manual[axes[0]], place)}
+                return over(axes[1:])
+
+            return jax.vmap(on_device, axis_name=axes[0])(np.arange(manual[axes[0]], dtype="int32"))
+
+        stacked = over(list(manual))
+        self._manual = outside
+        summed = [getattr(spec, "unreduced", None) or () for spec in params.get("out_specs", stacked)]
+        return list(map(_joined, stacked, _cuts(params, "out", manual), [list(manual)] * len(stacked), summed))
+
+    def _group(self, equation: Equation, value: Any) -> tuple[Any, Any]:
+        """The value on every device of this one's group, and this one's place among them."""
+        axes = collective_axes(equation)
+        rank = self._rank(axes)
+        stack = jnp.where(rank >= 0, value, value)  # vmap's collectives are not all right for an unbatched operand.
+        for axis in reversed(axes):
+            stack = lax.all_gather(stack, axis)
+        stack = stack.reshape(math.prod(stack.shape[: len(axes)]), *np.shape(value))
+        if groups := equation.params.get("axis_index_groups"):
+            own = [next(list(group) for group in groups if member in group) for member in range(len(stack))]
+            return stack[jnp.array(own)[rank]], jnp.array([group.index(n) for n, group in enumerate(own)])[rank]
+        return stack, rank
+
+    def _collective(self, equation: Equation, value: Any) -> Any:
+        name, params = name_of(equation), equation.params
+        stack, rank = self._group(equation, value)
+        my_part = lambda array, dim: jnp.stack(jnp.split(array, len(stack), dim))[rank]
+        if name in _SUMS:
+            positional = [axis + 1 for axis in params.get("axes", ()) if isinstance(axis, int)]
+            return stack.sum((0, *positional), dtype=stack.dtype)
+        if name in ("pmax", "pmin"):
+            return stack.max(0) if name == "pmax" else stack.min(0)
+        if name in _GATHERS:
+            dim = params["all_gather_dimension"]
+            return jnp.concatenate(list(stack), dim) if params["tiled"] else jnp.moveaxis(stack, 0, dim)
+        if name in _SCATTERS:
+            part = my_part(stack.sum(0, dtype=stack.dtype), params["scatter_dimension"])
+            return part if params["tiled"] else part.squeeze(params["scatter_dimension"])
+        if name == "all_to_all":
+            return jnp.concatenate(list(my_part(stack, params["split_axis"] + 1)), params["concat_axis"])
+        senders = {target: source for source, target in params["perm"]}
+        sender = jnp.array([senders.get(place, -1) for place in range(len(stack))])[rank]
+        return jnp.where(sender >= 0, stack[sender], jnp.zeros_like(value))

@@ -1,0 +1,102 @@
+"""A step and its arguments as the user has them, seen as a function from arrays to arrays."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import numpy as np
+
+from ..compat.contexts import Contexts, leave_global_mesh
+from ..compat.jaxprs import is_plain_jit
+from ..compat.pickling import Parcel, callers_options, pack
+from ..compat.spellings import is_ref, new_ref, ref_contents
+from ..isolation.worker import START_SECONDS, Worker
+from ..verdicts.outcomes import describe_error
+
+Keys = tuple[str, ...]  # A pytree path that starts with `args`, `kwargs` or `out`.
+UPDATED = " (updated)"  # Ends the path of the new value of an argument that the step changes in place.
+
+
+def is_array(leaf: Any) -> bool:
+    return is_ref(leaf) or isinstance(leaf, jax.Array | np.ndarray | jax.ShapeDtypeStruct)
+
+
+def arrays_in(root: str, tree: Any, keep: Callable[[Any], bool] = is_array) -> list[tuple[Keys, Any]]:
+    return [((root, *map(str, path)), leaf) for path, leaf in jax.tree_util.tree_leaves_with_path(tree) if keep(leaf)]
+
+
+def _inputs(args: tuple, kwargs: dict[str, Any]) -> list[tuple[Keys, Any]]:
+    return arrays_in("args", args) + arrays_in("kwargs", kwargs)
+
+
+@dataclass
+class Call:
+    """`out_keys` is known once `flat` has been traced."""
+
+    step: Callable
+    args: tuple
+    kwargs: dict[str, Any]
+    contexts: Contexts = field(default_factory=Contexts.current)
+    out_keys: list[Keys] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        if not callable(self.step):
+            raise TypeError(f"the step must be a function, got {self.step!r:.80}")
+
+    @property
+    def inputs(self) -> list[tuple[Keys, Any]]:
+        """A ref stands as the array that it holds."""
+        return [(keys, ref_contents(leaf) if is_ref(leaf) else leaf) for keys, leaf in _inputs(self.args, self.kwargs)]
+
+    @property
+    def has_own_jit(self) -> bool:
+        """Whether the step can be compiled as it is, with its own shardings, donations and static arguments."""
+        return is_plain_jit(self.step) and not any(is_ref(leaf) for _, leaf in _inputs(self.args, self.kwargs))
+
+    def with_arrays(self, arrays: Sequence[Any]) -> tuple[tuple, dict[str, Any]]:
+        given = iter(arrays)
+
+        def replaced(leaf: Any) -> Any:
+            if is_ref(leaf):
+                return new_ref(next(given))
+            return next(given) if is_array(leaf) else leaf
+
+        return jax.tree.map(replaced, (self.args, self.kwargs))
+
+    def flat(self, *arrays: Any) -> list[Any]:
+        """The step's results, then what it has changed in place: refs, and the arrays of objects such as NNX's."""
+        args, kwargs = self.with_arrays(arrays)
+        before = dict(_inputs(args, kwargs))
+        results = arrays_in("out", self.step(*args, **kwargs))
+        for keys, leaf in _inputs(args, kwargs):
+            if is_ref(leaf) or leaf is not before.get(keys):
+                results.append(((*keys, UPDATED), leaf[...] if is_ref(leaf) else leaf))
+        self.out_keys = [keys for keys, _ in results]
+        return [result for _, result in results]
+
+
+# In a worker: the call that it was sent.
+received: list[Call] = []
+
+
+def _receive(parcel: Parcel, options: dict[str, Any]) -> str:
+    for name, value in options.items():
+        jax.config.update(name, value)
+    try:
+        received[:] = [parcel.open()]
+    except Exception as error:
+        return describe_error(error)
+    leave_global_mesh()
+    return ""
+
+
+def send(worker: Worker, call: Call) -> None:
+    """Puts the call in `received`, in this child of the worker and in every later one."""
+    for by_value in (False, True):
+        arguments = pack(call, by_value, "the step"), callers_options()
+        problem = worker.call(_receive, *arguments, timeout=START_SECONDS)
+        if not problem:
+            worker.prepare = (_receive, arguments)
+            return
+    raise TypeError(f"the step cannot be loaded in the worker process ({problem}): define it in an importable module")

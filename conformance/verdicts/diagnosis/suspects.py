@@ -1,0 +1,81 @@
+"""One op of a subject, described so that the owner of a worker can report it even after an abort."""
+
+import linecache
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from shardcheck.meshes import MeshSpec
+from shardcheck.meshes.placement import Spec, show_spec
+
+from ...compat.jaxprs import Place, inner_jaxprs, is_backward, is_call, name_of, walk
+from ...compat.sources import lines_of
+from ..faults import ANYTHING, Traits
+from ..traits import diverging_guard, traits_of
+from .op_script import op_source
+
+Specs = Sequence[Spec | None]
+
+
+@dataclass(frozen=True)
+class Suspect:
+    """`lines` starts with the user's own, and goes on with its callers. `source` is a script's body, or empty."""
+
+    number: int
+    primitive: str
+    lines: list[str]
+    code: str
+    circumstances: list[str]
+    operands: list[str]
+    results: list[str]
+    traits: list[Traits]
+    source: str
+
+
+def _described(variables: Sequence[Any], specs: Specs) -> list[str]:
+    types = [f"{variable.aval.dtype}{list(variable.aval.shape)}" for variable in variables]
+    return [f"{text} as {show_spec(spec)}" if spec else text for text, spec in zip(types, specs)]
+
+
+def _is_clamped(place: Place, operands: Sequence[Any]) -> bool:
+    equation = place[-1]
+    if name_of(equation) not in ("dynamic_slice", "dynamic_update_slice") or not operands:
+        return False
+    whole = np.shape(operands[0])
+    part = equation.params.get("slice_sizes") or np.shape(operands[1])
+    return any(not 0 <= int(at) <= size - length for at, size, length in zip(operands[-len(whole) :], whole, part))
+
+
+def _code_at(line: str) -> str:
+    file, _, number = line.rpartition(":")
+    return linecache.getline(file, int(number)).strip() if number.isdigit() else ""
+
+
+def suspect_at(place: Place, number: int, mesh: MeshSpec, specs: tuple[Specs, Specs], operands: Sequence[Any]) -> Suspect:
+    """`operands` are the op's values on one device, where they are known."""
+    equation = place[-1]
+    by_variable = dict(zip(map(id, (*equation.invars, *equation.outvars)), (*specs[0], *specs[1])))
+    extra = {ANYTHING, "clamped"} if _is_clamped(place, operands) else {ANYTHING}
+    traits = [traits_of(place, mesh, lambda variable: by_variable.get(id(variable))) | extra]
+    shown = place
+    if name_of(equation) == "shard_map":  # A branch that splits a collective's devices is the line to look at.
+        inside = [inner for jaxpr in inner_jaxprs(equation) for inner in walk(jaxpr, place) if diverging_guard(inner)]
+        traits += [traits_of(inner, mesh, lambda variable: None) for inner in inside]
+        shown = inside[0][: inside[0].index(diverging_guard(inside[0])) + 1] if inside else place
+    circumstances = [f"inside {name_of(outer)}" for outer in shown[:-1] if not is_call(outer)]
+    if is_backward(shown):
+        circumstances.insert(0, "in the backward pass")
+    lines = lines_of(shown)
+    return Suspect(
+        number,
+        name_of(shown[-1]),
+        lines,
+        _code_at(lines[0]),
+        circumstances,
+        _described(equation.invars, specs[0]),
+        _described(equation.outvars, specs[1]),
+        traits,
+        op_source(equation, specs, operands),
+    )
