@@ -72,6 +72,15 @@ class Multiprocess(Suite):
         self.assertSharded(result, x + 1, P("x"), mesh)
         self.assertEqual(len(result.addressable_shards), 0 if jax.process_index() else mesh.size)
 
+    def assertSomeProcessObjects(self, words, call):
+        """Older releases compare with the first process's value, so only the others object."""
+        try:
+            call()
+            objects = False
+        except AssertionError as error:
+            objects = words in str(error)
+        self.assertEqual(multihost_utils.process_allgather(np.int32(objects)).max(), 1, "no process objected")
+
     @case(**ONCE)
     def test_gather_and_broadcast(self, on):
         """process_allgather stacks each process's value, and broadcast_one_to_all gives everyone the first's."""
@@ -80,8 +89,7 @@ class Multiprocess(Suite):
         gathered = multihost_utils.process_allgather(mine)
         self.assertEqual(gathered.tolist(), [[1.0 + n, 2.0 + n] for n in range(jax.process_count())])
         self.assertEqual(multihost_utils.broadcast_one_to_all(mine).tolist(), [1.0, 2.0])
-        with self.assertRefused(AssertionError, "differs"):
-            multihost_utils.assert_equal(mine, "differs")
+        self.assertSomeProcessObjects("differs", lambda: multihost_utils.assert_equal(mine, "differs"))
 
     @case(**ONCE)
     def test_host_local_round_trip(self, on):
@@ -96,8 +104,8 @@ class Multiprocess(Suite):
     @case(**ONCE)
     def test_unequal_inputs_are_refused(self, on):
         """device_put refuses a host value that differs between the processes."""
-        with self.assertRefused(AssertionError, "not the same on each process"):
-            jax.device_put(on.counting(2) + jax.process_index(), NamedSharding(by_process(), P()))
+        put = lambda: jax.device_put(on.counting(2) + jax.process_index(), NamedSharding(by_process(), P()))
+        self.assertSomeProcessObjects("not the same on each process", put)
 
     @case(**ONCE, full=True)
     def test_keras_layout(self, on):

@@ -35,6 +35,7 @@ USES = {use.__name__: use for use in (read, read_row, write, add_to_rows)}
 
 class Refs(StrictSuite):
     def setUp(self):
+        skip_before("0.5.0", "mutable arrays that can be sharded")
         self.on.require_values()
 
     @on_two_meshes(modes=NAMED, each=list(USES))

@@ -9,7 +9,7 @@ import numpy as np
 from absl.testing import absltest, parameterized
 from jax.sharding import PartitionSpec as P
 
-from shardcheck.cases.common import on_one_mesh, on_two_meshes
+from shardcheck.cases.common import aligned, on_one_mesh, on_two_meshes
 from shardcheck.compat import need, skip_before
 from shardcheck.suite import StrictSuite
 
@@ -20,14 +20,6 @@ CONSTRUCTORS = {
     ),
     "process_local_data": lambda x, s: jax.make_array_from_process_local_data(s, x, x.shape),
 }
-
-
-def aligned(values):
-    """A copy on a 64-byte boundary: only such memory is ever shared with a CPU device."""
-    store = np.zeros(values.size + 16, values.dtype)
-    start = -store.ctypes.data % 64 // values.itemsize
-    store[start : start + values.size] = values.ravel()
-    return store[start : start + values.size].reshape(values.shape)
 
 
 class Transfers(StrictSuite):

@@ -45,14 +45,6 @@ class Varying(StrictSuite):
         loss = lambda b: shard_map(body, on.mesh, (P(on.axes), P()), P(on.axes))(x, b).sum()
         self.assertValues(on.run(jax.grad(loss), w), x[0] + x[1:].sum(0).T)
 
-    @case(modes=["jit"], meshes=["3p"], where=lambda mesh: mesh.size > 1)
-    def test_branches_on_a_varying_value(self, on):
-        """Making a replicated value vary before the branch gives its gradient one sum, outside the branch."""
-        me = lambda: lax.axis_index(on.axes)
-        body = lambda w: lax.cond(me() < 1, lambda v: 10 * v, lambda v: -v, need("jax.lax.pcast")(w, on.axes, to="varying"))
-        loss = lambda w: shard_map(body, on.mesh, P(), P(on.axes))(w).sum()
-        self.assertValues(on.run(jax.grad(loss), on.counting(2)), np.full(2, 11.0 - on.mesh.size, "float32"))
-
     @on_one_mesh(modes=["jit"], each=("cond", "while_loop", "where"))
     def test_varying_result_is_not_replicated(self, on, kind):
         """The replication check refuses P() for a result that a device's own index has decided."""

@@ -71,6 +71,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--axis-names", type=lambda text: text.split(","), metavar="x,y", help="every mesh has these axes"
     )
+    parser.add_argument(
+        "--axis-types", type=lambda text: text.split(","), metavar="auto|explicit", help="for all axes, or for each"
+    )
     options.add_meshes(parser)
     parser.add_argument(
         "--specs", type=specs, action="append", metavar="\"P('x'), P()\"", help="use these specs instead"

@@ -65,7 +65,7 @@ def _drop_output() -> None:
 
 def main(argv: Sequence[str] | None = None) -> int:
     interrupt_once()
-    os.environ["JAX_PLATFORMS"] = "cpu"
+    os.environ.update(JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="1")  # libtpu would ask a cloud metadata server.
     if sys.warnoptions:  # They are meant for the user's own code.
         warnings.simplefilter("ignore")
     if hasattr(sys.stdout, "reconfigure"):

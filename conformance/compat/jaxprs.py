@@ -95,6 +95,12 @@ def meshes_in(jaxpr: Any) -> list[Any]:
     return [mesh for mesh in meshes if not mesh.empty]
 
 
+def dtypes_in(jaxpr: Any) -> set[Any]:
+    """Those of the values that its ops make, at any depth."""
+    avals = [variable.aval for *_, equation in walk(jaxpr) for variable in equation.outvars]
+    return {aval.dtype for aval in avals if hasattr(aval, "dtype")}
+
+
 def size_in_bytes(variable: Any) -> int:
     aval = variable.aval
     return math.prod(aval.shape) * aval.dtype.itemsize if hasattr(aval, "dtype") else 0

@@ -38,6 +38,16 @@ def is_uneven_block_refusal(message: str) -> bool:
     return bool(re.search(r"shard_map.*not evenly divisible", message, re.DOTALL))
 
 
+def is_collective_refusal(message: str) -> bool:
+    """Newer releases turn down, on purpose, axes that are out of order or of which only some vary."""
+    return "can only accept axis_name which corresponds" in message or "raise_on_ppermute_sort_diff" in message
+
+
+def is_explicit_refusal(error_type: str, message: str) -> bool:
+    """On Explicit axes jax will not guess a layout, and says so with several kinds of error."""
+    return "ShardingTypeError" in error_type or bool(re.search(r"out_sharding|[Ss]pecify the output sharding", message))
+
+
 def why_beyond_target(error: BaseException) -> str:
     """For the errors with which jax says that a case cannot be run on this target at all."""
     if compiles_only() and re.search(r"(?i)compile.?only|not addressable|non-addressable", str(error)):

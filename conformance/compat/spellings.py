@@ -34,6 +34,13 @@ def reshard(value: Any, target: Any) -> Any:
     return need("jax.sharding.reshard", "jax.experimental.shard.reshard")(value, target)
 
 
+def typed_like(value: Any, other: Any) -> Any:
+    """With the dtype of a traced value, and with its layout on Explicit axes."""
+    sharding = getattr(getattr(other, "aval", None), "sharding", None)
+    value = value.astype(other.dtype)
+    return reshard(value, sharding.spec) if sharding and "Explicit" in axis_kinds(sharding.mesh) else value
+
+
 def shard_map(fn: Callable, mesh: Any, in_specs: Any, out_specs: Any, manual: Any = None, check: bool = True) -> Any:
     """`manual` names the manual axes; by default all are."""
     manual = frozenset(mesh.axis_names if manual is None else manual)

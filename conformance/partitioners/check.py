@@ -1,30 +1,29 @@
 """`shardcheck.check`."""
 
+import math
 import os
-import sys
 import time
-import warnings
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
-
-import jax
 
 from shardcheck.meshes.catalogue import devices_needed
 
 from ..comparing.shards import ShardingError
 from ..comparing.snapshots import assert_snapshot, read_snapshot
-from ..compat.pickling import pack
+from ..compat.pickling import callers_options, pack
+from ..isolation.target import Target
 from ..isolation.worker import START_SECONDS, Worker, WorkerDied
+from ..support.text import warn
 from . import session, settings
+from .blame import Blame
 from .layouts import Layout
 from .planning import Plan
 from .search import Search
-from .subject import Subject, one_device
+from .subject import Subject
 from .summary import Summary, describe_cause, summarise
 
 COMMUNICATION = ("any", "none", "like-reference")
-_CALLERS_OPTIONS = ("jax_enable_x64", "jax_use_shardy_partitioner", "jax_threefry_partitionable")
 
 
 class OpIsWrong(ShardingError):
@@ -43,6 +42,7 @@ def check(
     vmap: bool = False,
     communication: str | Callable = "any",
     axis_names: Sequence[str] | None = None,
+    axis_types: Any = "auto",
     meshes: Any = None,
     specs: Any = None,
     out_specs: Any = None,
@@ -58,12 +58,42 @@ def check(
 ) -> Summary:
     """Runs `fn` on many meshes and specs, and raises an `AssertionError` if any shard differs from `reference`.
 
-    `args` are arrays (used as they are), `jax.ShapeDtypeStruct`s (filled with several kinds of data), or pytrees
-    of them. The work is done in another process, with its own devices. docs/partitioners.md has every option.
+    The work is done in another process, with its own devices. docs/partitioners.md explains every option.
+
+    Args:
+        fn: The op. It must work under `jax.jit`.
+        *args: Arrays (used as they are), `jax.ShapeDtypeStruct`s (filled with several kinds of data), or pytrees.
+        reference: What the op should compute; by default the op on one device. If it has a required keyword-only
+            parameter `layout`, it gets each layout.
+        grad, vmap: Check the op's gradient, and the op under `jax.vmap`, too.
+        communication: `"any"`, `"none"`, `"like-reference"`, or a function of the layout and its collectives.
+        axis_names: The names that every mesh has.
+        axis_types: `"auto"`, `"explicit"`, or a tuple with one for each axis. A `jax.sharding.Mesh` keeps its own.
+        meshes, specs, out_specs: Use these, or lists of these, instead of chosen ones. Specs may be `NamedSharding`s.
+        uneven: Whether to try dims that do not divide.
+        context: Given a mesh, returns the context that the op runs in.
+        refuses: Text, an exception class, or a function of the layout, for layouts that the op turns down.
+        snapshot: A file that keeps the collectives and the results' layouts.
+        budget, seed: How many layouts to try, and which.
+        tolerance: A share of the largest value. By default it follows the dtypes.
+        timeout: Seconds for each layout.
+        only: One layout, as a report names it.
+
+    Returns:
+        A summary, with the counts `passed`, `refused` and `xla_faults`.
+
+    Raises:
+        AssertionError: The op is wrong, aborts or hangs on some layout, or no layout ran on several devices.
+        TypeError, ValueError: The op cannot be sent or run on one device, or the data could show no mistake.
+
+    Example:
+        >>> shardcheck.check(rms_norm, jax.ShapeDtypeStruct((24, 48), "float32"), grad=True)
     """
     __tracebackhide__ = True
     _validate(fn, reference, context, communication, refuses, budget, timeout, tolerance)
-    subject = Subject.of(fn, args, reference, context)
+    meshes = settings.listed_meshes(meshes, [specs, out_specs])
+    specs, out_specs = settings.bare_specs(specs), settings.bare_specs(out_specs)
+    subject = Subject.of(fn, args, reference, context, settings.read_axis_kinds(axis_types, meshes))
     if not subject.arguments:
         raise TypeError("check needs an array or a jax.ShapeDtypeStruct among the arguments, or nothing can be sharded")
     if snapshot is not None:
@@ -74,21 +104,25 @@ def check(
     fixed_meshes = [chosen.mesh] if chosen else settings.read_meshes(meshes)
     fixed_specs = [] if chosen else settings.read_specs(specs, args)
     name_sets = settings.name_sets(axis_names, fixed_meshes, None if chosen else [specs, out_specs])
-    stages = ["values", *["gradients"] * bool(grad), *["vmap"] * bool(vmap)]
+    name_sets, explicit = settings.fitting(name_sets, subject.kinds), subject.kinds.any_explicit
+    aspects = [aspect for aspect, wanted in (("values", True), ("gradients", grad), ("vmap", vmap)) if wanted]
 
-    with Worker(devices_needed(fixed_meshes), preload=[session.__name__], runaway_bytes=float("inf")) as worker:
-        worker.environment()
+    target = Target(devices=devices_needed(fixed_meshes))
+    with Worker(target, preload=[session.__name__], recycle_bytes=math.inf, runaway_bytes=math.inf) as worker:
+        worker.release()
         started = time.monotonic()
-        needs = stages + ["plain"] * (communication == "like-reference")
+        needs = [*aspects, "plain"] if communication == "like-reference" else aspects
         survey = _begin(worker, subject, needs, name_sets, seed, tolerance)
         patience = timeout + 3 * (time.monotonic() - started)  # A slow op is no hang.
         shapes = [argument.shape for argument in subject.arguments]
         pins = [] if chosen else settings.read_out_specs(out_specs, survey.out_shapes)
         uneven = bool(fixed_meshes or not fixed_specs) if uneven is None else uneven
-        pin_results = not fixed_specs and not free_results
+        uneven = uneven and not explicit  # An Explicit axis must divide its dim.
+        pin_results = not fixed_specs and not free_results and not subject.reference_sees_layout
         plan = Plan(shapes, survey.out_shapes, survey.name_sets, fixed_meshes, fixed_specs, pins, uneven, pin_results)
-        search = Search(worker, plan, stages, communication, refuses, patience)
-        search.explore(_layouts(plan, chosen, seed, with_one_device=reference is not None), budget)
+        search = Search(worker, plan, aspects, communication, refuses, patience, Blame(worker, patience), explicit)
+        search.explore(_layouts(plan, chosen, seed, subject), budget)
+        search.probe_communication(() if chosen else plan.lone_layouts())
         name = getattr(getattr(fn, "fun", fn), "__name__", "the op")
         reports = [describe_cause(search, failures) for failures in search.causes()]
 
@@ -99,8 +133,10 @@ def check(
         raise OpIsWrong("\n\n".join([f"{name} is wrong:", *reports, summary.text]))
     if not any(layout.mesh.size > 1 for layout in search.passed):
         raise NothingRan(f"no layout of {name} ran on several devices: allow more meshes or specs\n{summary}")
+    if survey.doubt:
+        warn(f"{name}: {survey.doubt}")
     if summary.xla_faults:
-        _warn(f"{name}: {summary}")
+        warn(f"{name}: {summary}")
     if snapshot is not None and chosen is None:
         assert_snapshot(os.fspath(snapshot), search.snapshot)
     return summary
@@ -123,7 +159,7 @@ def _validate(
 
 
 def _begin(worker: Worker, subject: Subject, needs: list[str], *session_settings: Any) -> session.Survey:
-    options = {name: getattr(jax.config, name) for name in _CALLERS_OPTIONS if hasattr(jax.config, name)}
+    options = callers_options()
     if any(argument.dtype.name in ("float64", "int64", "uint64", "complex128") for argument in subject.arguments):
         options["jax_enable_x64"] = True
     for by_value in (False, True):
@@ -131,7 +167,7 @@ def _begin(worker: Worker, subject: Subject, needs: list[str], *session_settings
         try:
             survey = worker.call(session.begin, *call, timeout=START_SECONDS)
         except WorkerDied as death:
-            raise OpIsWrong(f"{death.outcome.status} on one device, before anything was sharded: {death}") from None
+            raise OpIsWrong(f"{death.status} on one device, before anything was sharded: {death}") from None
         if not survey.unreadable:
             break
     if survey.unreadable:
@@ -144,7 +180,7 @@ def _begin(worker: Worker, subject: Subject, needs: list[str], *session_settings
     return survey
 
 
-def _layouts(plan: Plan, chosen: Layout | None, seed: int, with_one_device: bool) -> Iterable[Layout]:
+def _layouts(plan: Plan, chosen: Layout | None, seed: int, subject: Subject) -> Iterable[Layout]:
     if chosen:
         ranks = lambda specs: [len(spec) for spec in specs]
         fits = ranks(chosen.specs) == ranks(plan.shapes) and ranks(chosen.out_specs or plan.out_shapes) == ranks(
@@ -154,13 +190,6 @@ def _layouts(plan: Plan, chosen: Layout | None, seed: int, with_one_device: bool
             raise ValueError(f"only={chosen.label!r} does not fit arguments of shapes {list(plan.shapes)}")
         yield chosen
         return
-    if with_one_device and not plan.meshes and not plan.specs:  # Only there does the op's unpartitioned body run.
-        yield Layout(one_device(plan.name_sets[0]), tuple((None,) * len(shape) for shape in plan.shapes))
+    if subject.reference and not plan.meshes and not plan.specs:  # Only there does the op's unpartitioned body run.
+        yield subject.unsharded_layout(plan.name_sets[0])
     yield from plan.layouts(seed)
-
-
-def _warn(text: str) -> None:
-    try:
-        warnings.warn(text, RuntimeWarning, stacklevel=3)
-    except RuntimeWarning:  # Warnings are errors here, and XLA's fault must not fail the author's test.
-        print(text, file=sys.stderr)

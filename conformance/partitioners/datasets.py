@@ -6,16 +6,27 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from ..comparing.tolerances import is_float
 from .subject import Argument
 
 KINDS = ("ordinary", "positive", "tied", "large", "large negative")
+INTEGER_KINDS = ("edge index", "all equal")
 # At a tie a function has many valid gradients, and in saturation a gradient is all rounding.
 SMOOTH_KINDS = ("ordinary", "positive")
 UNBOUNDED = 2**20
 
 
-def is_float(dtype: Any) -> bool:
-    return bool(jnp.issubdtype(dtype, jnp.inexact))
+def kinds_for(arguments: Sequence[Argument]) -> tuple[str, ...]:
+    made_up = [argument for argument in arguments if argument.values is None]
+    if not made_up:
+        return KINDS[:1]
+    return KINDS + INTEGER_KINDS if any(jnp.issubdtype(a.dtype, jnp.integer) for a in made_up) else KINDS
+
+
+def _shard_edges(size: int) -> list[int]:
+    """The first and last index of each block, for every way of cutting `size` evenly that a mesh has."""
+    starts = {start for ways in range(1, 13) if size % ways == 0 for start in range(0, size, size // ways)}
+    return sorted({*starts, *((start - 1) % size for start in starts)})
 
 
 def random_floats(rng: np.random.Generator, shape: Sequence[int], dtype: Any, kind: str = "ordinary") -> np.ndarray:
@@ -37,18 +48,22 @@ def _values(argument: Argument, kind: str, bound: int, rng: np.random.Generator)
     if argument.values is not None:
         return argument.values
     if is_float(dtype):
-        return random_floats(rng, shape, dtype, kind)
+        return random_floats(rng, shape, dtype, kind if kind in KINDS else "ordinary")
     if dtype == np.bool_:
         return np.asarray(rng.random(shape) < {"tied": 0.15, "positive": 0.85}.get(kind, 0.5))
-    low, high = 0, min(bound, 3) if kind == "tied" else bound
+    high = min(bound, 3) if kind == "tied" else bound
     if bound == UNBOUNDED:  # Numbers rather than indices: as large as they can be without a sum overflowing.
         largest = max(100, min(np.iinfo(dtype).max, 2**31 - 1) // max(1, int(np.prod(shape))))
         high = {"tied": 3, "large": largest, "large negative": largest}.get(kind, 100)
-    return np.asarray(rng.integers(low, high, shape)).astype(dtype)
+    if kind == "edge index":
+        return np.asarray(rng.choice(_shard_edges(high), shape)).astype(dtype)
+    if kind == "all equal":
+        return np.full(shape, high - 1).astype(dtype)
+    return np.asarray(rng.integers(0, high, shape)).astype(dtype)
 
 
 def make_dataset(arguments: Sequence[Argument], kind: str, bounds: Sequence[int], seed: int) -> list[np.ndarray]:
-    rng = np.random.default_rng([abs(seed), KINDS.index(kind)])
+    rng = np.random.default_rng([abs(seed), (KINDS + INTEGER_KINDS).index(kind)])
     return [_values(argument, kind, bound, rng) for argument, bound in zip(arguments, bounds)]
 
 
@@ -80,11 +95,11 @@ def integer_bounds(
     return bounds
 
 
-def nudged(values: np.ndarray, trial: int) -> np.ndarray:
+def nudged(values: np.ndarray, trial: int, least_step: float = 0) -> np.ndarray:
     """Moves each float by about one rounding error. Equal values move alike, so ties stay ties."""
     if not is_float(values.dtype):
         return values
     wide = values.astype(np.complex128 if np.iscomplexobj(values) else np.float64)
     with np.errstate(invalid="ignore"):
         direction = np.nan_to_num(np.sign(np.sin(np.abs(wide) * 7919 * (trial + 1.37))))
-        return np.asarray(wide * (1 + float(jnp.finfo(values.dtype).eps) * direction)).astype(values.dtype)
+        return np.asarray(wide * (1 + max(float(jnp.finfo(values.dtype).eps), least_step) * direction)).astype(values.dtype)

@@ -1,7 +1,6 @@
 """What the numbers say about a wrong result."""
 
 import math
-import re
 from collections import defaultdict
 from typing import Any
 
@@ -10,8 +9,8 @@ import numpy as np
 from shardcheck.meshes import MeshSpec
 from shardcheck.meshes.placement import Block
 
-from ..comparing.shards import block_of, differs, widen
-from ..verdicts.outcomes import describe_error
+from ..comparing.shards import block_of
+from ..comparing.tolerances import differs, widen
 
 
 def _factor_hint(got: np.ndarray, want: np.ndarray, mesh: MeshSpec, tolerance: float) -> str:
@@ -61,16 +60,3 @@ def hint(array: Any, want: np.ndarray, mesh: MeshSpec, tolerance: float) -> str:
     if len(replicas) > 1 and inside.any() and same(got[inside], want[inside]):
         return "only the edges of the blocks are wrong: is the halo missing, or sent the wrong way?"
     return ""
-
-
-def authors_error(error: BaseException) -> str:
-    """An exception in a partition callback arrives as text, inside a runtime error."""
-    text = str(error).partition("Suspected Python Code Location")[0]
-    if "Traceback (most recent call last)" not in text:
-        return f"{type(error).__name__}: {text.strip()[:2000]}"
-    frames = list(re.finditer(r'^ *File "(.+)", line (\d+).*\n(?:    .*\n)*', text, re.MULTILINE))
-    if not frames:
-        return describe_error(error)
-    own = [frame for frame in frames if not re.search(r"[/\\](jax|jaxlib|shardcheck|conformance)[/\\]|<", frame[1])]
-    words = text[frames[-1].end() :].strip()[:2000]
-    return words + (f"\nraised at {own[-1][1]}:{own[-1][2]}" if own else "")

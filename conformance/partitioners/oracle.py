@@ -9,11 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..comparing.shards import tolerance_for, widen
+from ..comparing.tolerances import is_float, largest, tolerance_for, widen
+from ..compat.jaxprs import dtypes_in
+from ..compat.spellings import typed_like
 from ..errors import UsageError
 from ..verdicts.outcomes import describe_error
 from . import datasets
-from .datasets import is_float
 from .inlining import unpartitioned
 from .subject import Subject, one_device
 
@@ -22,10 +23,13 @@ Arrays = list[np.ndarray]
 
 @dataclass(frozen=True)
 class Example:
+    """Where nothing `rounds`, whole numbers must be equal whatever the tolerance."""
+
     kind: str
     inputs: Arrays
     wanted: Arrays
     tolerances: list[float]
+    rounds: bool = True
 
 
 def pull_back(function: Callable, count: int) -> Callable:
@@ -41,21 +45,25 @@ def pull_back(function: Callable, count: int) -> Callable:
             return [result for result in results if is_float(result.dtype)]
 
         results, pull = jax.vjp(of_floats, *(inputs[number] for number in floats))
-        return list(pull([cotangent.astype(result.dtype) for cotangent, result in zip(cotangents, results)]))
+        return list(pull([typed_like(cotangent, result) for cotangent, result in zip(cotangents, results)]))
 
     return gradients
 
 
 class Oracle:
-    def __init__(self, subject: Subject, names: tuple[str, ...], seed: int, tolerance: float | None):
+    def __init__(self, subject: Subject, names: tuple[str, ...], seed: int, tolerance: float | None, bounds: Sequence[int] = ()):
+        """`bounds` are those of an earlier oracle, whose reference saw another layout."""
         self.subject, self.seed, self.tolerance = subject, seed, tolerance
-        self.mesh = one_device(names).build()
+        self.mesh = subject.kinds.build(one_device(names))
         self.reference = subject.flat(subject.reference or subject.fn)
         self.shapes = subject.shapes
-        self.traceable = subject.traces(subject.reference or subject.fn, names)
+        self.traceable = subject.traced(subject.reference or subject.fn, names) is not None
         self.forward = self._on_one_device(self.reference, self.traceable)
-        self.bounds = datasets.integer_bounds(subject.arguments, self.forward)
-        self._find_results()
+        self.bounds = bounds or datasets.integer_bounds(subject.arguments, self.forward)
+        jaxpr = subject.traced(subject.fn, names)
+        inside = [dtype for dtype in (dtypes_in(jaxpr) if jaxpr else ()) if is_float(dtype)]
+        self.coarsest = max(inside, key=lambda dtype: float(jnp.finfo(dtype).eps), default=np.dtype("float64"))
+        self._find_results(op_traces=jaxpr is not None, same_shapes=not bounds)
 
     def _on_one_device(self, function: Callable, jit: bool = True) -> Callable[[Sequence[np.ndarray]], Arrays]:
         compiled = jax.jit(function) if jit else function  # A reference may be plain NumPy.
@@ -66,7 +74,7 @@ class Oracle:
 
         return evaluate
 
-    def _find_results(self) -> None:
+    def _find_results(self, op_traces: bool, same_shapes: bool) -> None:
         subject, wanted = self.subject, self.forward(self._dataset("positive"))
         self.results: list[Any] = [
             jax.ShapeDtypeStruct(w.shape, jax.dtypes.canonicalize_dtype(w.dtype)) for w in wanted
@@ -74,11 +82,11 @@ class Oracle:
         self.result_names = [f"result {number}" for number in range(len(wanted))]
         if not wanted:
             raise UsageError("the op returns no array, so there is nothing to check")
-        if subject.traces(subject.fn, self.mesh.axis_names):
+        if op_traces:
             with subject.entered(self.mesh):
                 tree = jax.eval_shape(lambda *arrays: subject.apply(subject.fn, arrays), *self.shapes)
             paths, own = zip(*jax.tree_util.tree_leaves_with_path(tree))
-            if [result.shape for result in own] != [result.shape for result in wanted]:
+            if same_shapes and [result.shape for result in own] != [result.shape for result in wanted]:
                 raise UsageError(
                     f"the op's results have shapes {[result.shape for result in own]}, but the reference's have "
                     f"{[result.shape for result in wanted]}: pass a reference that computes the same thing"
@@ -86,33 +94,36 @@ class Oracle:
             self.result_names = [f"result{jax.tree_util.keystr(path)}" for path in paths]
             # A reference may be more precise than the op. Any other difference of dtype is a finding.
             finer = lambda a, b: is_float(a) and is_float(b) and jnp.promote_types(a, b) == b
-            self.results = [o if finer(o.dtype, w.dtype) else w for o, w in zip(own, self.results)]
+            self.results = [jax.ShapeDtypeStruct(w.shape, o.dtype) if finer(o.dtype, w.dtype) else w for o, w in zip(own, self.results)]
 
     def _dataset(self, kind: str, offset: int = 0) -> Arrays:
         return datasets.make_dataset(self.subject.arguments, kind, self.bounds, self.seed + offset)
 
     def _example(self, kind: str, evaluate: Callable, inputs: Arrays, dtypes: Sequence[Any]) -> Example:
         """The tolerance is a few roundings of the largest value, or more where the inputs' own rounding matters."""
-        wanted = evaluate(inputs)
-        trials = [evaluate([datasets.nudged(values, trial) for values in inputs]) for trial in range(3)]
+        wanted, inner = evaluate(inputs), jnp.finfo(self.coarsest)
         coarse = any(is_float(values.dtype) and jnp.finfo(values.dtype).bits < 32 for values in inputs)
+        mixed = inner.bits < 32 and not coarse  # The op drops precision that its arguments have.
+        step = float(inner.eps) if mixed else 0.0
+        trials = [evaluate([datasets.nudged(values, trial, step) for values in inputs]) for trial in range(3)]
         tolerances = []
         for number, (want, dtype) in enumerate(zip(wanted, dtypes)):
-            largest = lambda values: float(np.abs(values[np.isfinite(values)]).max(initial=0))
             tolerance = tolerance_for(want, dtype)
             if self.tolerance is not None and is_float(dtype):
-                tolerance = self.tolerance * largest(widen(want))
-            elif is_float(dtype) and coarse == (jnp.finfo(dtype).bits < 32):
+                tolerance = self.tolerance * largest(want)
+            elif is_float(dtype) and (mixed or coarse == (jnp.finfo(dtype).bits < 32)):
                 with np.errstate(invalid="ignore"):
                     noise = max(largest(widen(trial[number]) - widen(want)) for trial in trials)
-                tolerance = max(tolerance, noise * (1 if coarse else 16))
+                floor = tolerance_for(want, self.coarsest) if mixed else 0
+                tolerance = max(tolerance, floor, noise * (1 if coarse or mixed else 16))
             tolerances.append(tolerance)
-        return Example(kind, inputs, [want.astype(dtype) for want, dtype in zip(wanted, dtypes)], tolerances)
+        whole = all(np.array_equal(widen(values), widen(values).round()) for values in inputs)
+        rounds = not whole or inner.bits < 32 or self.tolerance is not None
+        return Example(kind, inputs, [want.astype(dtype) for want, dtype in zip(wanted, dtypes)], tolerances, rounds)
 
-    def _usable(self, make: Callable[[str], Example], kinds: Sequence[str]) -> list[Example]:
+    def _usable(self, make: Callable[[str], Example], kinds: Sequence[str] = ()) -> list[Example]:
         """Drops data on which the reference itself overflows or is undefined."""
-        own_data = all(argument.values is not None for argument in self.subject.arguments)
-        examples = [make(kind) for kind in kinds[: 1 if own_data else None]]
+        examples = [make(kind) for kind in datasets.kinds_for(self.subject.arguments) if not kinds or kind in kinds]
         finite = lambda example: np.concatenate([np.isfinite(widen(want)).ravel() for want in example.wanted])
         usable = [e for e in examples if finite(e).all()] or [e for e in examples[:2] if finite(e).any()]
         if not usable:
@@ -134,7 +145,7 @@ class Oracle:
     @functools.cached_property
     def values(self) -> list[Example]:
         dtypes = [result.dtype for result in self.results]
-        return self._usable(lambda kind: self._example(kind, self.forward, self._dataset(kind), dtypes), datasets.KINDS)
+        return self._usable(lambda kind: self._example(kind, self.forward, self._dataset(kind), dtypes))
 
     @functools.cached_property
     def gradients(self) -> list[Example]:
@@ -172,11 +183,27 @@ class Oracle:
         wanted = [np.stack(each) for each in zip(*(example.wanted for example in examples))]
         return Example(first.kind, inputs, wanted, [max(each) for each in zip(*(e.tolerances for e in examples))])
 
+    def doubt_about_data(self) -> str:
+        """Raises `UsageError` where no mistake could show, and returns a warning where many could not."""
+        inputs = [values for example in self.values for values in example.inputs]
+        wanted = [values for example in self.values for values in example.wanted]
+        if not any(values.size for values in wanted) or not any(values.size for values in inputs):
+            raise UsageError("the op gets or gives no element, so a wrong op would pass: use shapes without a 0")
+        mend = "pass varied values, or a jax.ShapeDtypeStruct to have them made up"
+        if not any(values.any() for values in (*inputs, *wanted)):
+            raise UsageError(f"the arguments and results are all zeros, so a wrong op would pass: {mend}")
+        is_constant = lambda values: not values.size or (values == values.flat[0]).all()
+        if all(map(is_constant, inputs)) and any(values.size > 1 for values in inputs):
+            return f"each argument has one value throughout, so blocks in the wrong order would pass: {mend}"
+        if not any(values.any() for values in wanted):
+            return "the results are all zeros on this data, so a missing sum would pass: pass data that give others"
+        return ""
+
     def slope_disagreement(self) -> str:
         """Without a reference, a backward rule that is wrong everywhere agrees with itself. Slopes tell."""
         example, count = self.gradients[0], len(self.shapes)
         inputs, cotangents = example.inputs[:count], example.inputs[count:]
-        if any(is_float(v.dtype) and v.dtype not in (np.float32, np.float64) for v in example.inputs):
+        if jnp.finfo(self.coarsest).bits < 32 or any(is_float(v.dtype) and v.dtype not in (np.float32, np.float64) for v in example.inputs):
             return ""
         floats = [number for number in range(count) if is_float(inputs[number].dtype)]
         rng = np.random.default_rng(0)

@@ -64,6 +64,16 @@ class Plan:
                     seen.add(pinned)
                     yield pinned
 
+    def lone_layouts(self) -> Iterator[Layout]:
+        """One dim of one main argument is sharded, even where another argument has a dim of the same size."""
+        rank = max(map(len, self.shapes))
+        for number, shape in enumerate(self.shapes):
+            for dim in range(rank) if len(shape) == rank and not self.specs and not self.out_specs else ():
+                cooked = (self._cook(_Recipe(1, {(number, dim): (0,)}, shared=False), mesh) for mesh in self._pool(2))
+                layout = next((layout for layout in cooked if layout and self.allows(layout)), None)
+                if layout and self._partners((number, dim)):
+                    yield layout
+
     def _pool(self, turn: int) -> list[MeshSpec]:
         """The candidate meshes. Names and device order change with the turn."""
         if self.meshes:

@@ -6,46 +6,51 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..comparing.snapshots import Entries
+from ..compat.logs import is_explicit_refusal, is_runtime_error, is_uneven_block_refusal
 from ..isolation.worker import Worker, WorkerDied
 from ..verdicts.outcomes import Outcome, symptom
 from . import session
-from .blame import failing_reshard
+from .blame import Blame
 from .layouts import Layout
 from .planning import Plan
 from .session import Attempt
 
 SHRINK_ATTEMPTS = 25
 MOST_REFUSALS = 200
-_SHARD_MAP_REFUSAL = r"shard_map.*not evenly divisible"
 _KINDS = {"fail": "wrong value", "error": "error", "crash": "crash", "timeout": "hang"}
 
 
 @dataclass(frozen=True)
 class Failure:
     layout: Layout
-    stage: str
+    aspect: str
     kind: str
     attempt: Attempt
 
     @property
     def cause(self) -> tuple[str, str, str]:
-        return self.stage, self.kind, symptom(self.attempt.outcome)
+        return self.aspect, self.kind, symptom(self.attempt.outcome)
+
+
+def _listed(attempt: Attempt) -> str:
+    return "; ".join(collective.describe() for collective in attempt.collectives) or "no collective"
 
 
 @dataclass
 class Search:
     worker: Worker
     plan: Plan
-    stages: Sequence[str]
+    aspects: Sequence[str]
     communication: str | Callable
     refuses: Any
     timeout: float
+    blame: Blame
+    explicit: bool
     passed: list[Layout] = field(default_factory=list)
     refused: dict[Layout, str] = field(default_factory=dict)
     failures: dict[Layout, Failure] = field(default_factory=dict)
     xla_faults: dict[Layout, str] = field(default_factory=dict)
     snapshot: Entries = field(default_factory=dict)
-    _blamed: dict[str, str] = field(default_factory=dict)
 
     def explore(self, layouts: Iterable[Layout], budget: int) -> None:
         """Refusals cost little, so they do not use up the budget."""
@@ -57,6 +62,13 @@ class Search:
                 return
             if sum(failure.kind == "crash" for failure in self.failures.values()) >= 3:
                 return  # Each crash costs a new worker, and a stuck collective a long wait before it.
+
+    def probe_communication(self, layouts: Iterable[Layout]) -> None:
+        """These layouts can only add failures. They are in no count and no snapshot."""
+        for layout in layouts if self.communication in ("none", "like-reference") and not self.failures else ():
+            attempt = self._call(layout, "values")
+            if attempt.outcome.status == "pass" and (objection := self._beyond_reference(layout, attempt)):
+                self.failures[layout] = Failure(layout, "values", "communication", Attempt(Outcome("fail", objection)))
 
     def causes(self) -> list[list[Failure]]:
         groups: dict[tuple[str, str, str], list[Failure]] = {}
@@ -80,13 +92,13 @@ class Search:
                     break
         return best
 
-    def _call(self, layout: Layout, stage: str, plain: bool = False) -> Attempt:
+    def _call(self, layout: Layout, aspect: str, plain: bool = False) -> Attempt:
         try:
-            attempt = self.worker.call(session.attempt, layout, stage, plain, timeout=self.timeout)
+            attempt = self.worker.call(session.attempt, layout, aspect, plain, timeout=self.timeout)
         except WorkerDied as death:
-            return Attempt(death.outcome)
+            return Attempt(Outcome(death.status, str(death)))
         if "RuntimeError: " in attempt.outcome.message:  # Not the author's own exception, which comes while compiling.
-            self.worker.recover_from(attempt.outcome)
+            self.worker.make_sure_it_works()
         return attempt
 
     def _try(self, layout: Layout) -> Failure | None:
@@ -94,21 +106,21 @@ class Search:
             self.refused[layout] = "declared by refuses="
             return None
         lines = []
-        for stage in self.stages:
-            attempt = self._call(layout, stage)
+        for aspect in self.aspects:
+            attempt = self._call(layout, aspect)
             outcome, kind = attempt.outcome, _KINDS.get(attempt.outcome.status, "")
             if kind and self._is_refusal(outcome):
                 self.refused[layout] = outcome.message.partition("\n")[0][:200]
                 return None
-            if kind and (evidence := self._blame(layout, outcome)):
+            if kind and (evidence := self.blame.evidence_against_jax(layout, aspect, attempt)):
                 self.xla_faults[layout] = evidence
                 return None
-            if not kind and stage == "values" and (objection := self._objection(layout, attempt)):
+            if not kind and aspect == "values" and (objection := self._objection(layout, attempt)):
                 kind, attempt = "communication", Attempt(Outcome("fail", objection))
             if kind:
-                self.failures[layout] = Failure(layout, stage, kind, attempt)
+                self.failures[layout] = Failure(layout, aspect, kind, attempt)
                 return self.failures[layout]
-            lines += attempt.result_layouts + sorted(f"{stage}: {found.describe()}" for found in attempt.collectives)
+            lines += attempt.result_layouts + sorted(f"{aspect}: {found.describe()}" for found in attempt.collectives)
         self.passed.append(layout)
         self.snapshot[layout.label] = lines
         return None
@@ -120,26 +132,17 @@ class Search:
             name = self.refuses.__name__
             buried = re.match(rf"[\w.]*\b{name}:", outcome.message)
             if buried or (
-                name in outcome.error_type.split() and not re.search("JaxRuntime|XlaRuntime", outcome.error_type)
+                name in outcome.error_type.split() and not is_runtime_error(outcome.error_type)
             ):
                 return True
         if isinstance(self.refuses, str) and self.refuses in outcome.message:
             return True
-        return bool(re.search(_SHARD_MAP_REFUSAL, outcome.message, re.DOTALL))
-
-    def _blame(self, layout: Layout, outcome: Outcome) -> str:
-        signature = symptom(outcome)
-        if signature in self._blamed:
-            return self._blamed[signature]
-        evidence = failing_reshard(self.worker, layout, outcome)
-        if evidence:
-            evidence += ": " + outcome.message.partition("\n")[0][:200]
-        if evidence and signature:
-            self._blamed[signature] = evidence
-        return evidence
+        if self.explicit and is_explicit_refusal(outcome.error_type, outcome.message):
+            return True
+        return is_uneven_block_refusal(outcome.message)
 
     def _objection(self, layout: Layout, attempt: Attempt) -> str:
-        found = "; ".join(collective.describe() for collective in attempt.collectives) or "no collective"
+        found = _listed(attempt)
         if callable(self.communication):
             try:
                 verdict = self.communication(layout, attempt.collectives)
@@ -152,7 +155,10 @@ class Search:
             return ""
         if self.communication == "none":
             return f"the op compiles to {found}, but should need no collective"
-        plain = self._call(layout, "values", plain=True)
-        if plain.outcome.status == "pass" and not plain.collectives:
-            return f"the op compiles to {found}, but the reference needs no collective here"
+        return self._beyond_reference(layout, attempt)
+
+    def _beyond_reference(self, layout: Layout, attempt: Attempt) -> str:
+        plain = self._call(layout, "values", plain=True) if attempt.collectives else None
+        if plain and plain.outcome.status == "pass" and not plain.collectives:
+            return f"the op compiles to {_listed(attempt)}, but the reference needs no collective here"
         return ""

@@ -4,12 +4,15 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-from jax.sharding import PartitionSpec
+from jax.sharding import NamedSharding, PartitionSpec
 
 from shardcheck.meshes import MeshSpec, parse_mesh
 from shardcheck.meshes.placement import Spec, axes_of, entry_of, used_axes
 
 from ..comparing.shards import subtrees
+from ..compat import find
+from ..compat.spellings import axis_kinds
+from .axis_kinds import AxisKinds
 from .layouts import Shapes
 from .planning import NAME_SETS
 from .subject import is_array
@@ -19,7 +22,40 @@ def as_list(value: Any) -> list[Any]:
     return [] if value is None else value if isinstance(value, list) else [value]
 
 
-def read_meshes(meshes: Any) -> list[MeshSpec]:
+def _is_sharding(node: Any) -> bool:
+    return isinstance(node, NamedSharding | PartitionSpec)
+
+
+def bare_specs(tree: Any) -> Any:
+    return jax.tree.map(lambda node: getattr(node, "spec", node), tree, is_leaf=_is_sharding)
+
+
+def listed_meshes(meshes: Any, specs: Any) -> list[Any]:
+    """As the author gave them, or else those of the `NamedSharding`s among the specs."""
+    named = [getattr(leaf, "mesh", None) for leaf in jax.tree.leaves(specs, is_leaf=_is_sharding)]
+    given = list(meshes) if isinstance(meshes, tuple) else as_list(meshes)
+    return given or list(dict.fromkeys(mesh for mesh in named if isinstance(mesh, jax.sharding.Mesh)))
+
+
+def read_axis_kinds(axis_types: Any, meshes: list[Any]) -> AxisKinds:
+    given = axis_types if isinstance(axis_types, tuple | list) else (axis_types,)
+    asked = tuple(str(getattr(kind, "name", kind)).capitalize() for kind in given)
+    if not asked or not set(asked) <= {"Auto", "Explicit"}:
+        raise ValueError(f"axis_types= takes 'auto', 'explicit', or a tuple with one for each axis, got {axis_types!r}")
+    if "Explicit" in asked and not find("jax.sharding.AxisType"):
+        raise ValueError(f"jax {jax.__version__} has no Explicit axes: use axis_types='auto', or a later release")
+    return AxisKinds(asked, {MeshSpec.of(m): axis_kinds(m) for m in meshes if isinstance(m, jax.sharding.Mesh)})
+
+
+def fitting(sets: list[tuple[str, ...]], kinds: AxisKinds) -> list[tuple[str, ...]]:
+    """The tuples of axis names that `axis_types=` has a kind for."""
+    kept = [names for names in sets if len(kinds.asked) in (1, len(names))]
+    if not kept:
+        raise ValueError(f"axis_types= has {len(kinds.asked)} kinds, but no mesh has that many axes: give one for each")
+    return kept
+
+
+def read_meshes(meshes: list[Any]) -> list[MeshSpec]:
     def read(mesh: Any) -> MeshSpec:
         if isinstance(mesh, str):
             return parse_mesh(mesh)
@@ -29,12 +65,12 @@ def read_meshes(meshes: Any) -> list[MeshSpec]:
             return MeshSpec.of(mesh)
         raise TypeError(f"meshes= takes a list of meshes such as 'x=2,y=3', got {mesh!r}")
 
-    return [read(mesh) for mesh in (meshes if isinstance(meshes, tuple) else as_list(meshes))]
+    return [read(mesh) for mesh in meshes]
 
 
 def _full_rank(spec: Any, shape: tuple[int, ...], option: str) -> Spec:
     if not isinstance(spec, PartitionSpec):
-        raise TypeError(f"{option} takes PartitionSpecs, got {spec!r}")
+        raise TypeError(f"{option} takes PartitionSpecs or NamedShardings, got {spec!r}")
     if len(spec) > len(shape):
         raise ValueError(
             f"{option} has {spec} for an array of shape {shape}: give a tuple with one spec for each array"

@@ -1,7 +1,9 @@
 """The op under test and its arguments, as the worker receives them."""
 
+import functools
+import inspect
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import jax
@@ -10,7 +12,10 @@ import numpy as np
 from shardcheck.meshes import MeshSpec
 
 from ..comparing.shards import is_key
-from ..compat import mesh_context
+from ..compat.jaxprs import jaxpr_of
+from ..compat.spellings import axis_kinds, key_like, mesh_context, typed_mesh_context
+from .axis_kinds import AxisKinds
+from .layouts import Layout
 
 
 def one_device(names: tuple[str, ...]) -> MeshSpec:
@@ -47,12 +52,29 @@ class Subject:
     context: Callable | None
     structure: Any
     leaves: Sequence[Any]
+    kinds: AxisKinds = field(default_factory=AxisKinds)
 
     @classmethod
-    def of(cls, fn: Callable, args: tuple, reference: Callable | None, context: Callable | None) -> Self:
+    def of(cls, fn: Callable, args: tuple, reference: Callable | None, context: Callable | None, kinds: AxisKinds) -> Self:
         pairs, structure = jax.tree_util.tree_flatten_with_path(args)
         leaves = [Argument.of(f"args{jax.tree_util.keystr(p)}", leaf) if is_array(leaf) else leaf for p, leaf in pairs]
-        return cls(fn, reference, context, structure, leaves)
+        return cls(fn, reference, context, structure, leaves, kinds)
+
+    @property
+    def reference_sees_layout(self) -> bool:
+        try:
+            layout = inspect.signature(self.reference or self.fn).parameters.get("layout")
+        except ValueError:  # A builtin has no signature.
+            return False
+        return bool(self.reference and layout and layout.kind is layout.KEYWORD_ONLY and layout.default is layout.empty)
+
+    def seeing(self, layout: Layout) -> Self:
+        if self.reference and self.reference_sees_layout:
+            return replace(self, reference=functools.partial(self.reference, layout=layout))
+        return self
+
+    def unsharded_layout(self, names: tuple[str, ...]) -> Layout:
+        return Layout(one_device(names), tuple((None,) * len(argument.shape) for argument in self.arguments))
 
     @property
     def arguments(self) -> list[Argument]:
@@ -62,18 +84,18 @@ class Subject:
     def shapes(self) -> list[jax.ShapeDtypeStruct]:
         return [jax.ShapeDtypeStruct(argument.shape, argument.dtype) for argument in self.arguments]
 
-    def traces(self, function: Callable, names: tuple[str, ...]) -> bool:
-        """Whether jax can trace it on a mesh with these axis names."""
+    def traced(self, function: Callable, names: tuple[str, ...]) -> Any:
+        """Its jaxpr on a mesh with these axis names, or None if jax cannot trace it there."""
         try:
-            with self.entered(one_device(names).build()):
-                jax.eval_shape(self.flat(function), *self.shapes)
+            with self.entered(self.kinds.build(one_device(names))):
+                return jaxpr_of(jax.jit(self.flat(function)).trace(*self.shapes))
         except Exception:
-            return False
-        return True
+            return None
 
     def apply(self, function: Callable, arrays: Sequence[Any]) -> Any:
         remaining = iter(arrays)
-        leaves = [next(remaining) if isinstance(leaf, Argument) else leaf for leaf in self.leaves]
+        filled = lambda leaf: key_like(leaf) if isinstance(leaf, jax.ShapeDtypeStruct) else leaf
+        leaves = [next(remaining) if isinstance(leaf, Argument) else filled(leaf) for leaf in self.leaves]
         return function(*jax.tree.unflatten(self.structure, leaves))
 
     def flat(self, function: Callable) -> Callable[..., list[Any]]:
@@ -81,4 +103,6 @@ class Subject:
         return lambda *arrays: jax.tree.leaves(self.apply(function, arrays))
 
     def entered(self, mesh: Any) -> Any:
-        return (self.context or mesh_context)(mesh)
+        if self.context:
+            return self.context(mesh)
+        return typed_mesh_context(mesh) if "Explicit" in axis_kinds(mesh) else mesh_context(mesh)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from .search import Failure, Search
 
-_STAGES = {"values": "the result", "gradients": "the gradient", "vmap": "the result under vmap"}
+_ASPECTS = {"values": "the result", "gradients": "the gradient", "vmap": "the result under vmap"}
 
 
 @dataclass(frozen=True)
@@ -24,10 +24,8 @@ class Summary:
 
 def summarise(search: Search) -> Summary:
     counts = len(search.passed), len(search.refused), len(search.xla_faults)
-    lines = [
-        f"{len(search.failures)} layouts failed, " * bool(search.failures)
-        + f"{counts[0]} layouts passed, {counts[1]} were refused"
-    ]
+    failed = f"{len(search.failures)} layouts failed, " if search.failures else ""
+    lines = [f"{failed}{counts[0]} layouts passed, {counts[1]} were refused"]
     lines += [f"  refused {count} times: {why}" for why, count in Counter(search.refused.values()).most_common(3)]
     for evidence, count in Counter(search.xla_faults.values()).items():
         lines.append(f"  XLA is at fault, not the op, on {count} layout(s): {evidence}")
@@ -63,6 +61,8 @@ def describe_cause(search: Search, failures: list[Failure]) -> str:
         *(f"hint: {note}" for note in [best.attempt.hint, *_circumstances(search, failures)] if note),
         f"run it again: add only={best.layout.label!r} to this call of check",
     ]
-    return f"{best.kind} in {_STAGES[best.stage]}, on {len(failures)} layout(s):\n" + textwrap.indent(
+    if culprit := search.blame.first_wrong_op(best.layout, best.aspect, best.attempt):
+        lines.insert(-1, culprit)
+    return f"{best.kind} in {_ASPECTS[best.aspect]}, on {len(failures)} layout(s):\n" + textwrap.indent(
         "\n".join(lines), "  "
     )

@@ -7,6 +7,7 @@
   `overlapping`, `grouped`. For slices: `strided`, `one-strided` (a stride that keeps one element).
 - `batched` for a contraction, `narrow-index` for indices that are not int32, `index-groups` for a collective.
 - `diverging` for a collective in a branch or loop that not all of its devices may enter.
+- `lost-varying` for a branch or loop whose condition varies over an axis, and whose result's type does not.
 - Of the mesh: `several-axes`, `three-axes`, `size-1-axis`.
 """
 
@@ -77,20 +78,23 @@ def _describe(equation: Any) -> Described:
     return _holding(index_groups=params.get("axis_index_groups")), None
 
 
+def _condition_varies_over(equation: Any) -> frozenset[str]:
+    if name_of(equation) == "cond":
+        return varying_axes(equation.invars[0])
+    if name_of(equation) == "while":
+        return varying_axes(opened(equation.params["cond_jaxpr"]).outvars[0])
+    return frozenset()
+
+
 def diverging_guard(place: Place) -> Any:
     """The branch or loop around a collective whose condition may differ among the collective's devices, if any."""
     if name_of(place[-1]) not in COLLECTIVES:
         return None
-    for outer in place[:-1]:
-        if name_of(outer) == "cond":
-            condition = outer.invars[0]
-        elif name_of(outer) == "while":
-            condition = opened(outer.params["cond_jaxpr"]).outvars[0]
-        else:
-            continue
-        if varying_axes(condition):
-            return outer
-    return None
+    return next((outer for outer in place[:-1] if _condition_varies_over(outer)), None)
+
+
+def loses_varying(equation: Any) -> bool:
+    return any(_condition_varies_over(equation) - varying_axes(result) for result in equation.outvars)
 
 
 def traits_of(place: Place, mesh: MeshSpec, layout_of: LayoutOf) -> Traits:
@@ -110,6 +114,7 @@ def traits_of(place: Place, mesh: MeshSpec, layout_of: LayoutOf) -> Traits:
         uneven=any(spec is None or not divides(mesh, shape, spec) for shape, spec in laid_out),
         backward=is_backward(place),
         diverging=diverging_guard(place),
+        lost_varying=loses_varying(equation),
         several_axes=wide_axes > 1,
         three_axes=wide_axes > 2,
         size_1_axis=1 in mesh.shape,

@@ -13,7 +13,7 @@ from shardcheck.meshes.placement import Spec, show_spec
 from ...compat.jaxprs import Place, inner_jaxprs, is_backward, is_call, name_of, walk
 from ...compat.sources import lines_of
 from ..faults import ANYTHING, Traits
-from ..traits import diverging_guard, traits_of
+from ..traits import diverging_guard, loses_varying, traits_of
 from .op_script import op_source
 
 Specs = Sequence[Spec | None]
@@ -61,9 +61,11 @@ def suspect_at(place: Place, number: int, mesh: MeshSpec, specs: tuple[Specs, Sp
     traits = [traits_of(place, mesh, lambda variable: by_variable.get(id(variable))) | extra]
     shown = place
     if name_of(equation) == "shard_map":  # A branch that splits a collective's devices is the line to look at.
-        inside = [inner for jaxpr in inner_jaxprs(equation) for inner in walk(jaxpr, place) if diverging_guard(inner)]
+        body = [inner for jaxpr in inner_jaxprs(equation) for inner in walk(jaxpr, place)]
+        inside = [inner for inner in body if diverging_guard(inner)] or [i for i in body if loses_varying(i[-1])]
         traits += [traits_of(inner, mesh, lambda variable: None) for inner in inside]
-        shown = inside[0][: inside[0].index(diverging_guard(inside[0])) + 1] if inside else place
+        if inside:
+            shown = inside[0][: inside[0].index(diverging_guard(inside[0]) or inside[0][-1]) + 1]
     circumstances = [f"inside {name_of(outer)}" for outer in shown[:-1] if not is_call(outer)]
     if is_backward(shown):
         circumstances.insert(0, "in the backward pass")

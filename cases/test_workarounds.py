@@ -1,0 +1,106 @@
+"""Each way round a live wrong value that `shardcheck faults` gives, on a program that meets the fault."""
+
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from absl.testing import absltest
+from jax import lax
+from jax.sharding import PartitionSpec as P
+
+from shardcheck.cases.common import aligned
+from shardcheck.cases.test_findings import PROGRAMS
+from shardcheck.compat import need, shard_map, skip_before
+from shardcheck.meshes import parse_mesh
+from shardcheck.programs.model import Input, Program, Step
+from shardcheck.suite import Suite, case, program_case
+
+# By the fault that it meets, a found program.
+FOUND = {
+    "strided-slice-wrong-value": "strided_slice_value",
+    "max-pool-gradient": "max_pool_gradient",
+    "grouped-conv-gradient": "grouped_conv_gradient",
+    "grouped-conv-wrong-value": "grouped_conv_value",
+    "dilated-conv-gradient": "dilated_conv_gradient",
+    "pad-wrong-value": "pad_interior_value",
+    "padded-window-wrong-value": "padded_window",
+    "matmul-gradient": "matmul_gradient",
+    "gather-scatter-wrong": "sort_slice_gradient",
+}
+FAULTY = {fault: PROGRAMS[name] for fault, name in FOUND.items()}
+FAULTY["contraction-wrong-value"] = Program(
+    parse_mesh("2x3x2"),
+    (Input((6, 12, 12), (None, "x", "z")), Input((12, 6, 12), (None, None, "z"))),
+    (Step("einsum", (0, 1), {"formula": "ijk,kiz->jkz"}, (None, None, "z")),),
+    out=None,
+)
+FAULTY["negative-pad-concatenate"] = Program(
+    parse_mesh("3"),
+    (Input((6,), placed=("x",)),),
+    (
+        *(Step("pad_negative", (0,), {"widths": (widths,), "value": 0}) for widths in ((-5, 0, 0), (0, -1, 0))),
+        Step("concatenate", (1, 2), {"axis": 0}),
+    ),
+    out=("x",),
+)
+three_devices = case(modes=["jit"], meshes=["3p"], where=lambda mesh: mesh.size > 1)
+
+
+def with_whole_operands(program):
+    """Each op gets replicated operands and gives a replicated result, which is then laid out as before."""
+    steps, renumbered = [], list(range(len(program.inputs)))
+    latest = lambda: len(program.inputs) + len(steps) - 1
+    for step in program.steps:
+        operands = []
+        for number in step.args:
+            steps.append(Step("constrain", (renumbered[number],), spec=()))
+            operands.append(latest())
+        steps.append(replace(step, args=tuple(operands), spec=()))
+        steps.append(Step("constrain", (latest(),), spec=step.spec))
+        renumbered.append(latest())
+    return replace(program, steps=tuple(steps))
+
+
+def faulty_on(mesh, full):
+    return {fault: program for fault, program in FAULTY.items() if program.mesh == mesh}
+
+
+class Workarounds(Suite):
+    @program_case(meshes=sorted({program.mesh.name for program in FAULTY.values()}), each=faulty_on)
+    def test_replicated(self, mesh, program):
+        """An op whose operands and result are constrained to be replicated is right."""
+        return with_whole_operands(program)
+
+    @three_devices
+    def test_clipped_start(self, on):
+        """clamped-update-dropped, clamped-read-wrong: a start that is clipped first reads and writes the last rows."""
+        x, spec = on.counting(2 * on.mesh.size), P(on.axes)
+
+        def last_two_negated(a, start):
+            start = jnp.clip(start, 0, len(a) - 2)
+            return on.constrain(lax.dynamic_update_slice(a, -lax.dynamic_slice(a, [start], [2]), [start]), spec)
+
+        self.assertSharded(on.run(last_two_negated, on.put(x, spec), np.int32(99)), np.append(x[:-2], -x[-2:]), spec)
+
+    @three_devices
+    def test_varying_before_the_branch(self, on):
+        """cond-varying-gradient, cond-result-replicated: a value that is made to vary first has the right gradient."""
+        skip_before("0.8.2", "lax.pcast")
+        vary = lambda w: need("jax.lax.pcast")(w, on.axes, to="varying")
+        body = lambda w: lax.cond(lax.axis_index(on.axes) < 1, lambda v: 10 * v, lambda v: -v, vary(w))
+        loss = lambda w: shard_map(body, on.mesh, P(), P(on.axes))(w).sum()
+        self.assertValues(on.run(jax.grad(loss), on.counting(2)), np.full(2, 11.0 - on.mesh.size, "float32"))
+
+    @three_devices
+    def test_copied_source(self, on):
+        """device-put-aliases-numpy: later writes to a NumPy array do not reach the shards of its copy."""
+        x = on.counting(on.mesh.size, 1024)
+        source = aligned(x)
+        placed = on.put(source.copy(), P(on.axes))
+        source += 1
+        self.assertSharded(placed, x, P(on.axes))
+
+
+if __name__ == "__main__":
+    absltest.main()
