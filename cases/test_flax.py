@@ -87,11 +87,15 @@ class Flax(Suite):
         """Layers stacked by linen.vmap get a spec with one more entry, in front."""
         linen, on, spec = library("flax.linen", "0.12"), on.typed("Auto"), on.spec(rank=2)
         stack = linen.vmap(linen.Dense, {"params": 0}, {"params": True}, metadata_params={linen.PARTITION_NAME: None})
-        layers = stack(on.mesh.size, use_bias=False, kernel_init=linen.with_partitioning(linen.initializers.ones, tuple(spec)))
+        layers = stack(
+            on.mesh.size, use_bias=False, kernel_init=linen.with_partitioning(linen.initializers.ones, tuple(spec))
+        )
         init = lambda: layers.init(jax.random.key(0), on.counting(2, 1, on.mesh.size))
         with on.context():
             placed = jax.jit(init, out_shardings=linen.get_partition_spec(jax.eval_shape(init)))()
-        self.assertSharded(jax.tree.leaves(placed), [np.ones((2, on.mesh.size, on.mesh.size), "float32")], P(None, *spec))
+        self.assertSharded(
+            jax.tree.leaves(placed), [np.ones((2, on.mesh.size, on.mesh.size), "float32")], P(None, *spec)
+        )
 
 
 if __name__ == "__main__":

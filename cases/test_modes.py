@@ -16,7 +16,13 @@ from shardcheck.suite import Suite, program_case
 MESHES = [parse_mesh(name) for name in ("3p", "2x2")]
 ANY_MESH = {"meshes": [mesh.name for mesh in MESHES], "where": lambda mesh: 1 < mesh.size <= 12}
 # The transform, and whether it is inside the body.
-DERIVATIVES = {"plain": (None, 0), "grad": ("grad", 0), "inner_grad": ("grad", 1), "jvp": ("jvp", 0), "vmap": ("vmap", 0)}
+DERIVATIVES = {
+    "plain": (None, 0),
+    "grad": ("grad", 0),
+    "inner_grad": ("grad", 1),
+    "jvp": ("jvp", 0),
+    "vmap": ("vmap", 0),
+}
 # Ops whose rules have to know which values vary over the mesh.
 HIGHER_ORDER = ("switch", "while", "scan_closure", "remat", "custom_vjp", "ref_add", "cg", "bicgstab", "root", "solve")
 
@@ -36,7 +42,9 @@ def is_usual_in_body(op, form, sharing):
     if op.name.startswith("device_cond") or op.name == "device_switch":
         return sharing == "own" and form in ("plain", "grad")
     if op.has("body") or op.name in HIGHER_ORDER:
-        return (form, sharing) in (("plain", "own"), ("grad", "last_shared")) or (op.weight > 2 and form == "inner_grad" and sharing == "own")
+        return (form, sharing) in (("plain", "own"), ("grad", "last_shared")) or (
+            op.weight > 2 and form == "inner_grad" and sharing == "own"
+        )
     return False
 
 
@@ -72,7 +80,9 @@ class Modes(Suite):
         program = one_op(mesh, "manual", name, form)
         chosen = {"own": None, "first_shared": 0, "last_shared": len(program.inputs) - 1}[sharing]
         inputs = tuple(replace(item, shared=number == chosen) for number, item in enumerate(program.inputs))
-        transforms = tuple(replace(t, number=chosen or 0) if t.kind in ("grad", "jvp") else t for t in program.transforms)
+        transforms = tuple(
+            replace(t, number=chosen or 0) if t.kind in ("grad", "jvp") else t for t in program.transforms
+        )
         return replace(program, inputs=inputs, transforms=transforms, out=())
 
     @program_case(**ANY_MESH, each=forms_in("explicit", least_weight=2))
@@ -104,7 +114,13 @@ class Modes(Suite):
         steps = pad, Step("flip", (1,), {"axes": (0, 1)}, (second, first))
         inner = (Transform("grad"),) if under == "grad" else ()
         inputs = (Input((2, 7), (second, first), placed=(manual,)),)
-        return Program(mesh, inputs, steps, () if pinned == "none" else (None, manual), (*inner, Transform("shard_map", axis=manual)))
+        return Program(
+            mesh,
+            inputs,
+            steps,
+            () if pinned == "none" else (None, manual),
+            (*inner, Transform("shard_map", axis=manual)),
+        )
 
 
 if __name__ == "__main__":

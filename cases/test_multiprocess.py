@@ -18,7 +18,10 @@ LARGE_COLLECTIVES = {
     "psum_scatter": (lambda b: lax.psum_scatter(b, "y", tiled=True), lambda pair: pair.sum(0)),
     "psum": (lambda b: lax.psum(b, "y"), lambda pair: np.tile(pair.sum(0), 2)),
     "all_gather": (lambda b: lax.all_gather(b, "y", tiled=True), lambda pair: np.tile(pair.ravel(), 2)),
-    "all_to_all": (lambda b: lax.all_to_all(b, "y", 0, 0, tiled=True), lambda pair: pair.reshape(2, 2, -1).swapaxes(0, 1)),
+    "all_to_all": (
+        lambda b: lax.all_to_all(b, "y", 0, 0, tiled=True),
+        lambda pair: pair.reshape(2, 2, -1).swapaxes(0, 1),
+    ),
     "ppermute": (lambda b: lax.ppermute(b, "y", [(0, 1), (1, 0)]), lambda pair: pair[::-1]),
 }
 
@@ -99,7 +102,9 @@ class Multiprocess(Suite):
         whole = multihost_utils.host_local_array_to_global_array(mine, mesh, spec)
         self.assertSharded(whole, x, spec, mesh)
         self.assertEqual(multihost_utils.process_allgather(whole, tiled=True).tolist(), x.tolist())
-        self.assertEqual(np.asarray(multihost_utils.global_array_to_host_local_array(whole, mesh, spec)).tolist(), mine.tolist())
+        self.assertEqual(
+            np.asarray(multihost_utils.global_array_to_host_local_array(whole, mesh, spec)).tolist(), mine.tolist()
+        )
 
     @case(**ONCE)
     def test_unequal_inputs_are_refused(self, on):
@@ -110,13 +115,22 @@ class Multiprocess(Suite):
     @case(**ONCE, full=True)
     def test_keras_layout(self, on):
         """A Keras variable with a layout across the processes is born with it, and keeps it when assigned to."""
-        keras, mesh, x = library("keras", "3.11"), by_process(), on.counting(jax.process_count(), jax.local_device_count())
+        keras, mesh, x = (
+            library("keras", "3.11"),
+            by_process(),
+            on.counting(jax.process_count(), jax.local_device_count()),
+        )
         devices = keras.distribution.DeviceMesh(mesh.devices.shape, list(mesh.axis_names), mesh.devices)
         variable = keras.Variable(x, layout=keras.distribution.TensorLayout(mesh.axis_names, devices))
         variable.assign(variable.value + 1)
         self.assertSharded(variable.value, x + 1, P(*mesh.axis_names), mesh)
 
-    @case(modes=["jit"], meshes=["6x2"], each=lambda mesh, full: list(LARGE_COLLECTIVES)[: None if full else 1], timeout=120)
+    @case(
+        modes=["jit"],
+        meshes=["6x2"],
+        each=lambda mesh, full: list(LARGE_COLLECTIVES)[: None if full else 1],
+        timeout=120,
+    )
     def test_large_blocks(self, on, name):
         """A collective on blocks of several MiB is exact on every call."""
         (collective, model), length, spec = LARGE_COLLECTIVES[name], 2**21, P(on.axes)

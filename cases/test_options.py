@@ -53,15 +53,21 @@ class Options(StrictSuite):
         on.require_one_process("pmap takes each process's own rows")
         x, row = on.counting(on.mesh.size, 3), on.counting(3)
         step = lambda a, shared, scale: (a * scale + shared, lax.psum(a, "i"))
-        mapped = jax.pmap(step, "i", in_axes=(0, None, None), out_axes=(1, None), static_broadcasted_argnums=2, donate_argnums=0)
-        self.assertEqual([np.asarray(part).tolist() for part in mapped(x, row, 2)], [(2 * x + row).T.tolist(), x.sum(0).tolist()])
+        mapped = jax.pmap(
+            step, "i", in_axes=(0, None, None), out_axes=(1, None), static_broadcasted_argnums=2, donate_argnums=0
+        )
+        self.assertEqual(
+            [np.asarray(part).tolist() for part in mapped(x, row, 2)], [(2 * x + row).T.tolist(), x.sum(0).tolist()]
+        )
 
     @on_one_mesh(modes=["jit"])
     def test_vmap_axis_name(self, on):
         """A collective over vmap's own axis works when that dim is sharded."""
         x = on.array(rank=2)
         centred = jax.vmap(lambda a: lax.psum(a, "i") - a + lax.axis_index("i"), axis_name="i", axis_size=len(x))
-        self.assertValues(on.run(centred, on.put(x, P(on.widest))), x.sum(0) - x + np.arange(len(x), dtype="f")[:, None])
+        self.assertValues(
+            on.run(centred, on.put(x, P(on.widest))), x.sum(0) - x + np.arange(len(x), dtype="f")[:, None]
+        )
 
     @on_one_mesh(modes=["jit"])
     def test_export_platforms(self, on):
@@ -76,10 +82,17 @@ class Options(StrictSuite):
     def test_rule_object(self, on):
         """A partitioning rule with batch dims and a compound factor carries a layout through a custom op."""
         skip_before("0.8.0", "the parts of a rule object")
-        rules, x, spec = importlib.import_module("jax.experimental.custom_partitioning"), on.counting(on.mesh.size, 6), P(on.widest)
+        rules, x, spec = (
+            importlib.import_module("jax.experimental.custom_partitioning"),
+            on.counting(on.mesh.size, 6),
+            P(on.widest),
+        )
         merge = lambda a: a.reshape(len(a), -1)
         op = rules.custom_partitioning(merge)
-        operand, result = rules.ArrayMapping(rules.BATCHING, "i", "j"), rules.ArrayMapping(rules.BATCHING, rules.CompoundFactor("i", "j"))
+        operand, result = (
+            rules.ArrayMapping(rules.BATCHING, "i", "j"),
+            rules.ArrayMapping(rules.BATCHING, rules.CompoundFactor("i", "j")),
+        )
         partition = lambda mesh, args, out: (mesh, merge, out.sharding, (args[0].sharding,))
         op.def_partition(partition=partition, sharding_rule=rules.SdyShardingRule((operand,), (result,)))
         self.assertSharded(on.run(op, on.put(x.reshape(len(x), 2, 3), spec)), x, spec)

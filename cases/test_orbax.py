@@ -16,7 +16,10 @@ from shardcheck.suite import Suite
 
 def saved_and_restored(tree, shardings):
     shapes = jax.tree.map(lambda leaf, to: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=to), tree, shardings)
-    with tempfile.TemporaryDirectory() as folder, library("orbax.checkpoint", "0.11").StandardCheckpointer() as checkpointer:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        library("orbax.checkpoint", "0.11").StandardCheckpointer() as checkpointer,
+    ):
         checkpointer.save(f"{folder}/step", tree)
         checkpointer.wait_until_finished()
         return checkpointer.restore(f"{folder}/step", shapes)
@@ -33,8 +36,15 @@ class Orbax(Suite):
     def test_other_spec(self, on, dtype):
         """Leaves saved split, partly split and replicated each come back under another spec."""
         x = (on.array(rank=2) % 113).astype(getattr(jnp, dtype))
-        moves = {"split": (on.spec(2), P(None, on.axes[::-1])), "partly": (P(on.widest), P()), "whole": (P(), on.spec(2))}
-        tree, specs = {name: on.put(x, old) for name, (old, _) in moves.items()}, {name: new for name, (_, new) in moves.items()}
+        moves = {
+            "split": (on.spec(2), P(None, on.axes[::-1])),
+            "partly": (P(on.widest), P()),
+            "whole": (P(), on.spec(2)),
+        }
+        tree, specs = (
+            {name: on.put(x, old) for name, (old, _) in moves.items()},
+            {name: new for name, (_, new) in moves.items()},
+        )
         self.assertSharded(saved_and_restored(tree, on.target(specs)), dict.fromkeys(moves, x), specs)
 
     @on_one_mesh(modes=["eager"], each=("reversed", "fewer_devices"))

@@ -47,7 +47,9 @@ class _Noisy(Unsharded):
         info, magnitude = jnp.finfo(value.dtype), jnp.abs(value).astype("float32")
         mixed = (lax.bitcast_convert_type(magnitude, "uint32") ^ self.seed) * np.uint32(0x9E3779B1)
         mixed = (mixed ^ (mixed >> 15)) * np.uint32(0x85EBCA77)
-        error = (mixed.astype("float32") / 2.0**31 - 1) * (self.fine if info.bits >= 32 else self.coarse) * float(info.eps)
+        error = (
+            (mixed.astype("float32") / 2.0**31 - 1) * (self.fine if info.bits >= 32 else self.coarse) * float(info.eps)
+        )
         error = jnp.where((magnitude == jnp.floor(magnitude)) & (magnitude < 2.0 ** (info.nmant - 2)), 0, error)
         wide = value if info.bits >= 32 else value.astype("float32")
         return (wide * (1 + error.astype(wide.dtype))).astype(value.dtype)

@@ -83,7 +83,7 @@ def _axes(groups: list[list[int]], mesh: MeshSpec) -> tuple[str, ...]:
     return tuple(name for name, varying in zip(mesh.names, varies) if varying)
 
 
-def _bytes(result: str) -> int:
+def bytes_of(result: str) -> int:
     arrays = _ARRAY.findall(result)
     return sum(math.ceil(math.prod(numbers_in(dims)) * int(bits or 8) / 8) for _, bits, dims in arrays)
 
@@ -117,5 +117,5 @@ def read_collectives(text: str, mesh: MeshSpec) -> list[Collective]:
         if not groups or any(len(set(group)) > 1 for group in groups):
             shape = tuple(numbers_in(array[3])) if (array := _ARRAY.search(result)) else ()
             axes = _axes(groups, mesh)
-            collectives.append(Collective(match["kind"], axes, _bytes(result), home in in_loop, metadata, shape))
+            collectives.append(Collective(match["kind"], axes, bytes_of(result), home in in_loop, metadata, shape))
     return collectives

@@ -117,6 +117,11 @@ def donated_arguments(jaxpr: Any) -> set[int]:
     return {position for position, variable in enumerate(opened(jaxpr).invars) if id(variable) in donated}
 
 
+def donated_to_jit(traced: Any) -> list[bool]:
+    """For each argument that a jitted function has traced."""
+    return [info.donated for info in jax.tree.leaves(traced.args_info)]
+
+
 def bind(equation: Equation, operands: Sequence[Any], params: dict[str, Any] | None = None) -> list[Any]:
     """Applies the primitive as it was traced, or with other `params` and outside its mesh context."""
     primitive = equation.primitive

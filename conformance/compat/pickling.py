@@ -21,6 +21,7 @@ from jax.extend.core import Primitive
 
 from shardcheck.meshes.devices import Devices, id_of
 
+from .backends import compiles_only
 from .spellings import is_ref, new_ref
 
 
@@ -29,9 +30,10 @@ def _device(number: int) -> Any:
 
 
 def _mesh(ids: np.ndarray, names: tuple[str, ...], options: dict[str, Any]) -> Any:
-    return jax.sharding.Mesh(
-        np.array(Devices.current.with_ids(ids.ravel().tolist())).reshape(ids.shape), names, **options
-    )
+    numbers = ids.ravel()
+    if compiles_only():  # The topology has the mesh's devices and no others.
+        numbers = numbers.argsort().argsort()
+    return jax.sharding.Mesh(np.array(Devices.current.with_ids(numbers.tolist())).reshape(ids.shape), names, **options)
 
 
 def _array(values: np.ndarray, key_impl: Any, weak: bool, sharding: Any) -> Any:

@@ -11,19 +11,23 @@ import jax
 import numpy as np
 
 from shardcheck.meshes import MeshSpec
-from shardcheck.meshes.placement import Spec, entry_of, spec_of
+from shardcheck.meshes.placement import Spec, entry_of, spec_of, ways
 
-from .collectives import IOTA, iota, numbers_in
+from .collectives import IOTA, bytes_of, iota, numbers_in
 from .jaxprs import Equation, Interpreter, Place, name_of, walk
 
 Shape = tuple[int, ...]
 Laid = tuple[Shape, Spec | None]
-_INSTRUCTION = re.compile(r"\s+(?:ROOT )?%?(?P<name>[\w.-]+) = (?P<type>\(.*?\)|\S+) [\w-]+\((?P<operands>.*?)\)(?:, |$)")
+_INSTRUCTION = re.compile(
+    r"\s+(?:ROOT )?%?(?P<name>[\w.-]+) = (?P<type>\(.*?\)|\S+) (?P<opcode>[\w-]+)\((?P<operands>.*?)\)(?:, |$)"
+)
 _SCOPE = re.compile(r'op_name="[^"]*shardcheck_op(\d+)')
 
 
 def read_sharding(text: str, mesh: MeshSpec, rank: int) -> Spec | None:
     """One of XLA's shardings as a spec, or None where it needs a part of an axis."""
+    if "manual" in text:
+        return None
     if by_axes := re.search(r"mesh\[[^\]]*\].*?, \[(.*?)\]", text):
         entries = [re.findall(r"'([^']*)'", entry) for entry in re.findall(r"\{(.*?)\}", by_axes[1])]
         fits = ":(" not in by_axes[1] and all(axis in mesh.names for entry in entries for axis in entry)
@@ -56,9 +60,27 @@ def _results(line: str, type_text: str, mesh: MeshSpec) -> list[Laid]:
     shardings = _braced(line.partition(", sharding=")[2])[:1]
     if shardings and shardings[0].startswith("{"):
         shardings = _braced(shardings[0])
+    if not shardings:  # No layout reached it, so the partitioner keeps it whole.
+        return [(shape, (None,) * len(shape)) for shape in shapes]
     if len(shardings) != len(shapes):
         return [(shape, None) for shape in shapes]
     return [(shape, read_sharding(text, mesh, len(shape))) for shape, text in zip(shapes, shardings)]
+
+
+@dataclass(eq=False)
+class Instruction:
+    """Shapes are those of whole values. `operands` gives each one's maker, and which of its results it is."""
+
+    opcode: str
+    results: list[Laid]
+    bytes: int
+    operands: list[tuple["Instruction", int]]
+    metadata: str
+    manual: bool
+
+    @property
+    def taken(self) -> list[Laid]:
+        return [laid for maker, number in self.operands for laid in maker.results[number : number + 1]]
 
 
 @dataclass
@@ -114,22 +136,53 @@ def dump_options(folder: str) -> dict[str, str]:
     return {"xla_dump_to": folder, "xla_dump_hlo_pass_re": "shardy-xla|sharding-propagation"}
 
 
+def read_dump(folder: str) -> str:
+    """Empty if the compiler wrote none."""
+    dumps = [*Path(folder).glob("*after_shardy-xla*.txt"), *Path(folder).glob("*after_sharding-propagation*.txt")]
+    return max(dumps).read_text(errors="replace") if dumps else ""
+
+
+def read_instructions(dump: str, mesh: MeshSpec) -> list[Instruction]:
+    defined: dict[str, Instruction] = {}
+    instructions = []
+    for line in dump.splitlines():
+        if not (match := _INSTRUCTION.match(line)):
+            continue
+        text, _, metadata = line.partition(", metadata={")
+        named = re.findall(r"%?([\w.-]+)(?:#(\d+))?(?:, |$)", match["operands"])
+        operands = [(defined[name], int(number or 0)) for name, number in named if name in defined]
+        if element := re.search(r"get-tuple-element\(.*?, index=(\d+)", text):
+            operands = [(maker, int(element[1])) for maker, _ in operands]
+        results, manual = _results(text, match["type"], mesh), "manual" in text.partition(", sharding=")[2]
+        instructions.append(Instruction(match["opcode"], results, bytes_of(match["type"]), operands, metadata, manual))
+        defined[match["name"]] = instructions[-1]
+    return instructions
+
+
 def read_layouts(folder: str, mesh: MeshSpec) -> dict[int, OpLayouts]:
     """By the number of each op that was compiled."""
-    dumps = sorted([*Path(folder).glob("*after_shardy-xla*.txt"), *Path(folder).glob("*after_sharding-propagation*.txt")])
-    defined: dict[str, tuple[int | None, list[Laid]]] = {}
+    op_number = lambda instruction: int(scope[1]) if (scope := _SCOPE.search(instruction.metadata)) else None
     layouts: dict[int, OpLayouts] = {}
-    for line in dumps[-1].read_text(errors="replace").splitlines() if dumps else ():
-        if not (instruction := _INSTRUCTION.match(line)):
-            continue
-        number = int(scope[1]) if (scope := _SCOPE.search(line)) else None
-        results = _results(line, instruction["type"], mesh)
-        defined[instruction["name"]] = number, results
-        if number is None:
-            continue
-        own = layouts.setdefault(number, OpLayouts([], []))
-        own.given += results
-        for name, element in re.findall(r"%?([\w.-]+)(?:#(\d+))?(?:, |$)", instruction["operands"]):
-            if name in defined and defined[name][0] != number:
-                own.taken += defined[name][1][int(element or 0) :][:1]
+    for instruction in read_instructions(read_dump(folder), mesh):
+        if (number := op_number(instruction)) is not None:
+            own = layouts.setdefault(number, OpLayouts([], []))
+            own.given += instruction.results
+            for maker, result in instruction.operands:
+                if op_number(maker) != number:
+                    own.taken += maker.results[result : result + 1]
     return layouts
+
+
+def read_rematerialization(warning: str, mesh: MeshSpec) -> tuple[Shape, Spec | None, Spec | None] | None:
+    """The whole value's shape, and the specs between which XLA could not move it."""
+    move = re.search(r"from sharding (.*?) to (\{.*?\}) (?:efficiently|without)", warning)
+    shard = re.search(r" = \w+\[([\d,]*)\]", warning)
+    if not move or not shard:
+        return None
+    shape = numbers_in(shard[1])
+    before, after = (read_sharding(text, mesh, len(shape)) for text in move.groups())
+    if before is not None:
+        pieces = [ways(mesh, entry) for entry in before]
+    else:
+        pieces = numbers_in(tiles[1]) if (tiles := re.search(r"devices=\[([\d,]+)\]", move[1])) else [1] * len(shape)
+    return tuple(size * count for size, count in zip(shape, pieces)), before, after

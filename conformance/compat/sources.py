@@ -34,7 +34,11 @@ def _frames(place: Place) -> list[tuple[str, int]]:
     frames = []
     for equation in reversed(place):
         for frame in getattr(equation.source_info.traceback, "frames", ()):
-            if "trace_to_jaxpr" in frame.function_name and "partial_eval" in frame.file_name and "nounits" not in frame.function_name:
+            if (
+                "trace_to_jaxpr" in frame.function_name
+                and "partial_eval" in frame.file_name
+                and "nounits" not in frame.function_name
+            ):
                 break
             frames.append((frame.file_name, frame.line_num))
     return frames
@@ -58,6 +62,11 @@ class HloSources:
         frames = re.findall(r"^(\d+) \{file_location_id=(\d+) parent_frame_id=(\d+)", head, re.MULTILINE)
         offset = int(frames[0][2]) if frames else 0  # The first frame has no parent; some releases print that as 1.
         self._frames = {int(number): (located[place], int(parent) - offset) for number, place, parent in frames}
+
+    def origin(self, metadata: str) -> tuple[str, str]:
+        """The same for an instruction before the partitioner, and for those that are made of it."""
+        name = re.search(r'op_name="([^"]*)"', metadata)
+        return name[1] if name else "", self.line(metadata)
 
     def line(self, metadata: str) -> str:
         if inline := re.search(r'source_file="([^"]*)" source_line=(\d+)', metadata):

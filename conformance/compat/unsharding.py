@@ -38,7 +38,9 @@ def _cuts(params: dict[str, Any], side: str, manual: dict[str, int]) -> list[dic
     if f"{side}_names" in params:
         return list(params[f"{side}_names"])
     entries = [getattr(spec, "partitions", spec) for spec in params[f"{side}_specs"]]
-    return [{dim: tuple(a for a in axes_of(entry) if a in manual) for dim, entry in enumerate(spec)} for spec in entries]
+    return [
+        {dim: tuple(a for a in axes_of(entry) if a in manual) for dim, entry in enumerate(spec)} for spec in entries
+    ]
 
 
 def _joined(stacked: Any, cuts: dict[int, tuple[str, ...]], manual: Sequence[str], summed: Any) -> Any:

@@ -102,4 +102,6 @@ def nudged(values: np.ndarray, trial: int, least_step: float = 0) -> np.ndarray:
     wide = values.astype(np.complex128 if np.iscomplexobj(values) else np.float64)
     with np.errstate(invalid="ignore"):
         direction = np.nan_to_num(np.sign(np.sin(np.abs(wide) * 7919 * (trial + 1.37))))
-        return np.asarray(wide * (1 + max(float(jnp.finfo(values.dtype).eps), least_step) * direction)).astype(values.dtype)
+        return np.asarray(wide * (1 + max(float(jnp.finfo(values.dtype).eps), least_step) * direction)).astype(
+            values.dtype
+        )

@@ -51,7 +51,9 @@ def pull_back(function: Callable, count: int) -> Callable:
 
 
 class Oracle:
-    def __init__(self, subject: Subject, names: tuple[str, ...], seed: int, tolerance: float | None, bounds: Sequence[int] = ()):
+    def __init__(
+        self, subject: Subject, names: tuple[str, ...], seed: int, tolerance: float | None, bounds: Sequence[int] = ()
+    ):
         """`bounds` are those of an earlier oracle, whose reference saw another layout."""
         self.subject, self.seed, self.tolerance = subject, seed, tolerance
         self.mesh = subject.kinds.build(one_device(names))
@@ -94,7 +96,10 @@ class Oracle:
             self.result_names = [f"result{jax.tree_util.keystr(path)}" for path in paths]
             # A reference may be more precise than the op. Any other difference of dtype is a finding.
             finer = lambda a, b: is_float(a) and is_float(b) and jnp.promote_types(a, b) == b
-            self.results = [jax.ShapeDtypeStruct(w.shape, o.dtype) if finer(o.dtype, w.dtype) else w for o, w in zip(own, self.results)]
+            self.results = [
+                jax.ShapeDtypeStruct(w.shape, o.dtype) if finer(o.dtype, w.dtype) else w
+                for o, w in zip(own, self.results)
+            ]
 
     def _dataset(self, kind: str, offset: int = 0) -> Arrays:
         return datasets.make_dataset(self.subject.arguments, kind, self.bounds, self.seed + offset)
@@ -203,7 +208,9 @@ class Oracle:
         """Without a reference, a backward rule that is wrong everywhere agrees with itself. Slopes tell."""
         example, count = self.gradients[0], len(self.shapes)
         inputs, cotangents = example.inputs[:count], example.inputs[count:]
-        if jnp.finfo(self.coarsest).bits < 32 or any(is_float(v.dtype) and v.dtype not in (np.float32, np.float64) for v in example.inputs):
+        if jnp.finfo(self.coarsest).bits < 32 or any(
+            is_float(v.dtype) and v.dtype not in (np.float32, np.float64) for v in example.inputs
+        ):
             return ""
         floats = [number for number in range(count) if is_float(inputs[number].dtype)]
         rng = np.random.default_rng(0)

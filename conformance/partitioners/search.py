@@ -131,9 +131,7 @@ class Search:
         if isinstance(self.refuses, type):
             name = self.refuses.__name__
             buried = re.match(rf"[\w.]*\b{name}:", outcome.message)
-            if buried or (
-                name in outcome.error_type.split() and not is_runtime_error(outcome.error_type)
-            ):
+            if buried or (name in outcome.error_type.split() and not is_runtime_error(outcome.error_type)):
                 return True
         if isinstance(self.refuses, str) and self.refuses in outcome.message:
             return True

@@ -13,8 +13,8 @@ from shardcheck.meshes import MeshSpec
 from shardcheck.meshes.placement import Spec, divides, used_axes
 
 from ..comparing.shards import ShardingError, check_values, show_layout
-from ..compat.collectives import Collective, read_collectives
 from ..comparing.tolerances import is_float
+from ..compat.collectives import Collective, read_collectives
 from ..compat.contexts import leave_global_mesh
 from ..compat.jaxprs import jaxpr_of
 from ..compat.logs import authors_error

@@ -55,7 +55,9 @@ class Subject:
     kinds: AxisKinds = field(default_factory=AxisKinds)
 
     @classmethod
-    def of(cls, fn: Callable, args: tuple, reference: Callable | None, context: Callable | None, kinds: AxisKinds) -> Self:
+    def of(
+        cls, fn: Callable, args: tuple, reference: Callable | None, context: Callable | None, kinds: AxisKinds
+    ) -> Self:
         pairs, structure = jax.tree_util.tree_flatten_with_path(args)
         leaves = [Argument.of(f"args{jax.tree_util.keystr(p)}", leaf) if is_array(leaf) else leaf for p, leaf in pairs]
         return cls(fn, reference, context, structure, leaves, kinds)

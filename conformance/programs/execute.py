@@ -14,8 +14,8 @@ from ..comparing.shards import WrongValue, check_array, check_values
 from ..comparing.tolerances import differs
 from ..compat import axis_types, configured, skip_before, typed_mesh_context
 from ..compat.backends import compiles_only
-from ..compat.logs import is_collective_refusal
 from ..compat.jaxprs import result_specs
+from ..compat.logs import is_collective_refusal
 from ..isolation.scripts import IMPORTS
 from .model import Program
 from .ops import OPS
@@ -93,7 +93,9 @@ class Loaded:
         try:
             return self.trace()
         except Exception as error:
-            if (type(error).__name__ in refusal_types(self.program) and str(error)) or is_collective_refusal(str(error)):
+            if (type(error).__name__ in refusal_types(self.program) and str(error)) or is_collective_refusal(
+                str(error)
+            ):
                 raise Refused(f"{type(error).__name__}: {error}") from error
             raise
 

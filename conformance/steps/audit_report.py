@@ -11,11 +11,14 @@ from shardcheck.meshes import MeshSpec
 from ..comparing.shards import ShardingError
 from ..comparing.snapshots import assert_snapshot
 from ..compat.collectives import Collective
-from ..support.text import table
-from ..verdicts.expectations import wildcard
+from ..support.text import show_bytes, table, wildcard
+from .calls import UPDATED
 from .constraints import Constraint
 
-KINDS = ("uneven", "one-device", "replicated", "unused-axis", "state-moved", "rematerialization")
+KINDS = (
+    *("uneven", "one-device", "replicated", "unused-axis", "state-moved", "memory-kind"),
+    *("whole-intermediate", "large-gather", "rematerialization"),
+)
 CPU_LIMITS = """\
 This was compiled for CPU. Layouts, and which axes communicate, mostly carry over to an accelerator. These do not:
 temporary memory, fusion, the merging and overlap of collectives, reduce-scatter (shown as all-reduce), the bytes
@@ -23,7 +26,7 @@ of bfloat16 collectives (widened to float32), and anything about speed."""
 
 
 @dataclass(frozen=True)
-class Finding:
+class AuditFinding:
     """`where` is a pytree path or a source line."""
 
     kind: str
@@ -39,23 +42,19 @@ class Placed:
     bytes_per_device: int
 
 
-def show_bytes(count: float) -> str:
-    power = next(power for power in (3, 2, 1, 0) if count >= 1024**power or power == 0)
-    return f"{count / 1024**power:.1f} {' KMG'[power]}iB" if power else f"{count:.0f} B"
-
-
 @dataclass(frozen=True, repr=False)
 class Audit:
-    """`device_bytes` maps a device id to its bytes of arguments and of results."""
+    """`device_bytes` maps a device id to its bytes of arguments and of results. Results reuse `donated_bytes`."""
 
     mesh: MeshSpec
-    findings: list[Finding]
+    findings: list[AuditFinding]
     constraints: list[Constraint]
     values: list[Placed]
     collectives: list[tuple[Collective, str]]
     device_bytes: dict[int, tuple[int, int]]
     temporary_bytes: int | None
     notes: list[str]
+    donated_bytes: int = 0
 
     def assert_clean(self, allow: Iterable[str] | Mapping[str, str | Iterable[str]] = ()) -> None:
         """Raises on any finding. `allow` lists paths or source lines, or maps each to the kinds allowed there.
@@ -69,13 +68,29 @@ class Audit:
         rules = [(path, {kinds} if isinstance(kinds, str) else set(kinds)) for path, kinds in given.items()]
         if unknown := set().union(*(kinds for _, kinds in rules)) - set(KINDS):
             raise ValueError(f"allow= names the kinds {sorted(unknown)}: use some of {KINDS}")
-        below = lambda path: wildcard((path, path + ".*", path + "[*", path + ":*", f"*/{path}", f"*/{path}:*"))
+        below = lambda path: wildcard(
+            (path, path + ".*", path + "[*", path + ":*", path + UPDATED, f"*/{path}", f"*/{path}:*")
+        )
         left = [
             f for f in self.findings if not any(f.kind in kinds and below(p).fullmatch(f.where) for p, kinds in rules)
         ]
         if left:
             raise ShardingError(
                 f"{len(left)} finding(s); mend them, or pass their paths to allow=\n{_findings_table(left)}"
+            )
+
+    def assert_fits(self, bytes_per_device: float) -> None:
+        """Raises if the arguments, results and temporaries on some device take more than this together."""
+        __tracebackhide__ = True
+        device, (arguments, results) = max(self.device_bytes.items(), key=lambda item: sum(item[1]))
+        parts = {"arguments": arguments, "results": results - self.donated_bytes, "temporaries": self.temporary_bytes}
+        if self.temporary_bytes is None:
+            raise ValueError("this compiler does not say how much temporary memory it needs: audit for another target")
+        if (total := sum(size or 0 for size in parts.values())) > bytes_per_device:
+            listed = ", ".join(f"{show_bytes(size or 0)} of {name}" for name, size in parts.items())
+            raise ShardingError(
+                f"device {device} needs {show_bytes(total)} ({listed}), but should need at most "
+                f"{show_bytes(bytes_per_device)}"
             )
 
     def assert_snapshot(self, path: str | os.PathLike[str]) -> None:
@@ -97,6 +112,7 @@ class Audit:
         constraints = (
             (
                 c.source,
+                next(iter(c.callers), ""),
                 _across_layers(c.path),
                 str(list(c.shape)),
                 c.spec,
@@ -105,7 +121,9 @@ class Audit:
             for c in self.constraints
         )
         by_size = sorted(self.collectives, key=lambda pair: -pair[0].bytes)
-        collectives = ((c.kind, "+".join(c.axes), show_bytes(c.bytes), "yes" * c.in_loop, line) for c, line in by_size)
+        collectives = (
+            (c.kind, "+".join(c.axes), show_bytes(c.bytes), "yes" if c.in_loop else "", line) for c, line in by_size
+        )
         largest = sorted(self.values, key=lambda value: -value.bytes_per_device)[:12]
         values = [[value.path, value.type, value.layout, show_bytes(value.bytes_per_device)] for value in largest]
         temporary = "unknown" if self.temporary_bytes is None else show_bytes(self.temporary_bytes)
@@ -114,7 +132,7 @@ class Audit:
             [
                 f"Audit on mesh {self.mesh.sizes}",
                 f"Findings\n{_findings_table(self.findings)}" if self.findings else "Findings: none",
-                section("Constraints", ["source", "path", "shape", "spec", "even"], constraints),
+                section("Constraints", ["source", "called from", "path", "shape", "spec", "even"], constraints),
                 f"Largest of {len(self.values)} arguments and results\n"
                 + table([["path", "type", "layout", "a device"], *values], [3]),
                 section("Collectives", ["kind", "axes", "a device", "in a loop", "source"], collectives),
@@ -133,7 +151,7 @@ def _counted(lines: Iterable[str]) -> list[str]:
     return [f"{line} (x{count})" for line, count in sorted(Counter(lines).items())]
 
 
-def _findings_table(findings: list[Finding]) -> str:
+def _findings_table(findings: list[AuditFinding]) -> str:
     return table(
         [["kind", "where", "detail"], *([finding.kind, finding.where, finding.detail] for finding in findings)]
     )

@@ -1,7 +1,7 @@
 """A step and its arguments as the user has them, seen as a function from arrays to arrays."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
@@ -18,8 +18,23 @@ Keys = tuple[str, ...]  # A pytree path that starts with `args`, `kwargs` or `ou
 UPDATED = " (updated)"  # Ends the path of the new value of an argument that the step changes in place.
 
 
+@dataclass(frozen=True)
+class _ShapeOfRef:
+    contents: Any
+
+
+def _is_ref(leaf: Any) -> bool:
+    return is_ref(leaf) or isinstance(leaf, _ShapeOfRef)
+
+
+def _contents(leaf: Any) -> Any:
+    if isinstance(leaf, _ShapeOfRef):
+        return leaf.contents
+    return ref_contents(leaf) if is_ref(leaf) else leaf
+
+
 def is_array(leaf: Any) -> bool:
-    return is_ref(leaf) or isinstance(leaf, jax.Array | np.ndarray | jax.ShapeDtypeStruct)
+    return _is_ref(leaf) or isinstance(leaf, jax.Array | np.ndarray | jax.ShapeDtypeStruct)
 
 
 def arrays_in(root: str, tree: Any, keep: Callable[[Any], bool] = is_array) -> list[tuple[Keys, Any]]:
@@ -47,22 +62,31 @@ class Call:
     @property
     def inputs(self) -> list[tuple[Keys, Any]]:
         """A ref stands as the array that it holds."""
-        return [(keys, ref_contents(leaf) if is_ref(leaf) else leaf) for keys, leaf in _inputs(self.args, self.kwargs)]
+        return [(keys, _contents(leaf)) for keys, leaf in _inputs(self.args, self.kwargs)]
 
     @property
     def has_own_jit(self) -> bool:
         """Whether the step can be compiled as it is, with its own shardings, donations and static arguments."""
-        return is_plain_jit(self.step) and not any(is_ref(leaf) for _, leaf in _inputs(self.args, self.kwargs))
+        return is_plain_jit(self.step) and not any(_is_ref(leaf) for _, leaf in _inputs(self.args, self.kwargs))
 
     def with_arrays(self, arrays: Sequence[Any]) -> tuple[tuple, dict[str, Any]]:
         given = iter(arrays)
 
         def replaced(leaf: Any) -> Any:
-            if is_ref(leaf):
+            if _is_ref(leaf):
                 return new_ref(next(given))
             return next(given) if is_array(leaf) else leaf
 
         return jax.tree.map(replaced, (self.args, self.kwargs))
+
+    def without_values(self, shape_of: Callable[[Any], Any]) -> "Call":
+        def replaced(leaf: Any) -> Any:
+            if _is_ref(leaf):
+                return _ShapeOfRef(shape_of(_contents(leaf)))
+            return shape_of(leaf) if is_array(leaf) else leaf
+
+        args, kwargs = jax.tree.map(replaced, (self.args, self.kwargs))
+        return replace(self, args=args, kwargs=kwargs)
 
     def flat(self, *arrays: Any) -> list[Any]:
         """The step's results, then what it has changed in place: refs, and the arrays of objects such as NNX's."""

@@ -1,4 +1,4 @@
-"""Lists the sharding constraints in a traced function."""
+"""Lists the sharding constraints in a traced function, and the lines that make its results."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -9,7 +9,8 @@ from jax.sharding import PartitionSpec
 
 from shardcheck.meshes.placement import axes_of, show_spec
 
-from ..compat.sources import equation_line
+from ..compat.jaxprs import CONSTRAINTS, Place, constraint_sharding, inner_jaxprs, name_of, opened
+from ..compat.sources import lines_of
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,11 @@ class Constraint:
     shape: tuple[int, ...]
     spec: str
     problem: str
+    callers: tuple[str, ...] = ()
+
+    def describe_problem(self) -> str:
+        text = f"{self.path} {list(self.shape)} as {self.spec}: {self.problem}".strip()
+        return f"{text}; called from {', '.join(self.callers[:2])}" if self.callers else text
 
 
 def _problem(shape: Sequence[int], sharding: Any) -> str:
@@ -32,15 +38,8 @@ def _problem(shape: Sequence[int], sharding: Any) -> str:
     return ""
 
 
-def _inner_jaxprs(equation: Any) -> Iterator[Any]:
-    for value in equation.params.values():
-        for item in value if isinstance(value, tuple) else (value,):
-            if hasattr(item, "eqns"):
-                yield getattr(item, "jaxpr", item)
-
-
 def find_constraints(
-    jaxpr: Any, in_paths: Sequence[str] = (), out_paths: Sequence[str] = ()
+    jaxpr: Any, in_paths: Sequence[str] = (), out_paths: Sequence[str] = (), enclosing: Place = ()
 ) -> Iterator[tuple[Constraint, Any]]:
     """Yields each with its sharding, at any depth of calls, loops and branches."""
     paths = {
@@ -48,12 +47,30 @@ def find_constraints(
     }
     named = lambda variables: [paths.get(id(variable), "") for variable in variables]
     for equation in jaxpr.eqns:
-        if equation.primitive.name in ("sharding_constraint", "reshard"):
-            sharding = equation.params.get("sharding") or equation.params["dst_sharding"]
+        place = (*enclosing, equation)
+        if name_of(equation) in CONSTRAINTS:
+            sharding, (source, *callers) = constraint_sharding(equation), lines_of(place)
             shape, path = equation.outvars[0].aval.shape, max(named([*equation.invars, *equation.outvars]))
             spec = show_spec(sharding.spec) if hasattr(sharding, "spec") else str(sharding)
-            yield Constraint(equation_line(equation), path, shape, spec, _problem(shape, sharding)), sharding
+            yield Constraint(source, path, shape, spec, _problem(shape, sharding), tuple(callers)), sharding
             continue
-        for inner in _inner_jaxprs(equation):
-            is_call = equation.primitive.name in ("jit", "pjit")
-            yield from find_constraints(inner, *((named(equation.invars), named(equation.outvars)) if is_call else ()))
+        is_jit = name_of(equation) in ("jit", "pjit")
+        inner_paths = (named(equation.invars), named(equation.outvars)) if is_jit else ([], [])
+        for inner in inner_jaxprs(equation):
+            yield from find_constraints(opened(inner), *inner_paths, place)
+
+
+def result_lines(jaxpr: Any, enclosing: Place = ()) -> list[str]:
+    """For each result, the source line that makes it. It is empty for an argument that is passed through."""
+    lines = {}
+    results = set(map(id, jaxpr.outvars))
+    for equation in jaxpr.eqns:
+        place = (*enclosing, equation)
+        if results.isdisjoint(map(id, equation.outvars)):
+            continue
+        if name_of(equation) in ("jit", "pjit"):
+            made = result_lines(opened(inner_jaxprs(equation)[0]), place)
+        else:
+            made = lines_of(place)[:1] * len(equation.outvars)
+        lines.update(zip(map(id, equation.outvars), made))
+    return [lines.get(id(variable), "") for variable in jaxpr.outvars]

@@ -126,7 +126,9 @@ def assert_matches_unsharded(step: Callable, /, *args: Any, **kwargs: Any) -> Ma
         if outcome.message.startswith("ended for using"):
             raise ValueError(f"the step is too large to run here, and was {outcome.message}: use a smaller model")
         environment = Environment.of(worker)
-        culprit = _culprit(Diagnosis(worker, trial.subject, mesh, Judge(environment).live_faults, patience), outcome, leaves)
+        culprit = _culprit(
+            Diagnosis(worker, trial.subject, mesh, Judge(environment).live_faults, patience), outcome, leaves
+        )
 
     having = lambda *standings: [leaf for leaf in leaves if leaf.standing in standings]
     if culprit or having("wrong") or (outcome.failed and not leaves):

@@ -3,9 +3,11 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
+from .calls import UPDATED, Keys
 from .compiling import Value
 
-Keys = tuple[str, ...]
+# A result, after the arguments whose new value it may be.
+Pairs = Sequence[tuple[list[Value], Value]]
 
 
 def _subtrees(values: Sequence[Value]) -> dict[Keys, list[Value]]:
@@ -21,6 +23,16 @@ def _form(root: Keys, leaves: list[Value]) -> tuple:
 
 
 def carried_state(inputs: Sequence[Value], outputs: Sequence[Value]) -> Iterator[tuple[list[Value], Value]]:
+    """What was changed in place is known. The rest is guessed."""
+    updated = {value.keys[:-1]: value for value in outputs if value.keys[-1] == UPDATED}
+    for before in inputs:
+        if before.keys in updated and before.shape == updated[before.keys].shape:
+            yield [before], updated[before.keys]
+    others = [value for value in inputs if value.keys not in updated]
+    yield from _guessed(others, [value for value in outputs if value.keys[-1] != UPDATED])
+
+
+def _guessed(inputs: Sequence[Value], outputs: Sequence[Value]) -> Iterator[tuple[list[Value], Value]]:
     """Pairs subtrees of the same structure, shapes and dtypes, the outermost first and otherwise in order.
 
     A bare array could be the successor of any argument of its shape, so it comes with all that are left.

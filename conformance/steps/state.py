@@ -30,9 +30,9 @@ def _leaves(tree: Any) -> list[Leaf]:
         if is_variable(leaf):
             leaves.append(Leaf(leaf.path, None, tuple(leaf.shape), leaf.value.sharding))
         elif hasattr(leaf, "shape") and hasattr(leaf, "dtype") and not is_key(leaf):
-            leaves.append(
-                Leaf(jax.tree_util.keystr(path), tuple(map(str, path)), leaf.shape, getattr(leaf, "sharding", None))
-            )
+            # An NNX model has attributes where its optimizer's state has keys, so only the names count.
+            keys = tuple(str(key).strip(".[]'") for key in path)
+            leaves.append(Leaf(jax.tree_util.keystr(path), keys, leaf.shape, getattr(leaf, "sharding", None)))
     return leaves
 
 
@@ -58,7 +58,7 @@ def _dim_pairs(parameter: Leaf, leaf: Leaf) -> list[list[tuple[int, int]]]:
         for kept in itertools.combinations(range(rank), len(leaf.shape))
         if tuple(parameter.shape[dim] for dim in kept) == leaf.shape
     ]
-    for field, place in ((".v_row", -1), (".v_col", -2)):  # On a square, only optax's names tell its factors apart.
+    for field, place in (("v_row", -1), ("v_col", -2)):  # On a square, only optax's names tell its factors apart.
         if field in (leaf.keys or ()) and len(choices) > 1:
             choices = [kept for kept in choices if np.argsort(parameter.shape)[place] not in kept] or choices
     return [list(enumerate(kept)) for kept in choices]
@@ -74,30 +74,51 @@ def _differences(parameter: Leaf, leaf: Leaf) -> Iterator[str]:
         got = {device: tuple(block[dim] for dim, _ in pairs) for device, block in held.items()}
         due = {device: tuple(block[dim] for _, dim in pairs) for device, block in source_blocks.items()}
         wrong = next((device for device in sorted({*got, *due}) if got.get(device) != due.get(device)), None)
-        yield (
-            ""
-            if wrong is None
-            else (
-                f"{leaf.name}: device {wrong} holds {show_block(got.get(wrong))}, but should hold "
-                f"{show_block(due.get(wrong))} to follow {parameter.name or 'the parameter'}"
-                + " (it is all on one device)"
-                * (len(got) == 1 < len(due))
-            )
+        if wrong is None:
+            yield ""
+            continue
+        text = (
+            f"{leaf.name}: device {wrong} holds {show_block(got.get(wrong))}, but should hold "
+            f"{show_block(due.get(wrong))} to follow {parameter.name or 'the parameter'}"
         )
+        yield f"{text} (it is all on one device)" if len(got) == 1 < len(due) else text
+
+
+def _is_empty_state(state: Any) -> bool:
+    """Plain SGD's state is made of named tuples with no fields."""
+    if not isinstance(state, tuple):
+        return False
+    return all(map(_is_empty_state, state)) if state else hasattr(state, "_fields")
 
 
 def assert_state_follows(params: Any, state: Any) -> None:
     """Asserts that every accumulator is laid out like its parameter, and a factored one like the dims it keeps.
 
-    Takes pytrees (optax state), or a Keras model and optimizer, or lists of their variables. Leaves of one
-    element, such as step counts, may live anywhere.
+    Args:
+        params: A pytree of parameters, an NNX or Keras model, or a list of Keras variables.
+        state: The optax state, or the NNX or Keras optimizer, or a list of its variables. Leaves of one element,
+            such as step counts, may live anywhere.
+
+    Raises:
+        AssertionError: Some accumulators are laid out otherwise. The message names each.
+        ValueError: There is nothing to check: `params` or `state` holds no array, or none belong together.
+
+    Example:
+        >>> shardcheck.assert_state_follows(params, optax.adam(1e-3).init(params))
     """
+    __tracebackhide__ = True
     parameters = _leaves(params)
     if not parameters:
         raise ValueError("params holds no array")
     if not getattr(state, "built", True):
         raise ValueError("the optimizer has no state yet: call optimizer.build(variables) first")
-    accumulators = [leaf for leaf in _leaves(state) if np.prod(leaf.shape) > 1]
+    leaves = _leaves(state)
+    if not leaves and not _is_empty_state(state):
+        raise ValueError(
+            f"the state holds no array (it is a {type(state).__name__}): pass what optimizer.init(params) returns, "
+            "as a pytree, or an NNX or Keras optimizer"
+        )
+    accumulators = [leaf for leaf in leaves if np.prod(leaf.shape) > 1]
     problems, unmatched = [], []
     for leaf in accumulators:
         related = [(rank, p) for p in parameters if (rank := _kinship(p, leaf)) is not None and _dim_pairs(p, leaf)]

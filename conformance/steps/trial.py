@@ -107,7 +107,9 @@ def run_on_one_device() -> MeshSpec:
     try:
         values = subject().reference.values
     except Exception as error:
-        raise UsageError(f"the step fails on one device, so sharding is not the cause: {authors_error(error)}") from None
+        raise UsageError(
+            f"the step fails on one device, so sharding is not the cause: {authors_error(error)}"
+        ) from None
     floats = [value for value in values if is_float(value.dtype) and value.size] or values
     if not any(np.isfinite(widen(value)).any() for value in floats):
         raise UsageError("on one device the step gives only NaN, infinity or nothing: pass data on which it is defined")

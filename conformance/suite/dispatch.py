@@ -22,7 +22,11 @@ CASE_SECONDS = 60.0
 def target_for(variant: Variant, target: Target) -> Target:
     """With the processes that the variant's suite asks for, where the target and the release can have them."""
     wanted = variant.suite_class().processes
-    return replace(target, processes=wanted) if wanted > target.processes and target.runs and can_join_processes() else target
+    return (
+        replace(target, processes=wanted)
+        if wanted > target.processes and target.runs and can_join_processes()
+        else target
+    )
 
 
 class Dispatcher:

@@ -94,4 +94,6 @@ def op_source(equation: Equation, specs: tuple[Sequence[Spec | None], ...], oper
         return ""
     listed = ", ".join(map(_operand, range(len(avals)), avals, operands or [None] * len(avals)))
     share = 2.0**-5 if any(aval.dtype.itemsize < 4 for aval in avals) else 2.0**-16
-    return _BODY.format(call=call, operand_specs=list(specs[0]), result_specs=list(specs[1]), operands=listed, share=share)
+    return _BODY.format(
+        call=call, operand_specs=list(specs[0]), result_specs=list(specs[1]), operands=listed, share=share
+    )

@@ -29,7 +29,16 @@ from .suspects import Specs, Suspect, suspect_at
 
 REPLICAS_DISAGREE = "ReplicasDisagree"
 # An op with no other parameters than these treats every element alike.
-_ELEMENTWISE_PARAMS = {"accuracy", "new_dtype", "weak_type", "sharding", "out_sharding", "out_dtype", "y", "dst_sharding"}
+_ELEMENTWISE_PARAMS = {
+    "accuracy",
+    "new_dtype",
+    "weak_type",
+    "sharding",
+    "out_sharding",
+    "out_dtype",
+    "y",
+    "dst_sharding",
+}
 
 
 def observe_layouts(make: SubjectMaker, folder: str) -> Outcome:

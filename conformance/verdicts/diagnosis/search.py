@@ -84,7 +84,9 @@ class Culprit:
             ", ".join([f"op: {suspect.primitive}", *suspect.circumstances, f"on mesh {self.mesh.sizes}"]),
             f"operands: {', '.join(suspect.operands[:8])}",
             f"results: {', '.join(suspect.results[:8])}",
-            f"alone: {first_line(self.outcome.message, 200)}" if self.alone else "alone: right. It needs the ops before it.",
+            f"alone: {first_line(self.outcome.message, 200)}"
+            if self.alone
+            else "alone: right. It needs the ops before it.",
             *self._blame(environment),
         ]
         if not self.users_mistake and (script := self._script(environment)):
@@ -152,7 +154,9 @@ class Diagnosis:
         numbers = self.worker.call(replay.compiled_ops, self.make, folder, timeout=self.timeout)
 
         def fails_with(number: int) -> bool:
-            outcome = outcome_in(self.worker, replay.try_sharded_up_to, self.make, folder, number + 1, timeout=self.timeout)
+            outcome = outcome_in(
+                self.worker, replay.try_sharded_up_to, self.make, folder, number + 1, timeout=self.timeout
+            )
             return outcome.failed and _is_like(outcome, failure)
 
         if not numbers or not fails_with(numbers[-1]) or fails_with(-1):

@@ -53,7 +53,9 @@ def _code_at(line: str) -> str:
     return linecache.getline(file, int(number)).strip() if number.isdigit() else ""
 
 
-def suspect_at(place: Place, number: int, mesh: MeshSpec, specs: tuple[Specs, Specs], operands: Sequence[Any]) -> Suspect:
+def suspect_at(
+    place: Place, number: int, mesh: MeshSpec, specs: tuple[Specs, Specs], operands: Sequence[Any]
+) -> Suspect:
     """`operands` are the op's values on one device, where they are known."""
     equation = place[-1]
     by_variable = dict(zip(map(id, (*equation.invars, *equation.outvars)), (*specs[0], *specs[1])))
