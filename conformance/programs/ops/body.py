@@ -73,7 +73,8 @@ _NEXT = "[(i, (i + 1) % {count}) for i in range({count})]"
 
 # fmt: off
 OPS = (
-    _op("body_psum", f"lax.psum({{a}}, {{over}}, {_GROUPS})", "{stack}.sum(0)", _grouped, "sums casts", weight=6),
+    _op("body_psum", f"lax.psum({{a}}, {{over}}, {_GROUPS})", "{stack}.sum(0)", _grouped, "sums casts", weight=6,
+        marks=lambda a, groups, **_: {"psum-groups"} if groups else set()),
     _op("body_pmean", "lax.pmean({a}, {over})", "{stack}.mean(0)", traits="sums floats inexact", kind="body_psum"),
     _op("body_pmax", f"lax.pmax({{a}}, {{over}}, {_GROUPS})", "{stack}.max(0)", _grouped, "flat"),
     _op("body_pmin", f"lax.pmin({{a}}, {{over}}, {_GROUPS})", "{stack}.min(0)", _grouped, "flat", weight=1,
