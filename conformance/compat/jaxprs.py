@@ -147,6 +147,17 @@ class Interpreter:
 
     def __init__(self) -> None:
         self.place: Place = ()
+        self._outermost: Equation = None
+
+    def jitted(self, jaxpr: Any) -> Any:
+        """Where the jaxpr is one jitted call, its `out_shardings` stay what they are: a constraint propagates otherwise."""
+        inner, homes = opened(jaxpr), {}
+        if len(inner.eqns) == 1 and "out_shardings" in inner.eqns[0].params:
+            self._outermost = inner.eqns[0]
+            pairs = zip(self._outermost.outvars, self._outermost.params["out_shardings"])
+            homes = {id(variable): home for variable, home in pairs if isinstance(home, jax.sharding.Sharding)}
+        out_shardings = [homes.get(id(variable)) for variable in inner.outvars]
+        return jax.jit(lambda *values: self.run(jaxpr, values), out_shardings=out_shardings)
 
     def apply(self, equation: Equation, operands: list[Any]) -> list[Any]:
         return bind(equation, operands)
@@ -182,7 +193,8 @@ class Interpreter:
             given = lambda sharding: isinstance(sharding, jax.sharding.Sharding)
             return [self.at_call_boundary(v, s) if given(s) else v for v, s in zip(values, shardings)]
 
-        return placed(self.run(inner_jaxprs(equation)[0], placed(operands, "in_shardings")), "out_shardings")
+        results = self.run(inner_jaxprs(equation)[0], placed(operands, "in_shardings"))
+        return results if equation is self._outermost else placed(results, "out_shardings")
 
     def _scan(self, equation: Equation, operands: list[Any]) -> list[Any]:
         (constants, first, rows), params = _scan_parts(equation, operands), equation.params

@@ -1,5 +1,6 @@
 """The layouts that the compiler has chosen for a function's ops, read from its dump before the partitioner."""
 
+import itertools
 import math
 import re
 from collections.abc import Sequence
@@ -11,7 +12,7 @@ import jax
 import numpy as np
 
 from shardcheck.meshes import MeshSpec
-from shardcheck.meshes.placement import Spec, entry_of, spec_of, ways
+from shardcheck.meshes.placement import Spec, axes_of, entry_of, spec_of, used_axes
 
 from .collectives import IOTA, bytes_of, iota, numbers_in
 from .jaxprs import Equation, Interpreter, Place, name_of, walk
@@ -25,13 +26,14 @@ _SCOPE = re.compile(r'op_name="[^"]*shardcheck_op(\d+)')
 
 
 def read_sharding(text: str, mesh: MeshSpec, rank: int) -> Spec | None:
-    """One of XLA's shardings as a spec, or None where it needs a part of an axis."""
+    """One of XLA's shardings as a spec, or None where none fits. It may name a part of an axis, as `x:(2)2`."""
     if "manual" in text:
         return None
     if by_axes := re.search(r"mesh\[[^\]]*\].*?, \[(.*?)\]", text):
-        entries = [re.findall(r"'([^']*)'", entry) for entry in re.findall(r"\{(.*?)\}", by_axes[1])]
-        fits = ":(" not in by_axes[1] and all(axis in mesh.names for entry in entries for axis in entry)
-        return tuple(map(entry_of, entries)) + (None,) * (rank - len(entries)) if fits else None
+        entries = [re.findall(r"'([^']*)'(:\(\d+\)\d+)?", entry) for entry in re.findall(r"\{(.*?)\}", by_axes[1])]
+        if not all(axis in mesh.names for entry in entries for axis, _ in entry):
+            return None
+        return tuple(entry_of(list(map("".join, entry))) for entry in entries) + (None,) * (rank - len(entries))
     tiled = re.search(r"devices=\[([\d,]+)\](?:<=" + IOTA + r"|([\d,]+))", text)
     if not tiled:
         return (None,) * rank if "replicated" in text else None
@@ -41,6 +43,44 @@ def read_sharding(text: str, mesh: MeshSpec, rank: int) -> Spec | None:
     grid = (np.array(numbers_in(tiled[4])) if tiled[4] else iota(tiled[2], tiled[3])).reshape(tiles)
     blocks = {mesh.ids[grid[tile]]: tuple((at, at + 1) for at in tile[:rank]) for tile in np.ndindex(*tiles)}
     return spec_of(mesh, tiles[:rank], blocks)
+
+
+def _extent(name: str, mesh: MeshSpec) -> tuple[str, int, int]:
+    """An axis or a part of one: the axis, and the sizes of its major end without and with the part."""
+    if name in mesh.sizes:
+        return name, 1, mesh.sizes[name]
+    axis, _, part = name.rpartition(":")
+    before, size = numbers_in(part)
+    return axis, before, before * size
+
+
+def pieces_of(mesh: MeshSpec, entry: Any) -> int:
+    """Into how many pieces an entry cuts its dim."""
+    return math.prod(end // start for _, start, end in (_extent(name, mesh) for name in axes_of(entry)))
+
+
+def in_whole_axes(mesh: MeshSpec, specs: Sequence[Spec | None]) -> list[Spec | None]:
+    return [spec if set(used_axes(spec or ())) <= set(mesh.names) else None for spec in specs]
+
+
+def on_finer_mesh(mesh: MeshSpec, specs: Sequence[Spec | None]) -> tuple[MeshSpec, list[Spec | None]]:
+    """Cuts axes up, so that every part which the specs name is an axis of its own."""
+    cuts = {axis: {1, size} for axis, size in mesh.sizes.items()}
+    for axis, start, end in (_extent(name, mesh) for spec in specs for name in used_axes(spec or ())):
+        cuts[axis] |= {start, end}
+    parts = {axis: list(itertools.pairwise(sorted(ends))) or [(1, 1)] for axis, ends in cuts.items()}
+    if any(end % start for pairs in parts.values() for start, end in pairs):
+        return mesh, in_whole_axes(mesh, specs)
+    name_of_part = lambda axis, start: axis if len(parts[axis]) == 1 else f"{axis}_{start}"
+
+    def finer(entry: Any) -> Any:
+        extents = [_extent(name, mesh) for name in axes_of(entry)]
+        return entry_of(
+            [name_of_part(a, at) for a, start, end in extents for at, to in parts[a] if start <= at and to <= end]
+        )
+
+    sizes = {name_of_part(axis, start): end // start for axis in mesh.names for start, end in parts[axis]}
+    return MeshSpec(tuple(sizes), tuple(sizes.values()), mesh.ids), [spec and tuple(map(finer, spec)) for spec in specs]
 
 
 def _braced(text: str) -> list[str]:
@@ -182,7 +222,7 @@ def read_rematerialization(warning: str, mesh: MeshSpec) -> tuple[Shape, Spec | 
     shape = numbers_in(shard[1])
     before, after = (read_sharding(text, mesh, len(shape)) for text in move.groups())
     if before is not None:
-        pieces = [ways(mesh, entry) for entry in before]
+        pieces = [pieces_of(mesh, entry) for entry in before]
     else:
         pieces = numbers_in(tiles[1]) if (tiles := re.search(r"devices=\[([\d,]+)\]", move[1])) else [1] * len(shape)
     return tuple(size * count for size, count in zip(shape, pieces)), before, after

@@ -55,7 +55,7 @@ class HloSources:
     """Older releases put the line in each instruction; newer ones refer to tables at the top of the module."""
 
     def __init__(self, text: str):
-        head = text[: max(0, text.find("\n%"))]
+        head = re.split(r"\n(?:ENTRY )?%", text, maxsplit=1)[0]
         files = dict(re.findall(r'^(\d+) "(.*)"$', head.partition("FunctionNames")[0], re.MULTILINE))
         places = re.findall(r"^(\d+) \{file_name_id=(\d+) function_name_id=\d+ line=(\d+)", head, re.MULTILINE)
         located = {number: (files[file], int(line)) for number, file, line in places}

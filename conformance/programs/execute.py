@@ -103,6 +103,12 @@ class Loaded:
         with self._context():
             return traced.lower().compile()
 
+    def _on_one_device(self, arguments: list[Any]) -> np.ndarray:
+        try:
+            return np.asarray(self.unsharded(*arguments))
+        except Exception as error:  # Its words are left out, so that no fault of sharding is taken to explain it.
+            raise RuntimeError(f"the program raises {type(error).__name__} on one device") from error
+
     def verify(self, compiled: Any, program: Program) -> None:
         """Where programs are only compiled, values are left out."""
         if compiles_only():
@@ -112,7 +118,7 @@ class Loaded:
         else:
             arguments = eval(arguments_source(program), self.names)
             want = _numpy_result(program)
-            want = np.asarray(self.unsharded(*arguments)) if want is None else want
+            want = self._on_one_device(arguments) if want is None else want
             tolerance = _tolerance(program, want)
             with self._context():
                 got = compiled(*jax.device_put(arguments, self.names["shardings"]))

@@ -41,8 +41,8 @@ def arrays_in(root: str, tree: Any, keep: Callable[[Any], bool] = is_array) -> l
     return [((root, *map(str, path)), leaf) for path, leaf in jax.tree_util.tree_leaves_with_path(tree) if keep(leaf)]
 
 
-def _inputs(args: tuple, kwargs: dict[str, Any]) -> list[tuple[Keys, Any]]:
-    return arrays_in("args", args) + arrays_in("kwargs", kwargs)
+def _inputs(args: tuple, kwargs: dict[str, Any], keep: Callable[[Any], bool] = is_array) -> list[tuple[Keys, Any]]:
+    return arrays_in("args", args, keep) + arrays_in("kwargs", kwargs, keep)
 
 
 @dataclass
@@ -91,11 +91,15 @@ class Call:
     def flat(self, *arrays: Any) -> list[Any]:
         """The step's results, then what it has changed in place: refs, and the arrays of objects such as NNX's."""
         args, kwargs = self.with_arrays(arrays)
-        before = dict(_inputs(args, kwargs))
+        refs = {
+            keys for keys, leaf in _inputs(self.args, self.kwargs) if _is_ref(leaf)
+        }  # Traced, they look like arrays.
+        traced_inputs = lambda: _inputs(args, kwargs, lambda leaf: is_array(leaf) or hasattr(leaf, "aval"))
+        before = dict(traced_inputs())
         results = arrays_in("out", self.step(*args, **kwargs))
-        for keys, leaf in _inputs(args, kwargs):
-            if is_ref(leaf) or leaf is not before.get(keys):
-                results.append(((*keys, UPDATED), leaf[...] if is_ref(leaf) else leaf))
+        for keys, leaf in traced_inputs():
+            if keys in refs or leaf is not before.get(keys):
+                results.append(((*keys, UPDATED), leaf[...] if keys in refs else leaf))
         self.out_keys = [keys for keys, _ in results]
         return [result for _, result in results]
 

@@ -1,14 +1,15 @@
 """What happens between a step's arguments and its results: values held whole, and gathers that need not be."""
 
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 from shardcheck.meshes import MeshSpec
-from shardcheck.meshes.placement import Spec, show_spec, ways
+from shardcheck.meshes.placement import Spec, show_spec
 
 from ..compat.collectives import Collective
-from ..compat.propagation import Instruction, Laid, Shape, read_instructions, read_rematerialization
+from ..compat.propagation import Instruction, Laid, Shape, pieces_of, read_instructions, read_rematerialization
 from ..compat.sources import HloSources
 from ..support.text import show_bytes
 from .audit_report import AuditFinding
@@ -17,7 +18,8 @@ UNKNOWN_LINE = "unknown line"
 FAR_LARGER = 2
 # They read a whole weight, which FSDP gathers for them on purpose.
 _WEIGHT_READERS = ("dot", "convolution", "gather", "scatter")
-_COPIES = ("copy", "convert", "transpose", "reshape", "dynamic-slice", "slice", "get-tuple-element", "opt-barrier")
+_COPIES = ("copy", "convert", "transpose", "reshape", "opt-barrier")
+_PARTS = ("dynamic-slice", "slice", "get-tuple-element")
 
 
 def _forms(shapes: Iterable[Shape]) -> set[Shape]:
@@ -47,7 +49,7 @@ class Intermediates:
 
     def _shard_size(self, laid: Laid) -> int:
         shape, spec = laid
-        return math.prod(shape) // math.prod(ways(self.mesh, entry) for entry in spec or ())
+        return math.prod(shape) // math.prod(pieces_of(self.mesh, entry) for entry in spec or ())
 
     def _is_split(self, laid: Laid) -> bool:
         return laid[1] is None or self._shard_size(laid) < math.prod(laid[0])
@@ -67,7 +69,7 @@ class Intermediates:
         if "transpose(" in instruction.metadata:
             return True
         source = instruction
-        while source.opcode in _COPIES and source.operands:
+        while source.opcode in _COPIES + _PARTS and source.operands:
             source = source.operands[0][0]
         return source.opcode == "parameter" and any(
             user.opcode in _WEIGHT_READERS for user in self._readers(instruction)
@@ -91,35 +93,47 @@ class Intermediates:
                 detail += f", made from a {list(split[0])} as {_shown(split[1])}"
             yield AuditFinding("whole-intermediate", self._line(instruction), detail)
 
+    def _makers(self, gather: Collective, sources: HloSources) -> list[Instruction]:
+        """The ops that a gather was made for. One that XLA has moved has lost its origin, and goes by its shape."""
+        if gather.metadata:
+            origin = sources.origin(gather.metadata)
+            return self._by_origin.get(origin, [])
+        is_gathered = lambda results: len(results) == 1 and results[0][0] == gather.shape and self._is_split(results[0])
+        return [found for found in self.instructions if is_gathered(found.results)]
+
+    @functools.cached_property
+    def _by_origin(self) -> dict[tuple[str, str], list[Instruction]]:
+        groups = defaultdict(list)
+        for instruction in self.instructions:
+            groups[self.sources.origin(instruction.metadata)].append(instruction)
+        return groups
+
     def large_gathers(
         self, collectives: Iterable[Collective], sources: HloSources, arguments: Sequence[Shape]
     ) -> Iterator[AuditFinding]:
         """A gather is needed as far as the ops on either side of it hold that much on a device themselves."""
-        by_origin = defaultdict(list)
-        for instruction in self.instructions:
-            by_origin[self.sources.origin(instruction.metadata)].append(instruction)
         largest_argument = max(map(math.prod, arguments), default=0)
-        for gather in collectives:
-            if gather.kind != "all-gather" or gather.bytes < self.large or not gather.metadata:
-                continue
-            makers = by_origin.get(sources.origin(gather.metadata), [])
-            readers = [reader for maker in makers for reader in self._users[maker]]
-            values = [laid for near in (*makers, *readers) if len(near.results) == 1 for laid in near.results]
-            values += [laid for maker in makers for laid in maker.taken]
+        gathers = [found for found in collectives if found.kind == "all-gather" and found.bytes >= self.large]
+        for gather in dict.fromkeys(gathers):
+            makers = self._makers(gather, sources)
+            near = [*(reader for maker in makers for reader in self._readers(maker)), *makers]
+            values = [laid for found in near if len(found.results) == 1 for laid in found.results]
+            values += [laid for maker in makers if maker.opcode != "get-tuple-element" for laid in maker.taken]
             needed = max(map(self._shard_size, values), default=math.inf)
-            if any(near.opcode in _WEIGHT_READERS for near in (*makers, *readers)):
+            if any(found.opcode in _WEIGHT_READERS for found in near):
                 needed = max(needed * FAR_LARGER, largest_argument)
             if math.prod(gather.shape) > FAR_LARGER * needed:
                 shape, spec = max(values, key=lambda laid: math.prod(laid[0]))
-                places = [line for line in map(self._line, (*readers, *makers)) if line != UNKNOWN_LINE]
+                lines = [line for line in dict.fromkeys(map(self._line, near)) if line != UNKNOWN_LINE] or [
+                    UNKNOWN_LINE
+                ]
                 detail = (
                     f"{show_bytes(gather.bytes)} of a {list(shape)} as {_shown(spec)} are gathered over "
                     f"{'+'.join(gather.axes)}, {math.prod(gather.shape) / needed:.0f} times what the op needs"
                 )
-                own = sources.line(gather.metadata)
-                others = [line for line in dict.fromkeys(places) if own and line != own]
-                detail += f"; read at {', '.join(others[:3])}" if others else ""
-                yield AuditFinding("large-gather", own or next(iter(places), UNKNOWN_LINE), detail)
+                yield AuditFinding(
+                    "large-gather", lines[0], f"{detail}; see also {', '.join(lines[1:4])}" if lines[1:] else detail
+                )
 
     def rematerialization(self, warning: str, sources: HloSources) -> AuditFinding:
         line, move = sources.line(warning), read_rematerialization(warning, self.mesh)

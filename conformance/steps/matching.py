@@ -13,7 +13,8 @@ from ..comparing.shards import ShardingError
 from ..isolation.target import Target
 from ..isolation.worker import Worker, WorkerDied
 from ..support.text import first_line, warn
-from ..verdicts.diagnosis.search import Culprit, Diagnosis, may_trigger
+from ..verdicts.diagnosis.search import Culprit, Diagnosis
+from ..verdicts.faults import ANYTHING, Fault
 from ..verdicts.judging import Judge
 from ..verdicts.outcomes import Outcome, outcome_in
 from ..verdicts.results import Environment
@@ -81,10 +82,15 @@ def _culprit(diagnosis: Diagnosis, outcome: Outcome, leaves: list[Leaf]) -> Culp
     standings = {leaf.standing for leaf in leaves}
     if outcome.failed:
         return diagnosis.culprit(outcome, thorough=not leaves or "wrong" in standings)
-    silent = [fault for fault in diagnosis.known if fault.kind == "wrong-value"]
-    if "unclear" in standings and diagnosis.worker.call(may_trigger, trial.subject, silent, timeout=diagnosis.timeout):
-        return diagnosis.culprit(Outcome("fail"), thorough=False)
-    return None
+    return diagnosis.hidden_culprit() if "unclear" in standings else None
+
+
+def _without_culprit(outcome: Outcome, known: list[Fault]) -> str:
+    text = "No single op could be blamed: each is right alone."
+    for fault in known:
+        if ANYTHING in fault.trigger and fault.has_symptom(outcome):
+            return f"{text}\nThe message is that of jax's known fault {fault.name}. {fault.reason}"
+    return text
 
 
 def assert_matches_unsharded(step: Callable, /, *args: Any, **kwargs: Any) -> Match:
@@ -126,9 +132,8 @@ def assert_matches_unsharded(step: Callable, /, *args: Any, **kwargs: Any) -> Ma
         if outcome.message.startswith("ended for using"):
             raise ValueError(f"the step is too large to run here, and was {outcome.message}: use a smaller model")
         environment = Environment.of(worker)
-        culprit = _culprit(
-            Diagnosis(worker, trial.subject, mesh, Judge(environment).live_faults, patience), outcome, leaves
-        )
+        known = Judge(environment).live_faults
+        culprit = _culprit(Diagnosis(worker, trial.subject, mesh, known, patience), outcome, leaves)
 
     having = lambda *standings: [leaf for leaf in leaves if leaf.standing in standings]
     if culprit or having("wrong") or (outcome.failed and not leaves):
@@ -136,7 +141,7 @@ def assert_matches_unsharded(step: Callable, /, *args: Any, **kwargs: Any) -> Ma
             opening = _failure_text(name, outcome, having("wrong", "doubtful"), len(leaves))
         else:
             opening = f"{name} has an op that is wrong when sharded. Rounding hides it in:\n{_listed(having('unclear'), _how_unclear)}"
-        ending = culprit.describe(environment) if culprit else "No single op could be blamed: each is right alone."
+        ending = culprit.describe(environment) if culprit else _without_culprit(outcome, known)
         raise StepIsWrong(f"{opening}\n\n{ending}")
     unclear = having("unclear", "doubtful")
     text = f"{name} matches its unsharded run in {len(leaves) - len(unclear)} of {len(leaves)} results."

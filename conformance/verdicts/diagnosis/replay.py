@@ -5,7 +5,7 @@ Looking at an intermediate of the whole function would change what the compiler 
 
 import contextlib
 import functools
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
@@ -13,19 +13,21 @@ import numpy as np
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from shardcheck.meshes.placement import Spec, divides, spec_of, used_axes
+from shardcheck.meshes.placement import Spec, divides, used_axes
 
 from ...comparing.reference import Reference
-from ...comparing.shards import ShardingError, blocks_of, check_values, is_key
-from ...compat.jaxprs import Equation, bind, jaxpr_of, name_of, uses_refs, walk
+from ...comparing.shards import check_values, is_key
+from ...comparing.tolerances import is_float
+from ...compat.jaxprs import Equation, bind, is_literal, jaxpr_of, name_of, uses_refs, walk
 from ...compat.partitioned import can_stop_early, compile_if
-from ...compat.propagation import Numbering, OpLayouts, dump_options, number_of, op_numbers, read_layouts
+from ...compat.propagation import Numbering, OpLayouts, dump_options, in_whole_axes, number_of, op_numbers, read_layouts
 from ...compat.spellings import axis_kinds
 from ...compat.unsharding import HAND_PARTITIONED, Unsharded
 from ...isolation.server import ask
+from ..faults import Fault
 from ..outcomes import Outcome, outcome_of, outcome_of_call
 from .subject import Subject, SubjectMaker
-from .suspects import Specs, Suspect, suspect_at
+from .suspects import Specs, Suspect, suspect_at, traits_as_laid_out, with_parts_as_axes
 
 REPLICAS_DISAGREE = "ReplicasDisagree"
 # An op with no other parameters than these treats every element alike.
@@ -45,13 +47,13 @@ def observe_layouts(make: SubjectMaker, folder: str) -> Outcome:
     """Has the compiler write its choices to `folder`. Whatever the partitioner does next is of no interest."""
     subject = make()
     with subject.context(), contextlib.suppress(Exception):
-        lowered = jax.jit(lambda *values: Numbering(subject.jaxpr).run(subject.jaxpr, values)).lower(*subject.arguments)
+        lowered = Numbering(subject.jaxpr).jitted(subject.jaxpr).lower(*subject.arguments)
         compile_now = lambda: lowered.compile(dump_options(folder))
         compile_if(lambda text: False, compile_now) if can_stop_early() else compile_now()
     return Outcome("pass")
 
 
-def _pinned(value: Any, spec: Spec | None, mesh: Any) -> Any:
+def pinned_to(value: Any, spec: Spec | None, mesh: Any) -> Any:
     if spec is None or is_key(value):
         return value
     return lax.with_sharding_constraint(value, NamedSharding(mesh, PartitionSpec(*spec)))
@@ -71,6 +73,10 @@ def _replicas_disagree(result: Any) -> bool:
     return any(len(distinct) > 1 for distinct in copies.values())
 
 
+def _key_of(equation: Equation) -> str:
+    return repr((name_of(equation), equation.params, [variable.aval for variable in equation.invars]))
+
+
 class _Found(BaseException):
     """Ends the replay. Nothing in jax may catch it."""
 
@@ -81,7 +87,7 @@ class _Replay(Unsharded):
     def __init__(self, subject: Subject, layouts: dict[int, OpLayouts], cleared: Collection[int]):
         super().__init__()
         self.subject, self.layouts, self.cleared = subject, layouts, cleared
-        self.numbers, self.auto_mesh = op_numbers(subject.jaxpr), subject.mesh_spec.build()
+        self.numbers = op_numbers(subject.jaxpr)
         self._compiled: dict[str, Any] = {}  # Layers repeat their ops, so each distinct one is compiled once.
 
     def _once(self, key: str, make: Callable[[], Any]) -> Any:
@@ -92,7 +98,7 @@ class _Replay(Unsharded):
     def apply(self, equation: Equation, operands: list[Any]) -> list[Any]:
         if uses_refs(equation):
             return super().apply(equation, operands)
-        key = repr((name_of(equation), equation.params, [variable.aval for variable in equation.invars]))
+        key = _key_of(equation)
         with jax.disable_jit(False):
             plain = self._once(key, lambda: jax.jit(lambda *values: Unsharded().apply(equation, list(values))))
             results = plain(*operands)
@@ -104,23 +110,25 @@ class _Replay(Unsharded):
         return results
 
     def _twin(self, equation: Equation, specs: tuple[Specs, Specs]) -> Callable:
-        subject, mesh = self.subject, self.auto_mesh
+        subject = self.subject
+        mesh_spec, specs = with_parts_as_axes(subject.mesh_spec, specs)
         if name_of(equation) not in HAND_PARTITIONED:
-            apply, context = Unsharded().apply, contextlib.nullcontext
+            apply, context, mesh = Unsharded().apply, contextlib.nullcontext, mesh_spec.build()
         else:
             apply, context, mesh = bind, subject.context, subject.mesh
+            specs = in_whole_axes(subject.mesh_spec, specs[0]), in_whole_axes(subject.mesh_spec, specs[1])
         typed = "Explicit" in axis_kinds(mesh)
 
         def twin(*values: Any) -> list[Any]:
             if typed:
                 return apply(equation, list(values))
-            results = apply(equation, [_pinned(value, spec, mesh) for value, spec in zip(values, specs[0])])
-            return [_pinned(result, spec, mesh) for result, spec in zip(results, specs[1])]
+            results = apply(equation, [pinned_to(value, spec, mesh) for value, spec in zip(values, specs[0])])
+            return [pinned_to(result, spec, mesh) for result, spec in zip(results, specs[1])]
 
         def boundary(variable: Any, spec: Spec | None) -> Any:
             if typed:
                 return NamedSharding(mesh, variable.aval.sharding.spec)
-            fits = spec and not is_key(variable.aval) and divides(subject.mesh_spec, variable.aval.shape, spec)
+            fits = spec and not is_key(variable.aval) and divides(mesh_spec, variable.aval.shape, spec)
             return NamedSharding(mesh, PartitionSpec(*spec) if fits and spec else PartitionSpec())
 
         # A hand-partitioned op's results are left where it puts them, so that replicas that disagree stay apart.
@@ -167,48 +175,39 @@ def first_wrong_op(make: SubjectMaker, folder: str, cleared: Collection[int]) ->
     return None
 
 
-class _PartlySharded(Unsharded):
-    def __init__(self, subject: Subject, layouts: dict[int, OpLayouts], end: int):
-        super().__init__()
-        self.layouts, self.end = layouts, end
-        self.numbers, self.mesh = op_numbers(subject.jaxpr), subject.mesh_spec.build()
-
-    def apply(self, equation: Equation, operands: list[Any]) -> list[Any]:
-        number = number_of(self.place, self.numbers)
-        if number not in self.layouts or uses_refs(equation) or self._manual:
-            return super().apply(equation, operands)
-        specs: list[Any] = self.layouts[number].of(equation)[1]
-        if number >= self.end:
-            operands, specs = [_pinned(operand, (), self.mesh) for operand in operands], [()] * len(specs)
-        return [_pinned(result, spec, self.mesh) for result, spec in zip(super().apply(equation, operands), specs)]
+def _made_up_operands(equation: Equation) -> list[Any] | None:
+    """None for an op whose integer operands must keep a promise, such as being unique."""
+    avals, rng = [variable.aval for variable in equation.invars], np.random.default_rng(0)
+    promises = equation.params.get("unique_indices") or equation.params.get("indices_are_sorted")
+    takes_any_index = name_of(equation) in ("gather", "scatter-add") and not promises
+    if not takes_any_index and not all(is_float(aval.dtype) for aval in avals):
+        return None
+    bound = min(avals[0].shape, default=1)
+    draw = lambda aval: rng.standard_normal(aval.shape) if is_float(aval.dtype) else rng.integers(0, bound, aval.shape)
+    given = zip(equation.invars, avals)
+    return [np.asarray(variable.val if is_literal(variable) else draw(aval), aval.dtype) for variable, aval in given]
 
 
-def compiled_ops(make: SubjectMaker, folder: str) -> list[int]:
-    return sorted(read_layouts(folder, make().mesh_spec))
-
-
-def try_sharded_up_to(make: SubjectMaker, folder: str, end: int) -> Outcome:
-    """Runs the whole function with the ops before number `end` in their layouts, and the others replicated."""
+def wrong_op_with_trigger(make: SubjectMaker, folder: str, faults: Sequence[Fault]) -> tuple[Suspect, Outcome] | None:
+    """Much cheaper than `first_wrong_op`: it tries only ops that trigger one of `faults`, and on made-up data."""
     subject = make()
-    interpreter = _PartlySharded(subject, read_layouts(folder, subject.mesh_spec), end)
-
-    def placed(argument: Any, value: Any) -> Any:
-        sharding = getattr(argument, "sharding", None)
-        spec = sharding and spec_of(subject.mesh_spec, value.shape, blocks_of(sharding, value.shape))
-        return jax.device_put(value, NamedSharding(interpreter.mesh, PartitionSpec(*spec or ())))
-
-    def check() -> None:
-        step = jax.jit(lambda *values: interpreter.run(subject.jaxpr, values))
-        for number, result in enumerate(step(*map(placed, subject.arguments, subject.values))):
-            comparison = subject.reference.compare(number, result)
-            if comparison.standing == "wrong":
-                raise comparison.error or ShardingError("wrong values")
-
-    return outcome_of_call(check)
-
-
-def describe_op(make: SubjectMaker, folder: str, number: int) -> Suspect:
-    subject = make()
-    place = list(walk(subject.jaxpr))[number]
-    specs = read_layouts(folder, subject.mesh_spec)[number].of(place[-1])
-    return suspect_at(place, number, subject.mesh_spec, specs, ())
+    layouts = read_layouts(folder, subject.mesh_spec)
+    replay, tried = _Replay(subject, layouts, ()), set()
+    for number, place in enumerate(walk(subject.jaxpr)):
+        if number not in layouts:
+            continue
+        equation, specs = place[-1], layouts[number].of(place[-1])
+        key = _key_of(equation), repr(specs)
+        if key in tried or not any(
+            fault.is_triggered_by([traits_as_laid_out(place, subject.mesh_spec, specs)]) for fault in faults
+        ):
+            continue
+        tried.add(key)
+        if operands := _made_up_operands(equation):
+            replay.place = place
+            try:
+                replay.apply(equation, operands)
+            except _Found as found:
+                if found.args[1].status == "fail":
+                    return found.args[0], found.args[1]
+    return None

@@ -4,7 +4,7 @@ import bisect
 import hashlib
 import tempfile
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,7 +20,7 @@ from ..faults import ANYTHING, Fault
 from ..outcomes import Outcome, kind_of, outcome_in, symptom
 from ..results import Environment
 from ..traits import traits_of
-from . import replay
+from . import company, replay
 from .subject import SubjectMaker
 from .suspects import Suspect
 
@@ -67,7 +67,7 @@ class Culprit:
             return f"`shardcheck repro {self.fault.name}` prints one" if self.fault else ""
         title = f"{self.suspect.primitive} goes wrong when sharded, on jax {environment.jax} with jaxlib {environment.jaxlib}."
         opening = script_opening(f"{title}\n{first_line(self.outcome.message)}", self.mesh)
-        text = f"{opening}mesh = {mesh_source(self.mesh)}\n\n{self.suspect.source}"
+        text = f"{opening}mesh = {mesh_source(self.suspect.source_mesh)}\n\n{self.suspect.source}"
         path = Path(SCRIPTS_FOLDER, f"{self.suspect.primitive}-{hashlib.sha256(text.encode()).hexdigest()[:8]}.py")
         try:
             make_folder(path.parent)
@@ -120,17 +120,38 @@ class Diagnosis:
 
     def culprit(self, failure: Outcome, thorough: bool = True) -> Culprit | None:
         """Tries each op alone. If all are right, a `thorough` search bisects the whole function."""
+
+        def search(folder: str) -> Culprit | None:
+            if found := self._alone(folder, failure):
+                return self._blamed(*found, alone=True)
+            for pinned in (True, False) if thorough else ():
+                if found := self._in_company(folder, failure, pinned):
+                    return self._blamed(*found, alone=False)
+            return None
+
+        return self._with_layouts(search)
+
+    def hidden_culprit(self) -> Culprit | None:
+        """For results that rounding moves too far to tell: an op that has a known fault's trigger, and is wrong alone."""
+        silent = [fault for fault in self.known if fault.kind == "wrong-value"]
+        if not self.worker.call(may_trigger, self.make, silent, timeout=self.timeout):
+            return None
+
+        def search(folder: str) -> Culprit | None:
+            found = self.worker.call(replay.wrong_op_with_trigger, self.make, folder, silent, timeout=self.timeout)
+            return self._blamed(*found, alone=True) if found else None
+
+        return self._with_layouts(search)
+
+    def _with_layouts(self, search: Callable[[str], Culprit | None]) -> Culprit | None:
         with tempfile.TemporaryDirectory() as folder:
             try:
                 outcome_in(self.worker, replay.observe_layouts, self.make, folder, timeout=self.timeout)
-                found, alone = self._alone(folder, failure), True
-                if found is None and thorough:
-                    found, alone = self._in_company(folder, failure), False
+                return search(folder)
             except (RemoteError, WorkerDied):  # The failure itself is still reported.
                 return None
-        if found is None:
-            return None
-        suspect, outcome = found
+
+    def _blamed(self, suspect: Suspect, outcome: Outcome, *, alone: bool) -> Culprit:
         fits = lambda fault: fault.has_symptom(outcome) and fault.is_triggered_by(suspect.traits)
         return Culprit(suspect, outcome, self.mesh, next(filter(fits, self.known), None), alone)
 
@@ -150,16 +171,16 @@ class Diagnosis:
             cleared.append(found[0].number)
         return None
 
-    def _in_company(self, folder: str, failure: Outcome) -> tuple[Suspect, Outcome] | None:
-        numbers = self.worker.call(replay.compiled_ops, self.make, folder, timeout=self.timeout)
+    def _in_company(self, folder: str, failure: Outcome, pinned: bool) -> tuple[Suspect, Outcome] | None:
+        numbers = self.worker.call(company.compiled_ops, self.make, folder, timeout=self.timeout)
 
         def fails_with(number: int) -> bool:
             outcome = outcome_in(
-                self.worker, replay.try_sharded_up_to, self.make, folder, number + 1, timeout=self.timeout
+                self.worker, company.try_sharded_up_to, self.make, folder, number + 1, pinned, timeout=self.timeout
             )
             return outcome.failed and _is_like(outcome, failure)
 
         if not numbers or not fails_with(numbers[-1]) or fails_with(-1):
             return None
         first = numbers[bisect.bisect_left(numbers, True, hi=len(numbers) - 1, key=fails_with)]
-        return self.worker.call(replay.describe_op, self.make, folder, first, timeout=self.timeout), failure
+        return self.worker.call(company.describe_op, self.make, folder, first, timeout=self.timeout), failure

@@ -11,6 +11,7 @@ from shardcheck.meshes import MeshSpec
 from shardcheck.meshes.placement import Spec, show_spec
 
 from ...compat.jaxprs import Place, inner_jaxprs, is_backward, is_call, name_of, walk
+from ...compat.propagation import in_whole_axes, on_finer_mesh
 from ...compat.sources import lines_of
 from ..faults import ANYTHING, Traits
 from ..traits import diverging_guard, loses_varying, traits_of
@@ -32,6 +33,7 @@ class Suspect:
     results: list[str]
     traits: list[Traits]
     source: str
+    source_mesh: MeshSpec
 
 
 def _described(variables: Sequence[Any], specs: Specs) -> list[str]:
@@ -53,14 +55,26 @@ def _code_at(line: str) -> str:
     return linecache.getline(file, int(number)).strip() if number.isdigit() else ""
 
 
+def with_parts_as_axes(mesh: MeshSpec, specs: tuple[Specs, Specs]) -> tuple[MeshSpec, tuple[Specs, Specs]]:
+    """The compiler may split a value over a part of an axis, which a spec can name only on a finer mesh."""
+    finer, renamed = on_finer_mesh(mesh, [*specs[0], *specs[1]])
+    return finer, (renamed[: len(specs[0])], renamed[len(specs[0]) :])
+
+
+def traits_as_laid_out(place: Place, mesh: MeshSpec, specs: tuple[Specs, Specs]) -> Traits:
+    by_variable = dict(
+        zip(map(id, (*place[-1].invars, *place[-1].outvars)), in_whole_axes(mesh, [*specs[0], *specs[1]]))
+    )
+    return traits_of(place, mesh, lambda variable: by_variable.get(id(variable)))
+
+
 def suspect_at(
     place: Place, number: int, mesh: MeshSpec, specs: tuple[Specs, Specs], operands: Sequence[Any]
 ) -> Suspect:
     """`operands` are the op's values on one device, where they are known."""
     equation = place[-1]
-    by_variable = dict(zip(map(id, (*equation.invars, *equation.outvars)), (*specs[0], *specs[1])))
     extra = {ANYTHING, "clamped"} if _is_clamped(place, operands) else {ANYTHING}
-    traits = [traits_of(place, mesh, lambda variable: by_variable.get(id(variable))) | extra]
+    traits = [traits_as_laid_out(place, mesh, specs) | extra]
     shown = place
     if name_of(equation) == "shard_map":  # A branch that splits a collective's devices is the line to look at.
         body = [inner for jaxpr in inner_jaxprs(equation) for inner in walk(jaxpr, place)]
@@ -71,7 +85,7 @@ def suspect_at(
     circumstances = [f"inside {name_of(outer)}" for outer in shown[:-1] if not is_call(outer)]
     if is_backward(shown):
         circumstances.insert(0, "in the backward pass")
-    lines = lines_of(shown)
+    lines, (finer, finer_specs) = lines_of(shown), with_parts_as_axes(mesh, specs)
     return Suspect(
         number,
         name_of(shown[-1]),
@@ -81,5 +95,6 @@ def suspect_at(
         _described(equation.invars, specs[0]),
         _described(equation.outvars, specs[1]),
         traits,
-        op_source(equation, specs, operands),
+        op_source(equation, finer_specs, operands),
+        finer,
     )

@@ -1,0 +1,229 @@
+"""Each step has several layers, and one line marked `# guilty` where jax or the user goes wrong."""
+
+import inspect
+import re
+import sys
+import threading
+import warnings
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+from helpers import run
+from jax import lax
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+from language_model import transformer_step
+
+from shardcheck import assert_matches_unsharded, audit
+from shardcheck.cases.test_workarounds import FAULTY
+from shardcheck.meshes import parse_mesh
+from shardcheck.programs.execute import loaded
+
+
+@pytest.fixture(autouse=True)
+def in_a_fresh_folder(shardcheck_devices, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng(seed).standard_normal(shape).astype("float32")
+
+
+def put(mesh, values, *spec):
+    return jax.device_put(values, NamedSharding(mesh, P(*spec)))
+
+
+def pin(mesh, value, *spec):
+    return lax.with_sharding_constraint(value, NamedSharding(mesh, P(*spec)))
+
+
+def report_on(step, *args, **kwargs):
+    with pytest.raises(AssertionError) as caught:
+        assert_matches_unsharded(step, *args, **kwargs)
+    return str(caught.value)
+
+
+def assert_blames(report, test, *words):
+    lines, first = inspect.getsourcelines(test)
+    (number,) = [first + at for at, line in enumerate(lines) if line.rstrip().endswith("# guilty")]
+    assert re.search(rf"goes wrong:\n  \S*test_matching.py:{number}: ", report), report
+    for word in words:
+        assert word in report, report
+
+
+def cnn_arguments(mesh):
+    params = {"first": normal(3, 3, 2, 4) / 4, "second": normal(3, 3, 4, 4, seed=1) / 6}
+    return put(mesh, params), put(mesh, normal(2, 12, 12, 2), None, "x")
+
+
+def convolve(x, kernel):
+    return lax.conv_general_dilated(x, kernel, (1, 1), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC"))
+
+
+def test_a_cnn_that_meets_the_max_pool_fault():
+    def loss(params, x):
+        x = jnp.tanh(convolve(x, params["first"]))
+        x = lax.reduce_window(x, -jnp.inf, lax.max, (1, 2, 2, 1), (1, 1, 1, 1), "VALID")  # guilty
+        return (convolve(x, params["second"]) ** 2).mean()
+
+    report = report_on(jax.jit(jax.value_and_grad(loss)), *cnn_arguments(parse_mesh("2").build()))
+    words = "in 1 of 3 results", "out[1]['first']", "backward pass", "max-pool-gradient", "workaround:", "P(None, 'x'"
+    assert_blames(report, test_a_cnn_that_meets_the_max_pool_fault, *words)
+    script = run([sys.executable, re.search(r"script: (.*)", report)[1]])
+    assert script.returncode == 1 and "but should hold" in script.stderr, script.output
+
+
+def test_the_same_cnn_with_the_workaround_matches():
+    mesh = parse_mesh("2").build()
+
+    def loss(params, x):
+        x = pin(mesh, jnp.tanh(convolve(x, params["first"])))
+        x = pin(mesh, lax.reduce_window(x, -jnp.inf, lax.max, (1, 2, 2, 1), (1, 1, 1, 1), "VALID"))
+        return (convolve(x, params["second"]) ** 2).mean()
+
+    match = assert_matches_unsharded(jax.value_and_grad(loss), *cnn_arguments(mesh))
+    assert (match.leaves, match.unclear) == (3, [])
+
+
+@pytest.mark.parametrize("fault", [name for name in FAULTY if name != "negative-pad-concatenate"])
+def test_each_live_wrong_value_between_other_layers(fault):
+    with loaded(FAULTY[fault]) as ready:
+        faulty, out = ready.names["program"], ready.names["options"].get("out_shardings")
+        shardings = ready.names["shardings"]
+        arguments = jax.device_put(ready.names["args"], shardings)
+
+    def model(*inputs):
+        hidden = lax.with_sharding_constraint([jnp.abs(x + 1) for x in inputs], shardings)
+        return {"features": faulty(*hidden), "untouched": inputs[0] * 2}
+
+    report = report_on(jax.jit(model, out_shardings={"features": out, "untouched": None}), *arguments)
+    assert f"the known fault {fault}." in report and "goes wrong:\n  <program>:" in report, report
+    assert "untouched" not in report
+
+
+def test_an_op_is_blamed_even_where_rounding_hides_it():
+    def step(x, noise):
+        pool = lambda x: lax.reduce_window(x, -jnp.inf, lax.max, (2,), (1,), "VALID").sum()  # guilty
+        return jax.grad(pool)(x) + ((noise @ noise).sum() - (noise.T @ noise.T).sum()) * 1e7
+
+    mesh = parse_mesh("2").build()
+    report = report_on(step, put(mesh, np.arange(12.0, dtype="float32"), "x"), put(mesh, normal(64, 64), "x"))
+    assert_blames(report, test_an_op_is_blamed_even_where_rounding_hides_it, "Rounding hides it", "max-pool-gradient")
+
+
+def test_a_clamped_update_inside_a_scan():
+    mesh = parse_mesh("3").build()
+
+    def decode(cache, rows):
+        def one_token(carry, row):
+            cache, position = carry
+            cache = lax.dynamic_update_slice(cache, jnp.tanh(row)[None], (position, 0))  # guilty
+            return (pin(mesh, cache, "x"), position + 2), cache.sum()
+
+        return lax.scan(one_token, (cache, 1), rows)
+
+    report = report_on(decode, put(mesh, normal(6, 4), "x"), normal(5, 4, seed=1))
+    assert_blames(report, test_a_clamped_update_inside_a_scan, "clamped-update-dropped", "inside scan")
+
+
+def test_an_abort_is_narrowed_down():
+    mesh = parse_mesh("2").build()
+
+    def step(x, w):
+        x = pin(mesh, jnp.tanh(x @ w), "x")
+        x = lax.pad(x, 0.0, [(-1, 1, 2), (0, 0, 0)])  # guilty
+        return x @ w
+
+    report = report_on(step, put(mesh, normal(2, 4), "x"), normal(4, 4))
+    assert_blames(report, test_an_abort_is_narrowed_down, "aborts when sharded", "pad-abort")
+
+
+def test_replicas_that_disagree_are_the_users_fault():
+    mesh = parse_mesh("2x2").build()
+
+    def step(x, w):
+        options = {"mesh": mesh, "in_specs": (P(None, "y"), P("y")), "out_specs": P(), "check_vma": False}
+        hidden = jax.shard_map(jnp.matmul, **options)(jnp.tanh(x), w)  # guilty
+        return jnp.tanh(hidden)
+
+    report = report_on(step, put(mesh, normal(4, 8), None, "y"), put(mesh, normal(8, 4), "y"))
+    assert_blames(report, test_replicas_that_disagree_are_the_users_fault, "yours: replicas disagree")
+
+
+def test_a_gradient_through_a_branch_that_devices_take_differently():
+    mesh = parse_mesh("3").build()
+
+    def body(w):
+        return lax.cond(lax.axis_index("x") < 1, lambda v: 10 * v, lambda v: -v, w)  # guilty
+
+    loss = lambda w: jnp.sin(jax.shard_map(body, mesh=mesh, in_specs=P(), out_specs=P("x"))(w * 2)).sum()
+    report = report_on(jax.grad(loss), put(mesh, normal(2)))
+    assert_blames(report, test_a_gradient_through_a_branch_that_devices_take_differently, "cond-varying-gradient")
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_right_transformer_with_adam_passes_and_its_audit_is_clean(dtype):
+    step, arguments = transformer_step(parse_mesh("data=2,model=2").build(), layers=1, dtype=dtype)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", RuntimeWarning)
+        match = assert_matches_unsharded(step, *arguments)
+    assert "out[2]" not in match.unclear
+    # A key's bias has no effect on attention, so its gradient is nothing but rounding.
+    assert dtype == "bfloat16" or all("['key']['bias']" in path for path in match.unclear)
+    assert not jax.tree.leaves(arguments)[0].is_deleted()
+    kinds = {finding.kind for finding in audit(step, *arguments, large=2**14).findings}
+    assert not kinds & {"whole-intermediate", "large-gather", "state-moved"}
+
+
+def test_shapes_keys_keywords_remat_and_an_explicit_mesh_in_context():
+    mesh = parse_mesh("2x2").build(axis_types=(AxisType.Explicit,) * 2)
+    shape = lambda size, *spec: jax.ShapeDtypeStruct(size, "float32", sharding=NamedSharding(mesh, P(*spec)))
+
+    def loss(w, x, key, *, rate):
+        keep = jax.random.bernoulli(key, rate, x.shape)
+        layer = jax.checkpoint(lambda x, w: (jnp.tanh(x @ w), None))
+        return lax.scan(layer, x * keep, w)[0].sum()
+
+    with jax.set_mesh(mesh):
+        arguments = shape((3, 8, 8)), shape((4, 8), "x"), jax.random.key(0)
+        assert assert_matches_unsharded(jax.value_and_grad(loss), *arguments, rate=0.5).unclear == []
+
+
+def test_what_nnx_changes_in_place_is_compared():
+    mesh = parse_mesh("2x2").build()
+
+    @nnx.jit(donate_argnums=(0, 1))
+    def step(model, optimizer, x):
+        optimizer.update(model, nnx.grad(lambda m: (m(x) ** 2).mean())(model))
+
+    with jax.set_mesh(mesh):
+        init = nnx.with_partitioning(nnx.initializers.lecun_normal(), ("x", "y"))
+        model = nnx.Linear(8, 8, kernel_init=init, rngs=nnx.Rngs(0))
+        optimizer = nnx.Optimizer(model, optax.sgd(0.1, momentum=0.9), wrt=nnx.Param)
+        before = np.asarray(model.kernel[...])
+        assert assert_matches_unsharded(step, model, optimizer, put(mesh, normal(4, 8), "x")).leaves == 5
+    assert np.array_equal(model.kernel[...], before)
+
+
+@pytest.mark.parametrize(
+    ("step", "words"),
+    [
+        (lambda x, lock=threading.Lock(): x, "cannot be sent"),  # noqa: B008
+        (lambda x: x if x.sum() > 0 else -x, "cannot be traced"),
+        (lambda x: None, "returns no array"),
+        (lambda x: x * jnp.nan, "only NaN"),
+        (lambda x: (x[0] * jnp.ones((2**20, 2**20, 1))).sum(), "too large"),
+    ],
+)
+def test_bad_input(step, words):
+    with pytest.raises((TypeError, ValueError), match=words):
+        assert_matches_unsharded(step, put(parse_mesh("2").build(), normal(2, 2), "x"))
+
+
+def test_a_step_with_no_sharding_is_refused():
+    with pytest.raises(ValueError, match="nothing to compare"):
+        assert_matches_unsharded(jnp.sin, normal(4))
