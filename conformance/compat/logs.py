@@ -50,10 +50,14 @@ def is_explicit_refusal(error_type: str, message: str) -> bool:
 
 def why_beyond_target(error: BaseException) -> str:
     """For the errors with which jax says that a case cannot be run on this target at all."""
-    if compiles_only() and re.search(r"(?i)compile.?only|not addressable|non-addressable", str(error)):
+    if compiles_only() and re.search(
+        r"(?i)compile.?only|not addressable|non-addressable|attribute 'local_devices'", str(error)
+    ):
         return NEEDS_VALUES
     if jax.process_count() > 1 and "spans non-addressable" in str(error):
         return "it makes no sense over several processes: it reads a whole array in one"
+    if jax.process_count() > 1 and "non-trivial shardings for numpy inputs" in str(error):
+        return "it makes no sense over several processes: it has jit split a host value"
     return ""
 
 

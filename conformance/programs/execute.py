@@ -4,10 +4,12 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
+from unittest import SkipTest
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
 
 from ..comparing.communication import check_collectives
 from ..comparing.shards import WrongValue, check_array, check_values
@@ -100,8 +102,20 @@ class Loaded:
             raise
 
     def compile(self, traced: Any) -> Any:
-        with self._context():
-            return traced.lower().compile()
+        try:
+            with self._context():
+                return traced.lower().compile()
+        except Exception:
+            if compiles_only() and not self._compiles_unsharded():
+                raise SkipTest("the target's compiler lacks an op of this program, with or without sharding") from None
+            raise
+
+    def _compiles_unsharded(self) -> bool:
+        whole = NamedSharding(self.program.mesh.build(), PartitionSpec())
+        shapes = [jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=whole) for array in self.names["args"]]
+        with contextlib.suppress(Exception):
+            return bool(self.unsharded.lower(*shapes).compile())
+        return False
 
     def _on_one_device(self, arguments: list[Any]) -> np.ndarray:
         try:

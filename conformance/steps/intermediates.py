@@ -114,7 +114,9 @@ class Intermediates:
         """A gather is needed as far as the ops on either side of it hold that much on a device themselves."""
         largest_argument = max(map(math.prod, arguments), default=0)
         gathers = [found for found in collectives if found.kind == "all-gather" and found.bytes >= self.large]
-        for gather in dict.fromkeys(gathers):
+        by_size = sorted(gathers, key=lambda gather: gather.bytes)
+        # XLA gathers one axis at a time, so of those with one origin the largest stands for all.
+        for gather in {gather.metadata or gather.shape: gather for gather in by_size}.values():
             makers = self._makers(gather, sources)
             near = [*(reader for maker in makers for reader in self._readers(maker)), *makers]
             values = [laid for found in near if len(found.results) == 1 for laid in found.results]
