@@ -8,9 +8,6 @@ import hypothesis
 # With the extra [tpu] installed, any jax program loads libtpu, which would ask a cloud metadata server.
 os.environ.update(JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="1")
 
-# Nothing here needs fast code, and generating it is most of a test's time.
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
-
 hypothesis.settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=40)
 hypothesis.settings.load_profile("seeded")
 

@@ -1,8 +1,13 @@
+import contextlib
+import io
 import json
 import os
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
+
+from shardcheck.cli import main
 
 ROOT = Path(__file__).parents[1]
 DATA = ROOT / "tests" / "data"
@@ -11,7 +16,9 @@ COMMAND = [sys.executable, "-P", "-m", "shardcheck"]
 
 def run(command, cwd=None, timeout=400, **variables):
     environment = {
-        name: value for name, value in os.environ.items() if name not in ("XLA_FLAGS", "PYTEST_CURRENT_TEST")
+        name: value
+        for name, value in os.environ.items()
+        if name not in ("XLA_FLAGS", "PYTEST_CURRENT_TEST", "SHARDCHECK_TRACEBACK")
     }
     environment |= {name: str(value) for name, value in variables.items()}
     done = subprocess.run(
@@ -23,6 +30,16 @@ def run(command, cwd=None, timeout=400, **variables):
 
 def cli(*arguments, **options):
     return run([*COMMAND, *arguments], **options)
+
+
+def cli_here(*arguments):
+    """Much quicker than `cli`, for what needs no process of its own."""
+    out, errors = io.StringIO(), io.StringIO()
+    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(errors), mock.patch.object(main, "interrupt_once"):
+        status = main.main(list(map(str, arguments)))
+    done = subprocess.CompletedProcess(arguments, status, out.getvalue(), errors.getvalue())
+    done.output = done.stdout + done.stderr
+    return done
 
 
 def assert_refused(done, status, *words):

@@ -10,7 +10,8 @@ from shardcheck import assert_sharded, strategies
 from shardcheck.fuzzing.coverage import features
 from shardcheck.meshes import parse_mesh
 from shardcheck.meshes.placement import divides, spec_problem
-from shardcheck.programs.reference import is_valid
+from shardcheck.programs.model import Program
+from shardcheck.programs.validity import is_valid
 
 MESH = parse_mesh("2x3")
 CORNERS = {
@@ -74,4 +75,18 @@ def test_uneven_shapes_never_divide(shape):
 
 @given(strategies.programs())
 def test_programs_are_valid_and_survive_json(program):
-    assert is_valid(program) and type(program).from_json(program.to_json()) == program
+    assert is_valid(program) and Program.from_json(program.to_json()).to_json() == program.to_json()
+
+
+@pytest.mark.parametrize(
+    ("make", "words"),
+    [
+        (lambda: strategies.partition_specs(strategies.meshes()), "draw"),
+        (lambda: strategies.invalid_specs({"x": 2}), "parse_mesh"),
+        (lambda: strategies.partition_specs("x=2"), "parse_mesh"),
+        (lambda: strategies.sharded_shapes(MESH, P("ghost")), "ghost"),
+    ],
+)
+def test_a_wrong_argument_says_what_to_pass(make, words):
+    with pytest.raises((TypeError, ValueError), match=words):
+        make()

@@ -24,8 +24,10 @@ from shardcheck.suite.variants import is_property
 from shardcheck.support.files import write_text
 from shardcheck.verdicts.expectations import matches
 from shardcheck.verdicts.faults import Fault, Traits, known_faults
+from shardcheck.verdicts.judging import Judge
 from shardcheck.verdicts.outcomes import Outcome
 from shardcheck.verdicts.results import Result, RunResults, case_of, family_of, read_results
+from shardcheck.verdicts.retry import WRONG_ONCE
 from shardcheck.verdicts.sightings import PATH, Seen, Sighting, shipped_sightings
 from shardcheck.verdicts.triggers import program_traits
 
@@ -36,10 +38,14 @@ def _traits(variant: Variant) -> list[Traits] | None:
     return None if program is None else program_traits(program)
 
 
+def _outcome(result: Result) -> Outcome:
+    return Outcome(result.status, result.message)
+
+
 def fault_behind(variant: Variant, result: Result) -> Fault | None:
     """The first that has the failure's symptom, and whose trigger is in the program or whose scope has the case."""
     for fault in known_faults().values():
-        if fault.has_symptom(Outcome(result.status, result.message)) and not fault.when_retried:
+        if fault.has_symptom(_outcome(result)) and not fault.when_retried:
             traits = _traits(variant)
             if matches(fault.scope, result.id) if traits is None else fault.is_triggered_by(traits):
                 return fault
@@ -85,10 +91,13 @@ class Ledger:
             for family in families:
                 self.measured[setting, family] = set(seen.releases_measured(setting, family))
         for sighting in seen.sightings:
-            entries = dict.fromkeys(seen.releases_with(sighting), (sighting.fault, sighting.status))
+            if sighting.fault not in known_faults():
+                continue
+            status = "sometimes" if known_faults()[sighting.fault].flaky else sighting.status
+            entries = dict.fromkeys(seen.releases_with(sighting), (sighting.fault, status))
             for pattern in sighting.patterns:
                 for case_id in self.ids_of_case[case_of(pattern)]:
-                    if matches(pattern, case_id) and sighting.fault in known_faults():
+                    if matches(pattern, case_id):
                         self.failures[sighting.setting, case_id].update(entries)
 
     def add(self, run: RunResults) -> list[Result]:
@@ -104,7 +113,11 @@ class Ledger:
                 continue
             self.failures[setting, result.id].pop(release, None)
             variant = self.variants[result.id]
-            if not result.failed or (result.in_a_used_worker and result.expected):
+            if not result.failed:
+                continue
+            if result.message.startswith(WRONG_ONCE):  # What a fresh worker does not repeat belongs to no id.
+                if not Judge(run.environment).verdict_when_retried(result.id, _outcome(result)).expected:
+                    undescribed.append(result)
                 continue
             fault = fault_behind(variant, result)
             if fault is None:

@@ -2,7 +2,9 @@
 
 from shardcheck.meshes import CATALOGUE, MeshSpec, parse_mesh
 
+from .asserts import Asserts as Checks
 from .cases import BARE, EAGER, JIT, NAMED, StrictSuite, Suite, case, program_case, several_axes, several_devices
+from .relay import run_for_test_runner, selection
 from .variants import MODES, CaseOptions, Variant
 
 __all__ = [
@@ -13,6 +15,7 @@ __all__ = [
     "MODES",
     "NAMED",
     "CaseOptions",
+    "Checks",
     "MeshSpec",
     "StrictSuite",
     "Suite",
@@ -20,6 +23,8 @@ __all__ = [
     "case",
     "parse_mesh",
     "program_case",
+    "run_for_test_runner",
+    "selection",
     "several_axes",
     "several_devices",
 ]

@@ -7,10 +7,11 @@ from unittest import SkipTest
 
 import jax
 import numpy as np
-from jax.sharding import PartitionSpec
+from jax.sharding import NamedSharding, PartitionSpec
 
 from ..compat.backends import NEEDS_VALUES
 from ..compat.jaxprs import bind, constraint_sharding, is_literal, jaxpr_of, name_of, opened
+from ..compat.spellings import current_mesh
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,8 @@ _compiled_ops: dict[str, list[Any]] = {}
 def _run_op(equation: Any, operands: list[Any]) -> list[Any]:
     if name_of(equation) == "sharding_constraint":
         sharding = constraint_sharding(equation)
+        if not isinstance(sharding.mesh, jax.sharding.Mesh) and current_mesh():  # A bare spec.
+            sharding = NamedSharding(current_mesh(), sharding.spec)
         if isinstance(sharding.mesh, jax.sharding.Mesh) and PartitionSpec.UNCONSTRAINED not in tuple(sharding.spec):
             return [put(operands[0], sharding)]
     elif not any(isinstance(operand, Unrun) for operand in operands) and "sharding_constraint" not in str(equation):

@@ -63,7 +63,7 @@ class On:
         """Up to rank 2 it fits every spec; beyond, `spec(rank)` and `other_spec(rank)`."""
         if rank > 2:
             return self.fitting(self.spec(rank), self.other_spec(rank))
-        return self.counting(*(2 * self.mesh.size, self.mesh.size)[:rank])
+        return self.counting(*(2 * self.mesh_spec.size, self.mesh_spec.size)[:rank])
 
     def fitting(self, *specs: PartitionSpec) -> np.ndarray:
         """A small array that all these specs divide."""

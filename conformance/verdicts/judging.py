@@ -102,6 +102,9 @@ class Judge:
             fault = self._faults[sighting.fault]
             if fault.has_symptom(outcome) and (fault.varies or sighting.status in (outcome.status, "sometimes")):
                 return fault
+        for fault in self.live_faults:  # One run cannot have seen every id that a flaky fault touches.
+            if fault.flaky and fault.has_symptom(outcome) and matches(fault.scope, case_id):
+                return fault
         is_shipped = family_of(case_id) in shipped_sightings().measured.get("cpu", ())
         if not beyond_default and (self._is_measured(case_id) or not is_shipped):
             return None

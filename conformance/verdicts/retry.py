@@ -10,6 +10,7 @@ from .outcomes import Outcome
 from .results import case_of
 
 ENOUGH_CONFIRMED = 3
+WRONG_ONCE = "Wrong once, and then"
 
 
 @dataclass(frozen=True)
@@ -33,15 +34,15 @@ class Retrier:
     ) -> Ruling:
         first = run()
         verdict = verdict_on(first)
-        believed = first.status in ("crash", "timeout") or self._confirmed[case_of(case_id)] >= ENOUGH_CONFIRMED
+        is_final = first.status == "crash" or (first.status == "timeout" and worker.target.processes == 1)
+        believed = is_final or self._confirmed[case_of(case_id)] >= ENOUGH_CONFIRMED
         if verdict.expected or believed:
             return Ruling(first, verdict)
         worker.restart()
         second = run()
         verdict = verdict_on(second)
         if first.failed and (verdict.expected or not second.failed):  # Being right the second time is not being right.
-            note = f"Wrong once, and then {second.status} in a fresh worker"
-            outcome = replace(first, message=f"{note}: {first.message}")
+            outcome = replace(first, message=f"{WRONG_ONCE} {second.status} in a fresh worker: {first.message}")
             return Ruling(outcome, self.judge.verdict_when_retried(case_id, first), first)
         if not verdict.expected:
             self._confirmed[case_of(case_id)] += 1

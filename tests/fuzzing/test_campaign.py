@@ -1,114 +1,129 @@
+import json
 import shutil
 import signal
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
-from helpers import COMMAND, DATA, assert_refused, cli, load, planting, run
+from helpers import COMMAND, DATA, assert_refused, cli, cli_here, load, planting, run
 
-from shardcheck.cases.test_findings import PROGRAMS
 from shardcheck.fuzzing import trial
-from shardcheck.fuzzing.campaign import WORKER_OPTIONS, nth_program
+from shardcheck.fuzzing.campaign import worker_options
+from shardcheck.fuzzing.explorer import Generation
 from shardcheck.fuzzing.findings import Finding
-from shardcheck.fuzzing.known import invites_known_fault, recognise
-from shardcheck.fuzzing.triage import Triage, same_cause
-from shardcheck.isolation.worker import Worker, WorkerDied
+from shardcheck.fuzzing.triage import Triage
+from shardcheck.isolation.target import Target
+from shardcheck.isolation.worker import Worker
 from shardcheck.meshes import parse_mesh
-from shardcheck.programs.execute import check_unsharded
-from shardcheck.programs.generate import one_op_program
 from shardcheck.programs.model import Input, Program, Step, Transform
-from shardcheck.programs.ops import OPS
-from shardcheck.verdicts.expectations import load_expectations, matches
-from shardcheck.verdicts.outcomes import Outcome
+from shardcheck.verdicts.judging import Judge
+from shardcheck.verdicts.outcomes import Outcome, outcome_in
+from shardcheck.verdicts.results import Environment
 
-KNOWN = [entry for entry in load_expectations() if entry.trigger and "<" not in entry.jax]
-WRONG_FLIP = "flip = jnp.flip\nimport inspect\nsharded = lambda: 'sharded' in [f.function for f in inspect.stack(0)]\n"
-WRONG_FLIP += "jnp.flip = lambda a, axes: flip(a, axes) + jnp.ones((), a.dtype) * sharded()\n"
-
-
-@pytest.mark.parametrize("name", OPS)
-def test_reference_agrees_with_jax_on_one_device(shardcheck_devices, name):
-    program = one_op_program(OPS[name], parse_mesh("3x2"), even=False, grad=False)
-    assert program.ops == [name]
-    check_unsharded(program)
+WRONG_ON_A_MESH = """
+def constrain(x, s):
+    return real(x, s) + jnp.ones((), x.dtype)
+jax.lax.with_sharding_constraint = constrain
+"""
+NEGATED = Program(parse_mesh("2"), (Input((4,), ("x",)),), (Step("negate", (0,)),))
 
 
-def test_programs_depend_on_the_seed_alone():
-    programs = lambda seed: [nth_program(seed, number, []) for number in range(20)]
+@pytest.fixture(scope="module")
+def worker():
+    with Worker(**worker_options(Target())) as worker:
+        yield worker
+
+
+def test_programs_depend_on_the_seed_alone_and_come_in_every_mode():
+    programs = lambda seed: [Generation(seed).fresh(number) for number in range(60)]
     assert programs(1) == programs(1) != programs(2)
-
-
-def test_steering_avoids_known_faults():
-    invited = lambda avoid: sum(invites_known_fault(KNOWN, nth_program(1, number, avoid)) for number in range(100))
-    assert invited([]) > 5 and invited(KNOWN) == 0
-
-
-def test_a_known_fault_is_recognised_narrowly():
-    sliced = lambda limit: Program(
-        parse_mesh("2"),
-        (Input((8,), ("x",)),),
-        (Step("slice", (0,), {"starts": (1,), "limits": (limit,), "strides": (3,)}),),
-    )
-    wrong = Outcome("fail", "device 0 holds [1.0], but should hold [38.0] from index [0] (wrong values on devices [0])")
-    assert recognise(KNOWN, sliced(2), wrong)
-    assert not recognise(KNOWN, sliced(8), wrong)
-    assert not recognise(KNOWN, sliced(2), Outcome("crash", "SIGSEGV: no last words"))
+    assert {program.mode for program in programs(1)} >= {"auto", "manual", "explicit"}
 
 
 def test_one_abort_for_several_dtypes_is_one_cause():
-    abort = lambda words: Finding(nth_program(1, 0, []), Outcome("crash", f"SIGABRT: gather.cc:235] {words}"), None)
-    assert same_cause(abort("Unsupported indices type: U8"), abort("Unsupported indices type: S16"))
-    assert not same_cause(abort("Unsupported indices type: U8"), abort("Unsupported operand type: U8"))
+    abort = lambda words: Finding(NEGATED, Outcome("crash", f"SIGABRT: gather.cc:235] {words}"))
+    assert abort("Unsupported indices type: U8").has_cause_of(abort("Unsupported indices type: S16"))
+    assert not abort("Unsupported indices type: U8").has_cause_of(abort("Unsupported operand type: U8"))
 
 
-def test_every_found_program_that_still_fails_is_recognised():
-    for name, program in PROGRAMS.items():
-        for entry in load_expectations():
-            if "<" not in entry.jax and matches(entry.id, f"findings/program[{program.mesh.name}-jit-{name}]"):
-                assert recognise(KNOWN, program, Outcome(entry.status, entry.message)), name
-
-
-def test_a_real_abort_is_shrunk_confirmed_and_counted_once(tmp_path):
+def test_a_real_abort_is_shrunk_confirmed_and_counted_once(tmp_path, worker):
     pad = Step("pad_interior", (2,), {"widths": ((0, 1, 0), (-1, 1, 2)), "value": 7}, (None, "x"))
     steps = (Step("add", (0, 1), spec=("y", "x")), pad, Step("negate", (3,)))
     program = Program(parse_mesh("2x2p"), (Input((4, 6)), Input((4, 6))), steps, transforms=(Transform("remat"),))
-    with Worker(**WORKER_OPTIONS) as worker:
-        triage, outcome = Triage([], tmp_path, worker.environment()), worker.outcome(trial.try_sharded, program)
-        finding, again = (triage.examine(worker, Finding(program, outcome, None)) for _ in range(2))
-        assert triage.examine(worker, Finding(nth_program(1, 0, KNOWN), Outcome("error", "Imagined: x"), None)) is None
+    triage = Triage(Judge(Environment.of(worker), excuse_known=False), tmp_path)
+    outcome = outcome_in(worker, trial.try_sharded, program, answer=lambda question: False)
+    finding, again = (triage.examine(worker, Finding(program, outcome, needs_code=False)) for _ in range(2))
     assert (finding.kind, finding.program.ops, finding.program.kinds) == ("crash", ["pad_interior"], [])
-    assert (again, finding.hits, dict(triage.dismissed)) == (None, 2, {"does not fail alone at default flags": 1})
+    assert (again, finding.hits) == (None, 2)
     assert run([sys.executable, finding.reproducer]).returncode == -signal.SIGABRT
 
 
+def test_what_is_dismissed_is_kept_with_the_reason(tmp_path, worker):
+    triage = Triage(Judge(Environment.of(worker)), tmp_path)
+    assert triage.examine(worker, Finding(NEGATED, Outcome("error", "Imagined: x"))) is None
+    assert [dismissal.reason for dismissal in triage.dismissals] == ["does not fail alone at default flags"]
+    assert len(list(tmp_path.glob("dismissed/*.finding.json"))) == 1
+
+
+def test_a_refusal_needs_words(worker):
+    psum = Step("body_psum", (0,), {"over": ("x",), "groups": ((0, 1), (2, 3))})
+    program = Program(parse_mesh("4"), (Input((2,)),), (psum,), (), (Transform("manual"),))
+    outcome = outcome_in(worker, trial.try_sharded, program)
+    assert (outcome.status, outcome.error_type) == ("error", "NotImplementedError")
+
+
+def test_code_is_generated_only_when_the_owner_wants_it(worker):
+    program = replace(NEGATED, steps=(Step("sum", (0,), {"axes": (0,), "keep": False}),))
+    for wanted, answer in ((False, trial.COMPILED), (True, trial.CHECKED)):
+        assert outcome_in(worker, trial.try_sharded, program, answer=lambda _, wanted=wanted: wanted).answer == answer
+
+
+def test_a_campaign_does_not_depend_on_its_workers(tmp_path):
+    def campaign(jobs):
+        options = "--seed", 5, "--programs", 50, "--jobs", jobs, "--out", tmp_path / str(jobs)
+        cli_here("fuzz", *options, "--json", tmp_path / "f.json")
+        results = load(tmp_path / "f.json")
+        causes = sorted(finding["fault"] or finding["kind"] for finding in results["findings"])
+        return results["on_several_devices"], results["only_compiled"], results["exercised"], causes
+
+    first = campaign(1)
+    assert first == campaign(2) and min(first[:2]) > 0
+
+
 def test_a_planted_fault_is_new_and_is_replayed_once_mended(tmp_path):
-    options = ["fuzz", "--seed", "3", "--out", tmp_path / "out", "--json", tmp_path / "f.json"]
-    done = cli(*options, "--programs", "25", **planting(tmp_path, WRONG_FLIP))
-    (finding,) = [finding for finding in load(tmp_path / "f.json")["findings"] if not finding["known"]]
-    assert (done.returncode, finding["kind"], finding["ops"]) == (1, "wrong-value", ["flip"])
-    assert load(tmp_path / "f.json")["programs"] == 25
-    done = cli(*options, "--programs", "1")
+    options = ["fuzz", "--seed", "3", "--out", tmp_path / "out", "--json", tmp_path / "f.json", "--jobs", "1"]
+    done = cli(*options, "--programs", "2", "--run-all", **planting(tmp_path, WRONG_ON_A_MESH))
+    finding = load(tmp_path / "f.json")["findings"][0]
+    assert (done.returncode, finding["kind"], finding["known"]) == (1, "wrong-value", False)
+    done = cli_here(*options, "--programs", "1")
     assert done.returncode == 0 and f"no longer fails: {finding['reproducer']}" in done.stdout
 
 
 def test_a_saved_finding_of_format_1_is_replayed_and_survives_ctrl_c(tmp_path):
     shutil.copy(DATA / "format1.finding.json", tmp_path)
-    command = [*COMMAND, "fuzz", "--jobs", "1", "--out", tmp_path, "--json", tmp_path / "f.json"]
+    command = [*COMMAND, "fuzz", "--jobs", "1", "--seed", "5", "--out", tmp_path, "--json", tmp_path / "f.json"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
-        next(line for line in process.stderr if "programs" in line)
+        next(line for line in process.stderr if "1 known" in line)
         process.send_signal(signal.SIGINT)
         process.communicate(timeout=90)
     first = load(tmp_path / "f.json")["findings"][0]
     assert (process.returncode, first["replayed"], first["known"], first["ops"]) == (130, True, True, ["slice"])
 
 
-def test_a_damaged_finding_is_named(tmp_path):
-    (tmp_path / "a.finding.json").write_text('{"format": 1, "program": {}}')
-    assert_refused(cli("fuzz", "--out", tmp_path), 2, "a.finding.json")
-
-
-def test_a_worker_that_outgrows_its_memory_is_replaced():
-    with Worker(runaway_bytes=2**29, fast=False) as worker:
-        with pytest.raises(WorkerDied, match="memory"):
-            worker.call(exec, "import time; ballast = b'x' * 2**30; time.sleep(30)", {})
-        assert worker.call(abs, -1) == 1
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda program: program.clear(),
+        lambda program: program.update(dtype="float32, exit())#"),
+        lambda program: program["steps"][0].update(op="exit"),
+        lambda program: program["steps"][0]["params"].update(starts="exit()"),
+        lambda program: program["inputs"][0].update(shape=[10**9]),
+        lambda program: program.update(mesh="x');exit('=2"),
+    ],
+)
+def test_a_saved_finding_is_data(tmp_path, damage):
+    finding = load(DATA / "format1.finding.json")
+    damage(finding["program"])
+    (tmp_path / "a.finding.json").write_text(json.dumps(finding))
+    assert_refused(cli_here("fuzz", "--programs", "1", "--out", tmp_path), 2, "a.finding.json")

@@ -3,10 +3,11 @@
 import os
 
 import pytest
-from helpers import DATA, assert_refused, cli, load
+from helpers import DATA, assert_refused, cli, cli_here, load
 
 from shardcheck.releases.bisection import all_changes, first_change
-from shardcheck.releases.index import index_environment
+from shardcheck.releases.index import index_settings
+from shardcheck.releases.naming import parse_release
 
 
 @pytest.fixture(scope="module")
@@ -25,21 +26,42 @@ def test_searches():
     assert all_changes(*verdicts("gb?ggb")) == [[0, 1], [1, 2, 3], [4, 5]]
 
 
-def test_two_releases_an_unknown_one_and_the_cache(tmp_path, cache):
-    keyword = "two_constraints[3x2p-jit-x,_-to-_,x+y] or strided_slice[2-jit-1-1-3] or e_right"
+PROJECT = """\
+[project]
+name = "mine"
+version = "1"
+[tool.setuptools]
+py-modules = ["mine"]
+[tool.shardcheck]
+with = ["."]
+pytest = ["test_mine.py"]
+"""
+TESTS = """\
+import os, jax, mine
+def test_answer(): assert mine.ANSWER == 1
+def test_release(): jax.__version__ == "0.10.2" or os.abort()
+"""
+
+
+def test_a_projects_own_tests_on_two_releases_and_an_unknown_one(tmp_path, cache):
+    for name, text in {"pyproject.toml": PROJECT, "test_mine.py": TESTS, "mine.py": "ANSWER = 1"}.items():
+        (tmp_path / name).write_text(text)
+    keyword = "two_constraints[3x2p-jit-x,_-to-_,x+y] or strided_slice[2-jit-1-1-3] or e_right or test_mine"
     passed_on = ["--", "-k", keyword, "--suite", DATA / "troubles.py", "--jobs", "1"]
     done = cli("releases", "0.10.2", "0.77.0", "0.12.1", "--html", "r.html", *passed_on, cwd=tmp_path, **cache)
     assert done.returncode == 2 and "no jax 0.77.0" in done.stderr, done.output
-    assert "reshard/two_constraints" in done.stdout.partition("Regressions")[2].partition("\n\n")[0]
+    regressions = done.stdout.partition("Regressions")[2].partition("\n\n")[0]
+    assert "reshard-slice-abort" in regressions and "pytest/test_mine.py::test_release" in regressions
     assert "ops/strided_slice" in done.stdout.partition("Failing on both")[2]
     results = load(tmp_path / "shardcheck-results" / "0.10.2.json")
-    assert (results["environment"]["jax"], len(results["results"])) == ("0.10.2", 3)
+    assert (results["environment"]["jax"], len(results["results"])) == ("0.10.2", 5)
 
     (marker,) = cache["SHARDCHECK_CACHE"].glob("environments/0.10.2-*/shardcheck-environment.json")
     marker.unlink()
     assert "half-built" in cli("releases", "--show-cache", **cache).stdout
-    done = cli("releases", "0.10.2", "--", "-k", "rank/scalar[2-", "--partitioner", "gspmd", cwd=tmp_path, **cache)
-    assert done.returncode == 0 and "Building" in done.stderr, done.output
+    (tmp_path / "mine.py").write_text("ANSWER = 22")
+    done = cli("releases", "0.10.2", "--no-suite", "--", "--partitioner", "gspmd", cwd=tmp_path, **cache)
+    assert done.returncode == 1 and "test_mine.py::test_answer" in done.stdout, done.output
     assert load(tmp_path / "shardcheck-results" / "0.10.2.json")["environment"]["partitioner"] == "gspmd"
     cli("releases", "--clear-cache", **cache)
     assert cli("releases", "--show-cache", **cache).stdout.startswith("0 environment")
@@ -67,19 +89,36 @@ def test_no_network(tmp_path):
         (["newest"], "is no release"),
         (["0.3.25"], "too old"),
         (["jax-1.whl"], "no wheel"),
+        (["0.10.2", "--accept", "no-such-fault"], "no fault is called"),
+        (["0.10.2", "--pytest", "nowhere"], "no such file"),
         (["0.10.2", "--python", "no-such-python"], "--python"),
         (["0.10.2", "--", "--mesh", "x"], "malformed"),
     ],
 )
-def test_bad_input(tmp_path, arguments, words):
-    assert_refused(cli("releases", *arguments, cwd=tmp_path, SHARDCHECK_CACHE=tmp_path), 2, words)
+def test_bad_input(tmp_path, monkeypatch, arguments, words):
+    monkeypatch.chdir(tmp_path)
+    assert_refused(cli_here("releases", *arguments), 2, words)
 
 
-def test_pips_index_is_passed_to_uv(tmp_path, monkeypatch):
-    (tmp_path / "pip.conf").write_text("[global]\nindex-url = file:///from-the-file\n")
-    for name in ("PIP_INDEX_URL", "UV_INDEX_URL", "UV_DEFAULT_INDEX"):
+def test_pips_index_counts_only_where_uv_has_none(tmp_path, monkeypatch):
+    (tmp_path / "pip.conf").write_text("[global]\nindex_url = file:///from-the-file\nno-index = true\n")
+    for name in (
+        "PIP_INDEX_URL",
+        "UV_INDEX_URL",
+        "UV_DEFAULT_INDEX",
+        "UV_INDEX",
+        "UV_EXTRA_INDEX_URL",
+        "UV_FIND_LINKS",
+    ):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("PIP_CONFIG_FILE", str(tmp_path / "pip.conf"))
-    assert index_environment()["UV_INDEX_URL"] == "file:///from-the-file"
-    monkeypatch.setenv("UV_INDEX_URL", "file:///uvs-own")
-    assert index_environment()["UV_INDEX_URL"] == "file:///uvs-own"
+    monkeypatch.setenv("UV_NO_CONFIG", "1")
+    variables, options = index_settings.__wrapped__()
+    assert (variables["UV_INDEX_URL"], options) == ("file:///from-the-file", ["--no-index"])
+    monkeypatch.setenv("UV_DEFAULT_INDEX", "file:///uvs-own")
+    variables, options = index_settings.__wrapped__()
+    assert "UV_INDEX_URL" not in variables and not options
+
+
+def test_a_nightly_jax_gets_its_own_jaxlib():
+    assert parse_release("0.12.3.dev20270101").requirements == ("jax==0.12.3.dev20270101", "jaxlib==0.12.3.dev20270101")

@@ -1,7 +1,7 @@
 import json
 
 import pytest
-from helpers import DATA, assert_refused, cli, results_file
+from helpers import DATA, assert_refused, cli_here, results_file
 
 FAILED = {"status": "fail", "message": "device 1 holds [0.0], but should hold [1.0]"}
 
@@ -23,7 +23,7 @@ def test_diff_groups_every_kind_of_change_by_case(tmp_path):
     new = {"a/worse[2]": FAILED, "a/worse[3]": FAILED, "a/better[2]": "pass", "a/skipped[2]": "skip"}
     new |= {"a/type[2]": refusing("SpecError: no"), "a/words[2]": refusing("ValueError: is not found")}
     new |= {"a/same[2]": refusing("ValueError: bad P('x') here"), "a/bad[2]": FAILED}
-    done = cli("diff", results_file(tmp_path / "a", "0.9.2", old), results_file(tmp_path / "b", "0.10.2", new))
+    done = cli_here("diff", results_file(tmp_path / "a", "0.9.2", old), results_file(tmp_path / "b", "0.10.2", new))
     sections = {part.partition(":")[0]: part for part in done.stdout.split("\n\n")}
     assert done.returncode == 1 and "a/same" not in done.stdout
     assert "a/worse[2] and 1 more, a known fault" in sections["Regressions"]
@@ -34,12 +34,14 @@ def test_diff_groups_every_kind_of_change_by_case(tmp_path):
 
 def test_a_fix_alone_is_exit_0_and_nothing_in_common_is_exit_3(tmp_path):
     old = results_file(tmp_path / "a", "0.9.2", {"a/b[2]": FAILED})
-    assert cli("diff", old, results_file(tmp_path / "b", "0.10.2", {"a/b[2]": "pass"})).returncode == 0
-    assert cli("diff", old, results_file(tmp_path / "c", "0.10.2", {"c/d[2]": "pass"})).returncode == 3
+    assert cli_here("diff", old, results_file(tmp_path / "b", "0.10.2", {"a/b[2]": "pass"})).returncode == 0
+    assert cli_here("diff", old, results_file(tmp_path / "c", "0.10.2", {"c/d[2]": "pass"})).returncode == 3
 
 
 def test_format_1_still_opens_whole(tmp_path):
-    done = cli("report", DATA / "format1.results.json", "--json", tmp_path / "r.json", "--html", tmp_path / "r.html")
+    done = cli_here(
+        "report", DATA / "format1.results.json", "--json", tmp_path / "r.json", "--html", tmp_path / "r.html"
+    )
     assert done.returncode == 0, done.output
     assert json.loads((tmp_path / "r.json").read_text()) == json.loads((DATA / "format1.results.json").read_text())
 
@@ -58,7 +60,7 @@ def test_format_1_still_opens_whole(tmp_path):
 def test_a_bad_file_is_named(tmp_path, damage):
     good = DATA / "format1.results.json"
     (tmp_path / "bad.json").write_text(damage(good.read_text()))
-    assert_refused(cli("diff", good, tmp_path / "bad.json"), 2, "bad.json")
+    assert_refused(cli_here("diff", good, tmp_path / "bad.json"), 2, "bad.json")
 
 
 @pytest.mark.parametrize(
@@ -76,18 +78,83 @@ def test_parts_that_make_no_whole_are_refused(tmp_path, second, words):
         results_file(tmp_path / "1", "0.9.2", {"a/b[2]": "pass"}, shard={"index": 1, "count": 2, "selection": "s"})
     ]
     files += [results_file(tmp_path / "2", "0.9.2", {"a/b[3]": "pass"}, **second)] if second else []
-    assert_refused(cli("report", *files), 2, words)
+    assert_refused(cli_here("report", *files), 2, words)
 
 
 def test_an_input_is_never_overwritten(tmp_path):
     path = results_file(tmp_path / "a.json", "0.9.2", {"a/b[2]": "pass"})
-    assert_refused(cli("report", path, "--html", path), 2, "is an input")
+    assert_refused(cli_here("report", path, "--html", path), 2, "is an input")
 
 
 def test_markdown_keeps_text_as_text(tmp_path):
     hostile = {"status": "error", "expected": False, "message": "<img src=x> | `a` [b](http://c) @d\n# e"}
     files = [results_file(tmp_path / v, v, {"a/b[2]": row}) for v, row in (("0.10.2", hostile), ("0.9.2", "pass"))]
-    assert cli("report", *files, "--markdown", tmp_path / "r.md").returncode == 1
+    assert cli_here("report", *files, "--markdown", tmp_path / "r.md").returncode == 1
     text = (tmp_path / "r.md").read_text()
     assert "Regressions, 0.9.2 to 0.10.2" in text and "| a | 1/1 | 0/1, 1 unexpected |" in text
     assert not any(markup in text for markup in ("<img", "`", "](", "@d", "\n# e", "> |"))
+
+
+def known(fault, status="fail"):
+    kind = {"error_type": "WrongValue"} if status == "fail" else {}
+    return {"status": status, "message": "m", "fault": fault, "reason": "Why.", **kind}
+
+
+@pytest.fixture
+def two_faults(tmp_path):
+    after = {
+        "a/b[2]": known("pad-abort", "crash"),
+        "a/b[3]": known("max-pool-gradient"),
+        "c/d[2]": known("pad-abort", "crash"),
+    }
+    return results_file(tmp_path / "a", "0.9.2", dict.fromkeys(after, "pass")), results_file(
+        tmp_path / "b", "0.10.2", after
+    )
+
+
+def test_regressions_are_grouped_by_fault_with_wrong_values_first(two_faults):
+    text = cli_here("diff", *two_faults).stdout
+    assert (
+        text.index("max-pool-gradient (1 × wrong-value)")
+        < text.index("workaround: ")
+        < text.index("pad-abort (2 × crash)")
+    )
+
+
+def test_accept_takes_faults_and_patterns_and_says_what_is_needless(two_faults):
+    assert cli_here("diff", *two_faults, "--accept", "pad-abort").returncode == 1
+    done = cli_here("diff", *two_faults, *(f"--accept={entry}" for entry in ("pad-abort", "a/*", "fft-layout")))
+    assert done.returncode == 0 and "--accept fft-layout is no longer needed" in done.stdout
+
+
+def test_settings_come_from_pyproject_and_an_unknown_key_is_named(two_faults, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "pyproject.toml").write_text('[tool.shardcheck]\naccept = ["*"]\njobs = 1')
+    assert cli_here("diff", *two_faults).returncode == 0
+    assert cli_here("diff", *two_faults, "--accept", "pad-abort").returncode == 1
+    (tmp_path / "pyproject.toml").write_text('[tool.shardcheck]\nacept = ["*"]')
+    assert_refused(cli_here("diff", *two_faults), 2, "'acept': did you mean accept?")
+
+
+def test_a_refusal_that_comes_is_a_change(tmp_path):
+    files = [
+        results_file(tmp_path / answer, release, {"a/b[2]": {"status": "pass", "answer": answer}})
+        for release, answer in (("0.9.2", "works"), ("0.10.2", "refused"))
+    ]
+    done = cli_here("diff", *files)
+    assert done.returncode == 1 and "Worked, and now refused" in done.stdout
+
+
+def test_a_run_that_was_cut_short_is_no_pass(tmp_path):
+    done = cli_here("report", results_file(tmp_path / "a", "0.9.2", {"a/b[2]": "pass"}, complete=False))
+    assert done.returncode == 1 and "cut short" in done.stdout
+
+
+def test_targets_are_kept_apart(tmp_path):
+    cpu, tpu = (
+        results_file(tmp_path / name, "0.12.1", {"a/b[2]": row}) for name, row in (("a", "pass"), ("b", FAILED))
+    )
+    tpu.write_text(tpu.read_text().replace('"devices"', '"target": "tpu:v5e", "devices"'))
+    assert_refused(cli_here("diff", cpu, tpu), 2, "one target")
+    done = cli_here("report", cpu, tpu)
+    assert done.returncode == 0 and "0.12.1 (tpu:v5e): Programs were compiled and never run" in done.stdout

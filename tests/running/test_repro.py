@@ -4,9 +4,9 @@ import symtable
 import sys
 
 import pytest
-from helpers import DATA, cli, planting, run
+from helpers import DATA, cli_here, planting, run
 
-from shardcheck.running.collect import collect
+from shardcheck.running.collect import collect, find_variant
 from shardcheck.running.repro import reproducer
 
 
@@ -21,12 +21,16 @@ def undefined_names(script):
 
 
 def test_every_case_has_a_script_that_needs_only_jax_and_numpy():
-    for variant in {variant.case: variant for variant in collect(full=True)}.values():
-        script = reproducer(variant)
+    for variant in {variant.case: variant for variant in collect(full=True).variants}.values():
+        script = reproducer(
+            variant, example=[("the mesh", "MeshSpec(('x',), (2,), (0, 1))")] if not variant.mesh else ()
+        )
         nodes = list(ast.walk(ast.parse(script)))
         modules = [n.module for n in nodes if isinstance(n, ast.ImportFrom)]
         modules += [alias.name for n in nodes if isinstance(n, ast.Import) for alias in n.names]
-        assert {name.partition(".")[0] for name in modules} <= {"jax", "numpy", *sys.stdlib_module_names}, variant.id
+        assert {name.partition(".")[0] for name in modules} <= {"jax", "numpy", "absl", *sys.stdlib_module_names}, (
+            variant.id
+        )
         assert not undefined_names(script), variant.id
 
 
@@ -44,14 +48,25 @@ def test_every_case_has_a_script_that_needs_only_jax_and_numpy():
     ],
 )
 def test_script_fails_exactly_where_the_fault_shows(tmp_path, case_id, status):
-    (tmp_path / "r.py").write_text(cli("repro", case_id, "--suite", DATA / "troubles.py").stdout)
-    done = run([sys.executable, tmp_path / "r.py"], JAX_NUM_CPU_DEVICES=1)
+    (tmp_path / "r.py").write_text(reproducer(find_variant(case_id, [str(DATA / "troubles.py")])))
+    done = run([sys.executable, tmp_path / "r.py"], JAX_NUM_CPU_DEVICES=1, JAX_DISABLE_JIT=1, PYTHONOPTIMIZE=1)
     assert done.returncode == status and "NameError" not in done.stderr, done.output
 
 
 def test_script_sees_a_planted_fault(tmp_path):
-    (tmp_path / "r.py").write_text(cli("repro", "placement/add_constrain_double[3x2p-jit]").stdout)
+    (tmp_path / "r.py").write_text(reproducer(find_variant("placement/add_constrain_double[3x2p-jit]")))
     done = run(
         [sys.executable, tmp_path / "r.py"], **planting(tmp_path, "jax.lax.with_sharding_constraint = lambda x, s: x")
     )
+    assert done.returncode == 1 and "but should hold" in done.stderr
+
+
+def test_a_hand_written_case_is_short_and_says_what_was_seen():
+    script = cli_here("repro", "manual/closure_under_spmd_axis_name[2-jit]").stdout
+    assert len(script.splitlines()) < 80 and "# Seen on jax 0.12.1, jaxlib 0.12.1 (shardy, cpu): error" in script
+
+
+def test_a_faults_name_gives_a_script_that_shows_it(tmp_path):
+    (tmp_path / "r.py").write_text(cli_here("repro", "max-pool-gradient").stdout)
+    done = run([sys.executable, tmp_path / "r.py"])
     assert done.returncode == 1 and "but should hold" in done.stderr

@@ -1,11 +1,12 @@
+import contextlib
 import signal
 import subprocess
 import time
-from pathlib import Path
 from xml.etree import ElementTree
 
+import psutil
 import pytest
-from helpers import COMMAND, DATA, assert_refused, cli, load
+from helpers import COMMAND, DATA, assert_refused, cli, cli_here, load
 
 TROUBLES = ["--suite", DATA / "troubles.py", "-k"]
 EXPECT = '[[expect]]\nid = "troubles/{}"\nstatus = "{}"\nmessage = "{}"\nreason = "Because <b> & so on."\n'
@@ -13,7 +14,7 @@ EXPECT = '[[expect]]\nid = "troubles/{}"\nstatus = "{}"\nmessage = "{}"\nreason 
 
 def test_aborts_and_hangs_are_results(tmp_path):
     outputs = ["--json", tmp_path / "r.json", "--junit", tmp_path / "r.xml"]
-    done = cli("run", *TROUBLES, "troubles/", "--jobs", "1", *outputs)
+    done = cli_here("run", *TROUBLES, "troubles/", "--jobs", "1", *outputs)
     document = load(tmp_path / "r.json")
     abort, _, _, wrong, _ = results = document["results"]
     assert done.returncode == 1
@@ -37,43 +38,37 @@ def test_aborts_and_hangs_are_results(tmp_path):
 )
 def test_expectations_decide_the_exit_status(tmp_path, entry, options, status, words):
     (tmp_path / "e.toml").write_text(EXPECT.format(*entry))
-    done = cli("run", *TROUBLES, f"troubles/{entry[0]}", "--expect", tmp_path / "e.toml", *options)
+    done = cli_here("run", *TROUBLES, f"troubles/{entry[0]}", "--expect", tmp_path / "e.toml", *options)
     assert (done.returncode, words in done.stdout) == (status, True), done.output
 
 
 def test_fail_fast(tmp_path):
-    cli("run", *TROUBLES, "troubles/", "--jobs", "1", "--fail-fast", "--json", tmp_path / "r.json")
+    cli_here("run", *TROUBLES, "troubles/", "--jobs", "1", "--fail-fast", "--json", tmp_path / "r.json")
     assert len(load(tmp_path / "r.json")["results"]) == 1
 
 
-def descendants(pid):
-    children = [
-        int(child) for file in Path(f"/proc/{pid}/task").glob("*/children") for child in file.read_text().split()
-    ]
-    return children + [grandchild for child in children for grandchild in descendants(child)]
+def is_running(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
 
 
-def is_running(pid):
-    try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
-    except OSError:
-        return False
-
-
-@pytest.mark.parametrize("interruption", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize("interruption", [signal.SIGINT, signal.SIGHUP, signal.SIGKILL])
 def test_interruption_leaves_no_worker(tmp_path, interruption):
     options = [*TROUBLES, "a_abort or c_hang", "--jobs", "1", "--timeout", "500", "--json", tmp_path / "r.json"]
     with subprocess.Popen([*COMMAND, "run", *options], stdout=subprocess.PIPE, text=True) as process:
         next(line for line in process.stdout if "again:" in line)
         time.sleep(1)
-        workers = descendants(process.pid)
+        workers = psutil.Process(process.pid).children(recursive=True)
+        process.send_signal(interruption)
+        time.sleep(0.05)
         process.send_signal(interruption)
         process.communicate(timeout=60)
     deadline = time.monotonic() + 30
     while any(map(is_running, workers)) and time.monotonic() < deadline:
         time.sleep(0.1)
     assert workers and not any(map(is_running, workers))
-    if interruption == signal.SIGINT:
+    if interruption != signal.SIGKILL:
         document = load(tmp_path / "r.json")
         assert (process.returncode, len(document["results"]), document["complete"]) == (130, 1, False)
 
@@ -90,9 +85,11 @@ def test_a_large_mesh_in_a_folder_with_the_users_own_modules(tmp_path):
 
 def test_shards_merge_into_the_whole(tmp_path):
     for index in (1, 2):
-        cli("run", "-k", "rank/while", "--jobs", "1", "--shard", f"{index}/2", "--json", tmp_path / f"{index}.json")
-    assert cli("report", tmp_path / "1.json", tmp_path / "2.json", "--json", tmp_path / "all.json").returncode == 0
-    listed = cli("list", "--variants", "-k", "rank/while").stdout.split()
+        cli_here(
+            "run", "-k", "rank/while", "--jobs", "1", "--shard", f"{index}/2", "--json", tmp_path / f"{index}.json"
+        )
+    assert cli_here("report", tmp_path / "1.json", tmp_path / "2.json", "--json", tmp_path / "all.json").returncode == 0
+    listed = cli_here("list", "--variants", "-k", "rank/while").stdout.split()
     assert [result["id"] for result in load(tmp_path / "all.json")["results"]] == sorted(listed)
 
 
@@ -102,6 +99,11 @@ def test_shards_merge_into_the_whole(tmp_path):
         (["run", "--mesh", "x=two"], 2, "x=2,y=3"),
         (["run", "--mesh", "x=300"], 2, "at most 256"),
         (["run", "--shard", "3/2"], 2, "I/N"),
+        (["run", "--jobs", "100000"], 2, "--jobs"),
+        (["run", "-k", "(" * 5000 + "a" + ")" * 5000], 2, "too long"),
+        (["run", "--target", "tpu:v9"], 2, "v5e"),
+        (["run", "--target", "tpu:v5e", "--processes", "2"], 2, "never run"),
+        (["faults", "max-pool"], 2, "did you mean max-pool"),
         (["run", "--json", "/no/such/folder/r.json"], 2, "cannot write"),
         (["run", "--expect", "missing.toml"], 2, "missing.toml"),
         (["run", "--suite", "missing.py"], 2, "missing.py"),
@@ -113,7 +115,7 @@ def test_shards_merge_into_the_whole(tmp_path):
     ],
 )
 def test_bad_input(arguments, status, words):
-    assert_refused(cli(*arguments), status, words)
+    assert_refused(cli_here(*arguments), status, words)
 
 
 def test_a_flag_that_xla_lacks_is_a_broken_environment():

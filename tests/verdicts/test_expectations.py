@@ -1,13 +1,12 @@
 import re
 
 import pytest
-from helpers import ROOT
 
 from shardcheck.errors import UsageError
-from shardcheck.fuzzing.triggers import ANYWHERE, TRIGGERS
-from shardcheck.running.collect import collect
-from shardcheck.verdicts.expectations import judge, load_expectations, matches, read_expectations
+from shardcheck.verdicts.expectations import read_expectations
+from shardcheck.verdicts.judging import Judge
 from shardcheck.verdicts.outcomes import Outcome
+from shardcheck.verdicts.results import Environment
 
 ENTRY = (
     '[[expect]]\nid = "a/b[2x2-*]"\njax = ">=0.9,<0.11"\nstatus = "crash"\nmessage = "Check failed"\nreason = "Né"\n'
@@ -19,27 +18,40 @@ def read(tmp_path, text, encoding="utf-8"):
     return read_expectations(tmp_path / "e.toml")
 
 
+def on(release, **fields):
+    return Environment(release, release, "3.12.1", 12, "shardy", **fields)
+
+
 def test_an_expectation_is_narrow(tmp_path):
     entries = read(tmp_path, ENTRY)
-    expected = lambda case_id, *outcome: judge(entries, case_id, Outcome(*outcome)).expected
+    expected = lambda case_id, *outcome: Judge(on("0.10.2"), entries).verdict(case_id, Outcome(*outcome)).expected
     assert expected("a/b[2x2-jit]", "crash", "SIGABRT: Check failed: x")
     assert not expected("a/b[2x3-jit]", "crash", "SIGABRT: Check failed: x")
     assert not expected("a/b[2x2-jit]", "error", "Check failed")
     assert not expected("a/b[2x2-jit]", "crash", "SIGSEGV")
-    assert judge(entries, "a/b[2x2-jit]", Outcome("pass")).fixed
-    applies = [entries[0].applies({"jax": v, "partitioner": "shardy"}) for v in ("0.8.3", "0.10.3.dev1", "0.11.0")]
-    assert applies == [False, True, False]
+    assert not expected("a/b[2x2-jit]", "pass")
+    assert [entries[0].applies(on(release)) for release in ("0.8.3", "0.10.3.dev1", "0.11.0")] == [False, True, False]
+
+
+def test_a_nightly_at_the_edge_of_a_range_may_go_either_way(tmp_path):
+    judge = Judge(on("0.11.0.dev20260101"), read(tmp_path, ENTRY))
+    for outcome in (Outcome("pass"), Outcome("crash", "Check failed")):
+        assert judge.verdict("a/b[2x2-jit]", outcome).expected
 
 
 def test_may_also_counts_only_beyond_the_default_run(tmp_path):
-    entries, crash = read(tmp_path, ENTRY + 'may_also = "a/*"'), Outcome("crash", "Check failed")
-    assert [judge(entries, "a/c[5-jit]", crash, beyond).expected for beyond in (False, True)] == [False, True]
+    judge, crash = Judge(on("0.10.2"), read(tmp_path, ENTRY + 'may_also = "a/*"')), Outcome("crash", "Check failed")
+    assert [judge.verdict("a/c[5-jit]", crash, beyond).expected for beyond in (False, True)] == [False, True]
 
 
-def test_library_version(tmp_path):
+def test_library_and_target(tmp_path):
     (entry,) = read(tmp_path, ENTRY + 'library = "keras>=3.16"')
-    on = lambda version: entry.applies({"jax": "0.10", "partitioner": "shardy", "libraries": {"keras": version}})
-    assert on("3.16.0") and not on("3.15.1")
+    assert [entry.applies(on("0.10", libraries={"keras": version})) for version in ("3.16.0", "3.15.1")] == [
+        True,
+        False,
+    ]
+    (entry,) = read(tmp_path, ENTRY + 'target = "tpu"')
+    assert [entry.applies(on("0.10", target=target)) for target in ("tpu:v5e", "cpu")] == [True, False]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -61,27 +73,3 @@ def test_saved_on_windows(tmp_path, encoding):
 def test_malformed_file_names_the_line(tmp_path, old, new, words):
     with pytest.raises(UsageError, match=re.escape(words)):
         read(tmp_path, ENTRY + ENTRY.replace(old, new))
-
-
-def test_every_shipped_pattern_matches_a_variant():
-    by_case = {}
-    for variant in collect(full=True):
-        by_case.setdefault(variant.case, []).append(variant.id)
-    for entry in load_expectations():
-        assert entry.trigger in ("", ANYWHERE, *TRIGGERS)
-        for pattern in entry.id:
-            assert any(matches([pattern], case_id) for case_id in by_case[pattern.partition("[")[0]]), pattern
-
-
-def first_column(page):
-    return set(re.findall(r"^\| `([\w-]+)` \|", (ROOT / "docs" / page).read_text(), re.MULTILINE))
-
-
-def test_docs_list_the_live_faults():
-    assert first_column("known-faults.md") == {entry.fault for entry in load_expectations() if "<" not in entry.jax}
-
-
-def test_docs_list_the_families_and_every_case_has_a_promise():
-    variants = {variant.case: variant for variant in collect(full=True)}.values()
-    assert first_column("families.md") == {variant.family for variant in variants}
-    assert all(variant.promise() for variant in variants)

@@ -1,0 +1,101 @@
+import os
+import socket
+import sys
+
+import jax
+import psutil
+import pytest
+from helpers import DATA, assert_refused, cli, cli_here, load, planting, run
+
+from shardcheck.isolation.boot import use_every_device
+from shardcheck.isolation.target import Target
+from shardcheck.isolation.worker import Worker, WorkerDied
+from shardcheck.support.quotas import default_jobs
+
+ONE_PROCESS_GOES_WRONG = """
+import os, jax, numpy as np
+from jax.sharding import PartitionSpec as P
+from shardcheck import Suite, case
+
+class Second(Suite):
+    @case(modes=["jit"], meshes=["2"])
+    def test_aborts(self, on):
+        jax.process_index() and os.abort()
+        on.run(lambda a: a.sum(), on.put(on.counting(2), P("x")))
+
+    @case(modes=["jit"], meshes=["2"])
+    def test_last_shard_is_wrong(self, on):
+        self.assertSharded(on.put(on.counting(2), P("x")), np.ones(2, "float32"), P("x"))
+
+    @case(modes=["jit"], meshes=["2"])
+    def test_right(self, on):
+        self.assertValues(on.run(lambda a: a.sum(), on.put(on.counting(2), P("x"))), np.float32(3))
+"""
+
+
+def internet_sockets():
+    """Those of every process that this one has started."""
+    return [connection for child in psutil.Process().children(True) for connection in child.net_connections("inet")]
+
+
+def test_a_worker_that_outgrows_its_memory_is_replaced():
+    with Worker(runaway_bytes=2**29, flags=()) as worker:
+        with pytest.raises(WorkerDied, match="memory"):
+            worker.call(exec, "import time; ballast = b'x' * 2**30; time.sleep(30)", {})
+        assert worker.call(abs, -1) == 1
+
+
+def test_the_number_of_workers_respects_a_containers_quota(tmp_path):
+    (tmp_path / "cpu.max").write_text("max 100000")
+    assert default_jobs(tmp_path) == min(len(os.sched_getaffinity(0)), psutil.virtual_memory().total // 2**30)
+    for name, limit in (("cpu.max", "50000 100000"), ("memory.max", str(2**30))):
+        (tmp_path / name).write_text(limit)
+        assert default_jobs(tmp_path) == 1
+        (tmp_path / name).unlink()
+
+
+def test_the_users_variables_change_no_verdict_and_kept_ones_are_named():
+    hostile = {"JAX_DISABLE_JIT": 1, "JAX_ENABLE_X64": 1, "PYTHONWARNINGS": "error", "PYTHONOPTIMIZE": 2}
+    keyword = "strided_slice[2-jit-1-1-3] or placement/weak_type[2-"
+    done = cli("run", "-k", keyword, "--strict", "--jobs", "1", XLA_FLAGS="--xla_cpu_enable_fast_math=false", **hostile)
+    assert done.returncode == 0 and "XLA_FLAGS=--xla_cpu_enable_fast_math=false was kept" in done.stdout, done.output
+
+
+def test_what_goes_wrong_in_the_second_process_is_the_variants_result(tmp_path):
+    (tmp_path / "test_second.py").write_text(ONE_PROCESS_GOES_WRONG)
+    before = set(psutil.Process().children(True))
+    options = "--no-suite", "--suite", tmp_path / "test_second.py", "--json", tmp_path / "r.json"
+    cli_here("run", "--processes", "2", "--jobs", "1", *options)
+    results = load(tmp_path / "r.json")
+    assert [result["status"] for result in results["results"]] == ["crash", "fail", "pass"]
+    assert results["environment"]["processes"] == 2 and set(psutil.Process().children(True)) <= before
+
+
+def test_processes_are_joined_on_loopback_alone():
+    with Worker(Target(processes=2, devices=4), flags=()) as worker:
+        assert worker.call_each(jax.process_index) == [0, 1]
+        worker.call(use_every_device)
+        listening = [found.laddr.ip for found in internet_sockets() if found.status == psutil.CONN_LISTEN]
+    assert len(listening) >= 3 and set(listening) <= {"127.0.0.1", "::ffff:127.0.0.1"}
+
+
+def test_the_tpu_target_opens_no_socket_and_says_that_values_are_not_checked(tmp_path):
+    (tmp_path / "watch.c").write_text(
+        "#include <stdlib.h>\n#include <sys/socket.h>\n#include <sys/syscall.h>\n#include <unistd.h>\n"
+        "int socket(int family, int kind, int protocol) {\n"
+        "  if (family == AF_INET || family == AF_INET6) abort();\n"
+        "  return syscall(SYS_socket, family, kind, protocol);\n}\n"
+    )
+    assert run(["cc", "-shared", "-fPIC", "-o", tmp_path / "watch.so", tmp_path / "watch.c"]).returncode == 0
+    watched = {"LD_PRELOAD": tmp_path / "watch.so"}
+    assert run([sys.executable, "-c", f"import socket; socket.socket({int(socket.AF_INET)})"], **watched).returncode < 0
+    options = "--suite", DATA / "troubles.py", "-k", "d_wrong or e_right", "--jobs", "1", "--json", tmp_path / "r.json"
+    done = cli("run", "--target", "tpu:v5e", *options, **watched)
+    results = load(tmp_path / "r.json")
+    assert [result["status"] for result in results["results"]] == ["fail", "pass"], done.output
+    assert results["values_checked"] is False and "values were not checked" in done.stdout
+
+
+def test_without_libtpu_the_message_says_what_to_install(tmp_path):
+    hidden = planting(tmp_path, "import sys; sys.modules['libtpu'] = None")
+    assert_refused(cli("run", "--target", "tpu:v5e", "-k", "rank/scalar", **hidden), 3, "[tpu]")

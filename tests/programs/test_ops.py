@@ -1,0 +1,43 @@
+import contextlib
+
+import pytest
+from jax import lax
+from jax.extend.core import Primitive
+
+from shardcheck.compat.jaxprs import jaxpr_of, name_of, walk
+from shardcheck.meshes import parse_mesh
+from shardcheck.programs.choices import Choices
+from shardcheck.programs.execute import check_unsharded, loaded
+from shardcheck.programs.generate import framed, with_one_op
+from shardcheck.programs.model import Program, Transform
+from shardcheck.programs.ops import OPS
+from shardcheck.programs.validity import suits
+
+UNREACHED = {}
+
+
+def program_of(op, *kinds):
+    frame = Program(parse_mesh("2x2"), (), (), transforms=tuple(map(Transform, kinds)))
+    frame = framed(Choices.seeded("frame"), frame, "manual") if op.has("body") else frame
+    return with_one_op(Choices.seeded(op.name), frame, op) if suits(op, frame) else None
+
+
+@pytest.mark.parametrize("name", OPS)
+def test_reference_agrees_with_jax_on_one_device(shardcheck_devices, name):
+    program = program_of(OPS[name])
+    assert program.ops == [name]
+    check_unsharded(program)
+
+
+def test_each_primitive_is_reached_or_has_a_reason(shardcheck_devices):
+    reached = set()
+    for program in filter(None, (program_of(op, *kinds) for op in OPS.values() for kinds in ((), ("grad",), ("jvp",)))):
+        with loaded(program) as ready:
+            for trace in (ready.trace, lambda: ready.unsharded.trace(*ready.names["args"])):
+                with contextlib.suppress(Exception):  # A known fault may keep one of the two from being traced.
+                    reached |= {name_of(place[-1]) for place in walk(jaxpr_of(trace()))}
+                    break
+    public = {
+        value.name for module in (lax, lax.linalg) for value in vars(module).values() if isinstance(value, Primitive)
+    }
+    assert public - reached == {name for names in UNREACHED.values() for name in names.split()}
