@@ -1,63 +1,82 @@
-"""The same programs the naive way and ours, then a second worker, then memory over ten times the programs.
+"""Faults for the CPU time, with and without skipping code generation; programs against the naive loop; and memory.
 
-python benchmarks/fuzz.py [PROGRAMS]
+python benchmarks/fuzz.py [PROGRAMS [SEED...]]
 """
 
 import importlib
-import json
+import math
+import statistics
 import sys
 import tempfile
-import time
 from pathlib import Path
 
-from measuring import children_cpu, shardcheck
+import jax
+import numpy as np
+from measuring import cpu_seconds_of, shardcheck
 
-from shardcheck.comparing.shards import check_array
-from shardcheck.compat import configured
-from shardcheck.fuzzing import trial
-from shardcheck.fuzzing.campaign import WORKER_OPTIONS, nth_program
-from shardcheck.isolation.pool import Pool
-from shardcheck.programs.execute import load, tolerance_of
+from shardcheck.comparing.shards import check_values
+from shardcheck.fuzzing.explorer import Generation
+from shardcheck.isolation.worker import Worker
+from shardcheck.programs.execute import loaded
 from shardcheck.programs.model import Program
-from shardcheck.verdicts.outcomes import Outcome, outcome_of_call
+from shardcheck.verdicts.outcomes import outcome_in, outcome_of_call
+from shardcheck.verdicts.results import FindingRecord, FuzzResults, read_any_results
 
-SEED = 7
+NAIVE_PROGRAMS = 100
 
 
 def check_naively(program: Program) -> None:
-    with configured(jax_enable_x64=program.x64):
-        names = load(program)
-        want = names["unsharded"]()
-        check_array(names["sharded"](), want, program.mesh, program.result_spec, tolerance_of(program, want))
+    """At XLA's default flags, with a second jit for the reference."""
+    with loaded(program) as ready:
+        arguments = ready.names["args"]
+        got = ready.compile(ready.trace())(*jax.device_put(arguments, ready.names["shardings"]))
+        check_values(got, np.asarray(ready.unsharded(*arguments)), rounds=True)
 
 
-def try_naively(program: Program) -> Outcome:
-    return outcome_of_call(check_naively, program)
+def naive_loop(seed: int) -> None:
+    check = importlib.import_module("fuzz").check_naively  # A worker cannot import __main__.
+    with Worker(flags=()) as worker:
+        for number in range(NAIVE_PROGRAMS):
+            outcome_in(worker, outcome_of_call, check, Generation(seed).fresh(number), timeout=10)
 
 
-def measure(count: int, naive: bool, jobs: int = 1) -> tuple[float, float, list[str]]:
-    """Wall and CPU seconds, with generation and start-up, and each program's verdict."""
-    attempt = importlib.import_module("fuzz").try_naively if naive else trial.try_sharded
-    wall, cpu = time.monotonic(), children_cpu() + time.process_time()
-    with Pool(jobs, **{**WORKER_OPTIONS, "fast": not naive}) as pool:
-        programs = (nth_program(SEED, number, []) for number in range(count))
-        verdicts = list(pool.map(lambda worker, program: worker.outcome(attempt, program).status, programs))
-    return time.monotonic() - wall, children_cpu() + time.process_time() - cpu, verdicts
-
-
-def peak_mib(count: int) -> float:
+def campaign(seed: int, programs: int, *options: str) -> tuple[FuzzResults, float]:
     with tempfile.TemporaryDirectory() as folder:
-        shardcheck("fuzz", "--programs", str(count), "--seed", str(SEED), "--out", folder, "--json", f"{folder}/r.json")
-        return json.loads(Path(folder, "r.json").read_text())["worker_peak_bytes"] / 2**20
+        path = Path(folder, "results.json")
+        common = f"--seed={seed}", f"--programs={programs}", "--jobs=1", f"--out={folder}", f"--json={path}"
+        cost = shardcheck("fuzz", "--include-known", *common, *options)
+        results = read_any_results(path)
+    assert isinstance(results, FuzzResults)
+    return results, cost.cpu
+
+
+def wrong_values(findings: list[FindingRecord]) -> list[FindingRecord]:
+    return [finding for finding in findings if finding.kind == "wrong-value"]
+
+
+def seconds_to_match(ours: list[FindingRecord], theirs: list[FindingRecord]) -> float:
+    times = [0, *sorted(finding.found_after_cpu_seconds for finding in ours)]
+    return times[len(theirs)] if len(theirs) < len(times) else math.inf
+
+
+def compare(seed: int, programs: int) -> tuple[float, float, float]:
+    """The shares of the time that the same counts of faults and of wrong values take, and the gain in programs."""
+    (plain, plain_cpu), (ours, cpu) = campaign(seed, programs, "--run-all"), campaign(seed, 3 * programs)
+    faults = seconds_to_match(ours.findings, plain.findings) / plain_cpu
+    wrong = seconds_to_match(wrong_values(ours.findings), wrong_values(plain.findings)) / plain_cpu
+    gain = ours.programs / cpu / (NAIVE_PROGRAMS / cpu_seconds_of(lambda: naive_loop(seed)))
+    for name, results, seconds in (("--run-all", plain, plain_cpu), ("default", ours, cpu)):
+        print(
+            f"seed {seed}, {name}: {results.programs} programs ({results.on_several_devices} run) in {seconds:.0f} CPU s, "
+            f"{len(results.findings)} faults, {len(wrong_values(results.findings))} wrong values, "
+            f"worker peak {results.worker_peak_bytes / 2**20:.0f} MiB",
+            flush=True,
+        )
+    print(f"seed {seed}: as many faults in {faults:.2f} of the time, wrong values in {wrong:.2f}; {gain:.1f}x naive")
+    return faults, wrong, gain
 
 
 if __name__ == "__main__":
-    count = int(sys.argv[1]) if len(sys.argv) > 1 else 400
-    (_, naive_cpu, naive), (wall, cpu, ours) = measure(count, naive=True), measure(count, naive=False)
-    print(f"programs per CPU second: naive {count / naive_cpu:.1f}, ours {count / cpu:.1f}, {naive_cpu / cpu:.2f}x")
-    failing = lambda verdicts: {(n, status) for n, status in enumerate(verdicts) if status in ("fail", "crash")}
-    print(f"wrong values and aborts: naive {len(failing(naive))}, ours misses {len(failing(naive) - failing(ours))}")
-    print(f"a second worker: {wall / measure(count, naive=False, jobs=2)[0]:.2f}x")
-    print(
-        f"peak memory of a worker: {peak_mib(count):.0f} MiB, and {peak_mib(10 * count):.0f} MiB with 10x the programs"
-    )
+    count, *seeds = list(map(int, sys.argv[1:])) or [400]
+    faults, wrong, gain = map(statistics.median, zip(*(compare(seed, count) for seed in seeds or (1, 2, 3))))
+    print(f"median: as many faults in {faults:.2f} of the time, wrong values in {wrong:.2f}; {gain:.1f}x naive")

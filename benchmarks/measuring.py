@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -47,6 +48,13 @@ class Cost:
 def children_cpu() -> float:
     usage = resource.getrusage(resource.RUSAGE_CHILDREN)
     return usage.ru_utime + usage.ru_stime
+
+
+def cpu_seconds_of(work: Callable[[], object]) -> float:
+    """In this process, and in those that `work` starts and ends."""
+    before = time.process_time() + children_cpu()
+    work()
+    return time.process_time() + children_cpu() - before
 
 
 def shardcheck(*arguments: str, sample: bool = False) -> Cost:

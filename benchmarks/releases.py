@@ -7,7 +7,8 @@ import time
 
 from measuring import shardcheck
 
-from shardcheck.releases.environments import child_variables, environment_for, parse_release
+from shardcheck.releases.environments import child_variables, environment_for
+from shardcheck.releases.naming import parse_release
 
 VERSIONS = ("0.10.2", "0.12.1")
 options = sys.argv[1:] or ["-k", "gradients/ or vmap/"]

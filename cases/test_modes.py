@@ -75,7 +75,7 @@ def forms_in(mode, least_weight):
 class Modes(Suite):
     @program_case(**ANY_MESH, each=body_forms, timeout=20)
     def test_in_body(self, mesh, row):
-        """With the replication check on, an op is right on replicated and per-device operands, and so are its derivatives."""
+        """With the replication check on, an op and its derivatives are right on replicated and per-device operands."""
         name, form, sharing = row
         program = one_op(mesh, "manual", name, form)
         chosen = {"own": None, "first_shared": 0, "last_shared": len(program.inputs) - 1}[sharing]
@@ -102,7 +102,7 @@ class Modes(Suite):
 
     @program_case(**ANY_MESH, each=forms_in("local-explicit", least_weight=1))
     def test_batch_only_explicit(self, mesh, row):
-        """On an Explicit mesh, an op that is mapped over a sharded batch dim is not refused, and needs no collective."""
+        """On an Explicit mesh, an op mapped over a sharded batch dim is not refused, and needs no collective."""
         return one_op(mesh, "local-explicit", *row)
 
     @program_case(meshes=["4x2x1", "2x3x1"], where=lambda mesh: len(mesh.names) == 3 and mesh.shape[2] == 1)

@@ -11,8 +11,8 @@ from jax.sharding import PartitionSpec as P
 from shardcheck.compat import library, shard_map, skip_before
 from shardcheck.suite import Suite, case
 
-CROSSING = {"modes": ["eager"], "meshes": ["2", "3x2p"], "where": lambda mesh: mesh.size > 1}
-ONCE = {"modes": ["eager"], "meshes": ["2"]}
+CROSSING: dict = {"modes": ["eager"], "meshes": ["2", "3x2p"], "where": lambda mesh: mesh.size > 1}
+ONCE: dict = {"modes": ["eager"], "meshes": ["2"]}
 # Each maps a device's block to its result, and the blocks of a pair of devices to both their results.
 LARGE_COLLECTIVES = {
     "psum_scatter": (lambda b: lax.psum_scatter(b, "y", tiled=True), lambda pair: pair.sum(0)),

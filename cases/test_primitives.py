@@ -26,9 +26,9 @@ def op_forms(mesh, full):
     for name, op in OPS.items():
         for form in FORMS:
             is_usual = form == "uneven" or (form == "even-grad" and op.weight > 1)
-            if name not in ROTATION and suits(op, frame(mesh, form)):
-                if full or (is_usual and is_turn_of(mesh, f"{name}-{form}", MESHES)):
-                    forms[f"{name}-{form}"] = name, form
+            is_wanted = full or (is_usual and is_turn_of(mesh, f"{name}-{form}", MESHES))
+            if is_wanted and name not in ROTATION and suits(op, frame(mesh, form)):
+                forms[f"{name}-{form}"] = name, form
     return forms
 
 

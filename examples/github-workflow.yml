@@ -1,5 +1,5 @@
-# Copy to .github/workflows/shardcheck.yml. Each day it compares the jax that you use with the latest one,
-# and fails on a regression.
+# Copy to .github/workflows/shardcheck.yml. Each day it runs your tests on the jax that you use and on the latest
+# one, and fails when a release breaks one of them.
 name: shardcheck
 
 on:
@@ -28,8 +28,10 @@ jobs:
           SOURCE: ${{ vars.SHARDCHECK_SOURCE }}
         run: pip install "${SOURCE:?set the repository variable SHARDCHECK_SOURCE}"
       - name: Compare releases
-        # For your own cases, end the command with: -- --suite tests/sharding
-        run: shardcheck releases "$JAX_IN_USE" latest --html report.html --markdown summary.md
+        # Without --no-suite, every fault that a release brings fails the job too, until you --accept it.
+        run: >-
+          shardcheck releases "$JAX_IN_USE" latest --with . --pytest tests --no-suite
+          --html report.html --markdown summary.md
       - name: Show the summary
         if: ${{ !cancelled() && hashFiles('summary.md') != '' }}
         run: cat summary.md >> "$GITHUB_STEP_SUMMARY"

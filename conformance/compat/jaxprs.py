@@ -150,7 +150,7 @@ class Interpreter:
         self._outermost: Equation = None
 
     def jitted(self, jaxpr: Any) -> Any:
-        """Where the jaxpr is one jitted call, its `out_shardings` stay what they are: a constraint propagates otherwise."""
+        """Where the jaxpr is one jitted call, its `out_shardings` are kept: a constraint propagates otherwise."""
         inner, homes = opened(jaxpr), {}
         if len(inner.eqns) == 1 and "out_shardings" in inner.eqns[0].params:
             self._outermost = inner.eqns[0]

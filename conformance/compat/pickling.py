@@ -36,7 +36,7 @@ def _mesh(ids: np.ndarray, names: tuple[str, ...], options: dict[str, Any]) -> A
     return jax.sharding.Mesh(np.array(Devices.current.with_ids(numbers.tolist())).reshape(ids.shape), names, **options)
 
 
-def _array(values: np.ndarray, key_impl: Any, weak: bool, sharding: Any) -> Any:
+def _array(values: Any, key_impl: Any, weak: bool, sharding: Any) -> Any:
     array = values.item() if weak and not values.ndim else values
     if key_impl:
         array = jax.random.wrap_key_data(values, impl=key_impl)

@@ -48,7 +48,8 @@ def shard_map(fn: Callable, mesh: Any, in_specs: Any, out_specs: Any, manual: An
         return jax.shard_map(fn, mesh=mesh, in_specs=in_specs, out_specs=out_specs, axis_names=manual, check_vma=check)
     from jax.experimental.shard_map import shard_map
 
-    return shard_map(fn, mesh, in_specs, out_specs, check_rep=check, auto=frozenset(mesh.axis_names) - manual)
+    auto = frozenset(mesh.axis_names) - manual
+    return shard_map(fn, mesh, in_specs, out_specs, check_rep=check, auto=auto)  # type: ignore[call-arg]
 
 
 def inside_manual(mesh: Any, spec: Any) -> Any:

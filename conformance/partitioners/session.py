@@ -226,5 +226,5 @@ def subject_of(layout: Layout, aspect: str, data: str) -> diagnosis.Subject:
     example = next((example for example in staged.examples if example.kind == data), staged.examples[0])
     arguments, structure = jax.tree.flatten(staged.place(example))
     with subject.entered(staged.mesh):
-        traced = jax.jit(lambda *flat: staged.jitted()(*structure.unflatten(flat))).trace(*arguments)
+        traced = jax.jit(lambda *flat: staged.jitted()(*jax.tree.unflatten(structure, flat))).trace(*arguments)
     return diagnosis.Subject(jaxpr_of(traced), arguments, staged.mesh, lambda: subject.entered(staged.mesh))

@@ -127,6 +127,7 @@ class Loaded:
         """Where programs are only compiled, values are left out."""
         if compiles_only():
             info = compiled.out_info
+            want: Any
             got = want = jax.ShapeDtypeStruct(info.shape, info.dtype, sharding=compiled.output_shardings)
             tolerance = 0.0
         else:

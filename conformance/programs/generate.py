@@ -19,7 +19,7 @@ from .validity import suits
 
 MODES = ("auto", "manual", "explicit", "mixed", "local", "local-explicit")
 _DTYPES: tuple[Dtype, ...] = (
-    *["float32"] * 12,  # type: ignore[list-item]
+    *["float32"] * 12,  # type: ignore[arg-type]
     *("int32", "int32", "float64", "float64", "int64", "bfloat16", "float16", "int8", "uint8"),
 )
 

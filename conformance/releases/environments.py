@@ -137,7 +137,7 @@ def _build(folder: Path, release: Release, extras: Sequence[str], python: str | 
 
 
 def environment_for(release: Release, extras: Sequence[str] = (), python: str | None = None) -> Path:
-    """Returns its Python. What is half-built is built again, and so is what has a requirement whose meaning can move."""
+    """Returns its Python. It is built again if it is half-built, or has a requirement whose meaning can move."""
     requirements = [*release.requirements, *_DEPENDENCIES, *sorted(extras)]
     archives = [Path(part) for part in requirements if part.startswith("/") and Path(part).is_file()]
     key = repr([requirements, python, [(file.stat().st_size, file.stat().st_mtime_ns) for file in archives]])

@@ -1,4 +1,4 @@
-"""Everything in some runs and campaigns that decides an exit status. The terminal, Markdown and the page all show it."""
+"""All in some runs and campaigns that decides an exit status, for the terminal, Markdown and the page."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace

@@ -23,7 +23,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 if TYPE_CHECKING:
-    devices: Any  # A script's opening defines it.
+    devices: Any = None  # A script's opening defines it.
 
 SpecTree = collections.namedtuple("SpecTree", "shapes specs")
 InvalidSpec = collections.namedtuple("InvalidSpec", "shape spec error")
@@ -121,7 +121,7 @@ class On:
         return value
 
     def context(self):
-        enter = getattr(jax, "set_mesh", None) or (jax.sharding.use_mesh if self.types else lambda mesh: mesh)  # type: ignore[attr-defined]
+        enter = getattr(jax, "set_mesh", None) or (jax.sharding.use_mesh if self.types else lambda mesh: mesh)
         return enter(self.mesh) if self.types or self.bare else contextlib.nullcontext()
 
     def run(self, fn, *args, **options):

@@ -11,7 +11,7 @@ from ..support.shipped import cases_folder
 FIRST_LISTED_RELEASE = "0.12.1"  # Older releases have names that are gone, and were never listed.
 # In each module, the names that concern sharding.
 _MODULES = {
-    "jax": r"(?i)shard|mesh|device_(put|get)|make_array|^[ps]map$|^P$|(^|_)ref$|^freeze$|callback|pcast|^typeof$|to_host",
+    "jax": r"(?i)shard|mesh|device_(put|get)|make_array|callback|pcast|to_host|(^|_)ref$|^([ps]map|P|freeze|typeof)$",
     "jax.lax": r"^p(?!ad|ow|ol|op|lat)\w+(?<!_p)$|^(ragged_)?all_\w+(?<!_p)$|^axis_\w+(?<!_p)$|^with_sharding",
     "jax.debug": "sharding|callback",
     "jax.sharding": "",

@@ -62,7 +62,7 @@ def find_constraints(
 
 def result_lines(jaxpr: Any, enclosing: Place = ()) -> list[str]:
     """For each result, the source line that makes it. It is empty for an argument that is passed through."""
-    lines = {}
+    lines: dict[int, str] = {}
     results = set(map(id, jaxpr.outvars))
     for equation in jaxpr.eqns:
         place = (*enclosing, equation)

@@ -64,7 +64,8 @@ def _how_unclear(leaf: Leaf) -> str:
 
 def _failure_text(name: str, outcome: Outcome, wrong: list[Leaf], total: int) -> str:
     if outcome.status != "fail":
-        return f"{name} {_ENDINGS[outcome.status]} when sharded, and works on one device:\n  {first_line(outcome.message, 600)}"
+        words = first_line(outcome.message, 600)
+        return f"{name} {_ENDINGS[outcome.status]} when sharded, and works on one device:\n  {words}"
     return f"{name} is wrong when sharded, in {len(wrong)} of {total} results:\n{_listed(wrong, _how_wrong)}"
 
 
@@ -140,7 +141,8 @@ def assert_matches_unsharded(step: Callable, /, *args: Any, **kwargs: Any) -> Ma
         if outcome.failed:
             opening = _failure_text(name, outcome, having("wrong", "doubtful"), len(leaves))
         else:
-            opening = f"{name} has an op that is wrong when sharded. Rounding hides it in:\n{_listed(having('unclear'), _how_unclear)}"
+            hidden = _listed(having("unclear"), _how_unclear)
+            opening = f"{name} has an op that is wrong when sharded. Rounding hides it in:\n{hidden}"
         ending = culprit.describe(environment) if culprit else _without_culprit(outcome, known)
         raise StepIsWrong(f"{opening}\n\n{ending}")
     unclear = having("unclear", "doubtful")

@@ -64,7 +64,7 @@ def _run_op(equation: Any, operands: list[Any]) -> list[Any]:
             return [put(operands[0], sharding)]
     elif not any(isinstance(operand, Unrun) for operand in operands) and "sharding_constraint" not in str(equation):
         return [jax.ShapeDtypeStruct(variable.aval.shape, variable.aval.dtype) for variable in equation.outvars]
-    layouts = [getattr(operand, "sharding", None) for operand in operands]
+    layouts: list[Any] = [getattr(operand, "sharding", None) for operand in operands]
     devices = [layout.mesh.device_ids.tolist() for layout in layouts if hasattr(layout, "mesh")]
     key = repr((str(equation), [variable.aval for variable in equation.invars], layouts, devices))
     if key not in _compiled_ops or not devices:

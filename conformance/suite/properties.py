@@ -64,8 +64,14 @@ def _with_settings(search: Callable, variant: Variant, test: Any, effort: Effort
     # After the seed, which would otherwise turn the database off.
     quiet = [*settings.suppress_health_check, hypothesis.HealthCheck.too_slow, hypothesis.HealthCheck.nested_given]
     phases = [phase for phase in settings.phases if phase is not hypothesis.Phase.explain]
-    options = {"suppress_health_check": quiet, "phases": phases, "report_multiple_bugs": False, "print_blob": False}
-    return hypothesis.settings(settings, deadline=None, **options)(search)
+    return hypothesis.settings(
+        settings,
+        deadline=None,
+        suppress_health_check=quiet,
+        phases=phases,
+        report_multiple_bugs=False,
+        print_blob=False,
+    )(search)
 
 
 def run_property(

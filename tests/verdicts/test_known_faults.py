@@ -75,7 +75,7 @@ def test_between_two_releases_either_neighbours_outcome_is_expected():
 
 def test_the_recorder_files_a_failure_by_its_trigger_and_touches_only_what_ran(shardcheck_devices, recorder):
     variants = [variant for variant in all_variants() if variant.case == "ops/clamped_start" and not variant.full_only]
-    read, inside = (f"ops/clamped_start[3p-jit-read-{place}-traced-3]" for place in ("beyond", "inside"))
+    read, inside = "ops/clamped_start[3p-jit-read-beyond-traced-3]", "ops/clamped_start[3p-jit-write-last-constant-1]"
 
     def run_with(release, *failing):
         rows = [

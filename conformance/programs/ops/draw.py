@@ -31,7 +31,7 @@ class Draw:
         return (*self.shape[:axis], *sizes, *self.shape[axis + 1 :])
 
     def index(self, at: Any, unsigned: bool = False) -> Index:
-        narrow = ("int8", "int16", "uint8", "uint32") if unsigned else ("int8", "int16")
+        narrow: Any = ("int8", "int16", "uint8", "uint32") if unsigned else ("int8", "int16")
         fits = max(self.shape) < 100 and self.chance(25)
         return Index(at, self.pick(narrow) if fits else "int32", self.chance(55))
 

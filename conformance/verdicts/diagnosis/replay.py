@@ -111,6 +111,7 @@ class _Replay(Unsharded):
 
     def _twin(self, equation: Equation, specs: tuple[Specs, Specs]) -> Callable:
         subject = self.subject
+        context: Callable[[], Any]
         mesh_spec, specs = with_parts_as_axes(subject.mesh_spec, specs)
         if name_of(equation) not in HAND_PARTITIONED:
             apply, context, mesh = Unsharded().apply, contextlib.nullcontext, mesh_spec.build()

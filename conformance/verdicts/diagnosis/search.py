@@ -65,7 +65,8 @@ class Culprit:
         """Writes it, and says where."""
         if not self.suspect.source or not self.alone:
             return f"`shardcheck repro {self.fault.name}` prints one" if self.fault else ""
-        title = f"{self.suspect.primitive} goes wrong when sharded, on jax {environment.jax} with jaxlib {environment.jaxlib}."
+        versions = f"jax {environment.jax} with jaxlib {environment.jaxlib}"
+        title = f"{self.suspect.primitive} goes wrong when sharded, on {versions}."
         opening = script_opening(f"{title}\n{first_line(self.outcome.message)}", self.mesh)
         text = f"{opening}mesh = {mesh_source(self.suspect.source_mesh)}\n\n{self.suspect.source}"
         path = Path(SCRIPTS_FOLDER, f"{self.suspect.primitive}-{hashlib.sha256(text.encode()).hexdigest()[:8]}.py")
@@ -132,7 +133,7 @@ class Diagnosis:
         return self._with_layouts(search)
 
     def hidden_culprit(self) -> Culprit | None:
-        """For results that rounding moves too far to tell: an op that has a known fault's trigger, and is wrong alone."""
+        """For results that rounding moves too far to tell: an op that triggers a known fault, and is wrong alone."""
         silent = [fault for fault in self.known if fault.kind == "wrong-value"]
         if not self.worker.call(may_trigger, self.make, silent, timeout=self.timeout):
             return None

@@ -17,7 +17,8 @@ from ...comparing.shards import is_key
 
 def on_host(value: Any) -> Any:
     if is_key(value):
-        return jax.random.wrap_key_data(np.asarray(jax.random.key_data(value)), impl=jax.random.key_impl(value))
+        bits: Any = np.asarray(jax.random.key_data(value))
+        return jax.random.wrap_key_data(bits, impl=jax.random.key_impl(value))
     return np.asarray(value)
 
 

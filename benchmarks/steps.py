@@ -1,0 +1,67 @@
+"""`assert_matches_unsharded` against two bare runs: a pass on a Flax transformer, and a diagnosis on a CNN.
+
+python benchmarks/steps.py [LAYERS...]
+"""
+
+import contextlib
+import sys
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+from measuring import cpu_seconds_of
+
+import shardcheck
+from shardcheck.compat.backends import use_fake_devices
+from shardcheck.meshes import parse_mesh
+
+use_fake_devices(4)
+sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
+import language_model  # noqa: E402
+import max_pool  # noqa: E402
+
+mesh = parse_mesh("data=2,model=2").build()
+
+
+def faulty_cnn(layers: int) -> tuple[Callable, tuple]:
+    """The guilty op is among the last of the backward pass."""
+
+    def loss(kernels: list[jax.Array], x: jax.Array) -> jax.Array:
+        x = max_pool.convolve(x, kernels[0])
+        x = jax.lax.reduce_window(x, -jnp.inf, jax.lax.max, (1, 2, 2, 1), (1, 1, 1, 1), "VALID")
+        for kernel in kernels[1:]:
+            x += jnp.tanh(max_pool.convolve(x, kernel))
+        return (x**2).mean()
+
+    rng = np.random.default_rng(0)
+    kernels = jax.device_put(list(rng.normal(0, 0.1, (4 * layers, 3, 3, 8, 8))), NamedSharding(mesh, P()))
+    images = jax.device_put(rng.normal(size=(2, 12, 12, 8)), NamedSharding(mesh, P(None, "data")))
+    return jax.jit(jax.grad(loss)), (kernels, images)
+
+
+def measure(name: str, step: Any, arguments: tuple) -> None:
+    def ours() -> None:
+        with TemporaryDirectory() as folder, contextlib.chdir(folder), warnings.catch_warnings(action="ignore"):
+            try:
+                shardcheck.assert_matches_unsharded(step, *arguments)
+            except AssertionError as error:
+                assert name.startswith("diagnosis") and "max-pool-gradient" in str(error), error
+
+    def bare() -> None:
+        jax.block_until_ready(jax.jit(step.__wrapped__)(*jax.device_get(arguments)))
+        jax.block_until_ready(step(*arguments))
+
+    cost, bare_cost = cpu_seconds_of(ours), cpu_seconds_of(bare)
+    print(f"{name}: {cost:.1f} CPU s, two bare runs {bare_cost:.1f}, {cost / bare_cost:.2f}x", flush=True)
+
+
+for layers in map(int, sys.argv[1:] or ("1", "10")):
+    measure(f"pass, {layers} layers", *language_model.transformer_step(mesh, layers, "float32"))
+    measure(f"diagnosis, {4 * layers} layers", *faulty_cnn(layers))

@@ -1,0 +1,79 @@
+"""Writes the tables in the docs that follow from the cases and the known faults.
+
+    python tools/tables.py
+
+A table stands between `<!-- NAME -->` and `<!-- end -->`.
+"""
+
+import importlib
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+
+from shardcheck.running.catalogue import Entry
+from shardcheck.running.collect import collect
+from shardcheck.support.files import read_text, write_text
+from shardcheck.verdicts.faults import known_faults
+from shardcheck.verdicts.outcomes import KINDS
+from shardcheck.verdicts.sightings import shipped_sightings
+
+ROOT = Path(__file__).parents[1]
+PAGES = ("README.md", "docs/families.md", "docs/known-faults.md")
+RELEASE = "0.12.1"  # The one that is measured with every library and on every target.
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    return "\n".join(f"| {' | '.join(map(str, row))} |" for row in (header, ["---"] * len(header), *rows))
+
+
+def _live(pitfalls: bool) -> list[Entry]:
+    entries = [Entry(fault) for fault in known_faults().values() if fault.pitfall == pitfalls]
+    live = [entry for entry in entries if entry.sightings_on(RELEASE)]
+    return sorted(live, key=lambda entry: (KINDS.index(entry.fault.kind), entry.fault.name))
+
+
+def _faults(pitfalls: bool) -> str:
+    def row(entry: Entry) -> list[str]:
+        fault = entry.fault
+        where = entry.releases() if "cpu" in entry.settings else f"{entry.releases()} ({'; '.join(entry.settings)})"
+        words = fault.reason.replace("*", r"\*") + (f" [Report]({fault.link})" if fault.link else "")
+        return [f"`{fault.name}`", fault.kind, where, words]
+
+    return _table(["Name", "Kind", "Releases", "What happens"], map(row, _live(pitfalls)))
+
+
+def _families() -> str:
+    variants = collect().variants
+    counts, modules = Counter(variant.family for variant in variants), {v.family: v.module for v in variants}
+    summary = lambda family: (importlib.import_module(modules[family]).__doc__ or "").partition("\n")[0]
+    return _table(["Family", "Variants", "What it covers"], ([f"`{f}`", counts[f], summary(f)] for f in sorted(counts)))
+
+
+def _counts() -> str:
+    variants, faults, releases = collect().variants, _live(pitfalls=False), shipped_sightings().releases
+    silent = sum(entry.fault.kind == "wrong-value" for entry in faults)
+    return (
+        f"- The default run has {len(variants):,} variants of {len({variant.case for variant in variants})} cases, "
+        f"recorded on {len(releases)} releases from {releases[0]} to {releases[-1]}.\n"
+        f"- It knows [{len(faults)} faults in jax {RELEASE}](docs/known-faults.md) and the libraries on it, of which "
+        f"{silent} are silent wrong values.\n  {len(_live(pitfalls=True))} pitfalls, which break no promise, are counted apart."
+    )
+
+
+TABLES: dict[str, Callable[[], str]] = {
+    "counts": _counts,
+    "families": _families,
+    "faults": lambda: _faults(pitfalls=False),
+    "pitfalls": lambda: _faults(pitfalls=True),
+}
+
+
+def refreshed(text: str) -> str:
+    fill = lambda match: f"<!-- {match[1]} -->\n{TABLES[match[1]]()}\n<!-- end -->"
+    return re.sub(r"<!-- (\w+) -->\n.*?<!-- end -->", fill, text, flags=re.DOTALL)
+
+
+if __name__ == "__main__":
+    for page in PAGES:
+        write_text(ROOT / page, refreshed(read_text(ROOT / page)))
