@@ -39,6 +39,7 @@ TPU_VARIABLES = {
     "TPU_LOG_DIR": "disabled",
 }
 NEEDS_VALUES = "it needs values, and programs for this target are only compiled"
+LACKS_AN_OP = "the target's compiler lacks one of its ops, with or without sharding"
 
 
 def _ask_for_fake_devices(count: int, extra_flags: Iterable[str]) -> None:

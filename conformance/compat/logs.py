@@ -11,11 +11,20 @@ from collections.abc import Iterator
 
 import jax
 
-from .backends import NEEDS_VALUES, compiles_only
+from .backends import LACKS_AN_OP, NEEDS_VALUES, compiles_only
 
 _FATAL_LINE = re.compile(r"^F\d{4} |: F |Check failed|LLVM ERROR|what\(\):|Fatal Python error")
 _LOG_PREFIX = re.compile(r"^(F\d{4} [\d:.]+ +\d+ |[\d-]+ [\d:.]+: F )(\S*/)?")
 _INSIDE_JAX = re.compile(r"[/\\]jax[/\\](_src|experimental)[/\\]")
+_BEYOND_A_COMPILER = {
+    r"(?i)compile.?only|not addressable|non-addressable|attribute 'local_devices'": NEEDS_VALUES,
+    "not found for platform tpu": LACKS_AN_OP,
+}
+_BEYOND_PROCESSES = {
+    "spans non-addressable": "it reads a whole array in one",
+    "non-trivial shardings for numpy inputs": "it has jit split a host value",
+    "which represents addressable devices": "it moves an array of one process onto the mesh",
+}
 
 
 def last_words(log: str) -> str:
@@ -50,15 +59,12 @@ def is_explicit_refusal(error_type: str, message: str) -> bool:
 
 def why_beyond_target(error: BaseException) -> str:
     """For the errors with which jax says that a case cannot be run on this target at all."""
-    if compiles_only() and re.search(
-        r"(?i)compile.?only|not addressable|non-addressable|attribute 'local_devices'", str(error)
-    ):
-        return NEEDS_VALUES
-    if jax.process_count() > 1 and "spans non-addressable" in str(error):
-        return "it makes no sense over several processes: it reads a whole array in one"
-    if jax.process_count() > 1 and "non-trivial shardings for numpy inputs" in str(error):
-        return "it makes no sense over several processes: it has jit split a host value"
-    return ""
+    reasons = {}
+    if compiles_only():
+        reasons = _BEYOND_A_COMPILER
+    elif jax.process_count() > 1:
+        reasons = {key: f"it makes no sense over several processes: {why}" for key, why in _BEYOND_PROCESSES.items()}
+    return next((reason for pattern, reason in reasons.items() if re.search(pattern, str(error))), "")
 
 
 def raised_by_jax(error: BaseException, frames: traceback.StackSummary) -> bool:

@@ -15,7 +15,7 @@ from ..comparing.communication import check_collectives
 from ..comparing.shards import WrongValue, check_array, check_values
 from ..comparing.tolerances import differs
 from ..compat import axis_types, configured, skip_before, typed_mesh_context
-from ..compat.backends import compiles_only
+from ..compat.backends import LACKS_AN_OP, compiles_only
 from ..compat.jaxprs import result_specs
 from ..compat.logs import is_collective_refusal
 from ..isolation.scripts import IMPORTS
@@ -107,7 +107,7 @@ class Loaded:
                 return traced.lower().compile()
         except Exception:
             if compiles_only() and not self._compiles_unsharded():
-                raise SkipTest("the target's compiler lacks an op of this program, with or without sharding") from None
+                raise SkipTest(LACKS_AN_OP) from None
             raise
 
     def _compiles_unsharded(self) -> bool:

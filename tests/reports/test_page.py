@@ -106,6 +106,7 @@ def page(browser, tmp_path):
     new = results_file(tmp_path / "b", "0.10.2", after, script_paragraphs=["import jax"], complete=False)
     page, problems = open_report(browser, tmp_path, old, new)
     yield page
+    page.close()
     assert not problems
 
 
