@@ -12,6 +12,11 @@ from shardcheck.cli import main
 ROOT = Path(__file__).parents[1]
 DATA = ROOT / "tests" / "data"
 COMMAND = [sys.executable, "-P", "-m", "shardcheck"]
+PLANTING = """\
+import jax, jax.numpy as jnp
+from jax.sharding import NamedSharding, PartitionSpec as P
+real = jax.lax.with_sharding_constraint
+"""
 
 
 def run(command, cwd=None, timeout=400, **variables):
@@ -67,10 +72,5 @@ def results_file(path, jax, results, **fields):
 
 def planting(folder, code):
     """Variables under which every Python runs `code` first, with `real` as jax's own constraint."""
-    preamble = (
-        "import os\nos.environ['JAX_PLATFORMS'] = 'cpu'\n"
-        "import jax, jax.numpy as jnp\nfrom jax.sharding import NamedSharding, PartitionSpec as P\n"
-        "real = jax.lax.with_sharding_constraint\n"
-    )
-    Path(folder, "sitecustomize.py").write_text(preamble + code)
+    Path(folder, "sitecustomize.py").write_text(PLANTING + code)
     return {"PYTHONPATH": folder}

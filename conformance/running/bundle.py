@@ -35,7 +35,7 @@ class _Plain(ast.NodeTransformer):
         return node
 
     def visit_AnnAssign(self, node: ast.AnnAssign) -> ast.AST:
-        node.annotation = ast.Name("object")  # A dataclass needs one, and any will do.
+        node.annotation = ast.Name("object", ast.Load())  # A dataclass needs one, and any will do.
         return self.generic_visit(node)
 
 

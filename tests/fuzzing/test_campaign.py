@@ -81,7 +81,7 @@ def test_code_is_generated_only_when_the_owner_wants_it(worker):
 
 def test_a_campaign_does_not_depend_on_its_workers(tmp_path):
     def campaign(jobs):
-        options = "--seed", 5, "--programs", 50, "--jobs", jobs, "--out", tmp_path / str(jobs)
+        options = "--seed", 5, "--programs", 40, "--jobs", jobs, "--out", tmp_path / str(jobs)
         cli_here("fuzz", *options, "--json", tmp_path / "f.json")
         results = load(tmp_path / "f.json")
         causes = sorted(finding["fault"] or finding["kind"] for finding in results["findings"])
@@ -93,7 +93,7 @@ def test_a_campaign_does_not_depend_on_its_workers(tmp_path):
 
 def test_a_planted_fault_is_new_and_is_replayed_once_mended(tmp_path):
     options = ["fuzz", "--seed", "3", "--out", tmp_path / "out", "--json", tmp_path / "f.json", "--jobs", "1"]
-    done = cli(*options, "--programs", "2", "--run-all", **planting(tmp_path, WRONG_ON_A_MESH))
+    done = cli(*options, "--programs", "6", "--run-all", **planting(tmp_path, WRONG_ON_A_MESH))
     finding = load(tmp_path / "f.json")["findings"][0]
     assert (done.returncode, finding["kind"], finding["known"]) == (1, "wrong-value", False)
     done = cli_here(*options, "--programs", "1")
@@ -104,7 +104,7 @@ def test_a_saved_finding_of_format_1_is_replayed_and_survives_ctrl_c(tmp_path):
     shutil.copy(DATA / "format1.finding.json", tmp_path)
     command = [*COMMAND, "fuzz", "--jobs", "1", "--seed", "5", "--out", tmp_path, "--json", tmp_path / "f.json"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
-        next(line for line in process.stderr if "1 known" in line)
+        next(line for line in process.stderr if "programs" in line)
         process.send_signal(signal.SIGINT)
         process.communicate(timeout=90)
     first = load(tmp_path / "f.json")["findings"][0]

@@ -13,7 +13,22 @@ from shardcheck.programs.model import Program, Transform
 from shardcheck.programs.ops import OPS
 from shardcheck.programs.validity import suits
 
-UNREACHED = {}
+UNREACHED = {
+    "Plain elementwise: the partitioner treats them as it does exp and add.": """
+        acos acosh acospi asin asinh asinpi atan atan2 atan2pi atanh atanpi bessel_i0e bessel_i1e cbrt ceil clz cos
+        cosh cospi digamma eq_to erf erf_inv erfc exp2 exp2m1 expm1 floor fma fmuladd igamma igamma_grad_a igammac le
+        le_to lgamma log2 log2p1 lt_to mulhi nextafter not one_minus_square polygamma polynomial population_count pow
+        regularized_incomplete_beta round rsqrt shift_left shift_right_arithmetic shift_right_logical sign sin sinh
+        sinpi sqrt tan tanh tanpi xor zeta
+    """,
+    "They have no array to shard, or only stage one out.": "after_all create_token stage",
+    "Their bits depend on the backend and the layout, so there is no right value.": "rng_bit_generator rng_uniform",
+    "The CPU backend cannot run it.": "ragged_all_to_all",
+    "No public function makes it. Gradients of pools use select_and_scatter_add.": "select_and_scatter",
+    "No op yet. They are helpers of factorizations, batched like qr and lu, which have one.": """
+        cholesky_update householder_product lu_pivots_to_permutation ormqr symmetric_product
+    """,
+}
 
 
 def program_of(op, *kinds):

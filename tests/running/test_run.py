@@ -120,3 +120,19 @@ def test_bad_input(arguments, status, words):
 
 def test_a_flag_that_xla_lacks_is_a_broken_environment():
     assert_refused(cli("run", "-k", "rank/scalar", XLA_FLAGS="--xla_no_such_flag=1"), 3, "xla_no_such_flag")
+
+
+def test_one_failed_output_keeps_the_others(tmp_path):
+    done = cli_here("run", *TROUBLES, "e_right", "--json", "/dev/full", "--junit", tmp_path / "r.xml")
+    assert_refused(done, 2, "/dev/full")
+    assert ElementTree.parse(tmp_path / "r.xml").find("testsuite").get("tests") == "1"
+
+
+def test_plain_tests_beside_a_suite_are_run_and_an_abort_is_their_result(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    plain = "\ndef test_aborts(): __import__('os').abort()\ndef test_after(): pass\n"
+    (tmp_path / "test_both.py").write_text((DATA / "troubles.py").read_text() + plain)
+    cli_here("run", "--no-suite", "--suite", "test_both.py", "-k", "e_right or test_both.py::test_a", "--json", "r.json")
+    assert [result["status"] for result in load("r.json")["results"]] == ["pass", "crash", "pass"]
+    (tmp_path / "test_plain.py").write_text(plain)
+    assert_refused(cli_here("run", "--suite", "test_plain.py"), 2, "--pytest")

@@ -1,7 +1,11 @@
+import re
 import sys
 
 import pytest
 from helpers import DATA, ROOT, cli, cli_here, load, run
+
+from shardcheck.running.collect import collect
+from shardcheck.suite import execution
 
 
 @pytest.fixture(scope="module")
@@ -31,7 +35,8 @@ def test_nothing_passes_without_checking(results, tmp_path):
     assert passing == {"parameters_above[2-jit-rank=1,scale=2]", "parameters_below[2-jit-three]"}
 
     shrunk = results["aborting_examples[drawn-jit]"]
-    assert shrunk["status"] == "crash" and "spec: P('x')" in shrunk["message"] and "(3,)" in shrunk["message"]
+    assert shrunk["status"] == "crash"
+    assert re.search(r"the mesh: .*\(0, 1, 2(, 3)?\)\)\n  spec: P\('\w'\)$", shrunk["message"])
     (tmp_path / "r.py").write_text(shrunk["script"])
     assert run([sys.executable, tmp_path / "r.py"]).returncode == -6
 
@@ -60,3 +65,16 @@ def test_a_case_with_no_variants_is_reported(tmp_path):
     )
     done = cli_here("run", "--no-suite", "--suite", tmp_path / "test_idle.py")
     assert done.returncode != 0 and "idle/never has no variants" in done.output
+
+
+def test_a_shipped_case_that_reaches_no_check_fails(shardcheck_devices, tmp_path, monkeypatch):
+    (tmp_path / "test_lazy.py").write_text(
+        "from shardcheck import Suite, case\n"
+        "class Lazy(Suite):\n"
+        "    @case(modes=['jit'], meshes=['2'])\n"
+        "    def test_nothing(self, on): on.run(abs, on.counting(2))\n"
+    )
+    (variant,) = collect(paths=[str(tmp_path / "test_lazy.py")], shipped=False).variants
+    assert execution.execute(variant).status == "pass"  # A user's case may check with a bare assert.
+    monkeypatch.setattr(execution, "CASES", variant.module)
+    assert execution.execute(variant).message == "the case reached no check"

@@ -1,7 +1,17 @@
 """Breaks jax's constraint in one way at a time, and watches the suite catch it."""
 
+import functools
+
 import pytest
-from helpers import cli, load, planting
+from helpers import PLANTING
+
+from shardcheck.isolation.worker import Worker
+from shardcheck.meshes import parse_mesh
+from shardcheck.running.collect import collect
+from shardcheck.suite.dispatch import Dispatcher
+from shardcheck.suite.properties import Effort
+from shardcheck.verdicts.judging import Judge
+from shardcheck.verdicts.results import Environment
 
 HELPERS = """
 def respec(change):
@@ -59,18 +69,54 @@ PLANTS = {
 }
 
 
-def run_with(tmp_path, constraint, keyword):
-    variables = planting(tmp_path, f"{HELPERS}\njax.lax.with_sharding_constraint = {constraint}\n")
-    done = cli("run", "--mesh", "3x2p", "-k", keyword, "--jobs", "1", "--json", tmp_path / "r.json", **variables)
-    return done.returncode, {result["status"] for result in load(tmp_path / "r.json")["results"]}
+@pytest.fixture(scope="module")
+def worker():
+    with Worker(preload=["shardcheck.suite"]) as worker:
+        yield worker
+
+
+@functools.cache
+def variants(*meshes):
+    return collect(list(map(parse_mesh, meshes))).variants
+
+
+def failures(worker, constraint, chosen):
+    """Yields the unexpected outcomes."""
+    worker.prepare = exec, (f"{PLANTING}{HELPERS}\njax.lax.with_sharding_constraint = {constraint}\n", {})
+    worker.restart()
+    dispatcher = Dispatcher(Judge(Environment.of(worker)), effort=Effort())
+    assert chosen
+    return (ruling.outcome for variant in chosen if not (ruling := dispatcher.rule(worker, variant)).verdict.expected)
 
 
 @pytest.mark.parametrize("name", PLANTS)
-def test_plant_is_caught_by_a_check(tmp_path, name):
-    status, seen = run_with(tmp_path, *PLANTS[name])
-    assert status == 1 and "fail" in seen
+def test_plant_is_caught_by_a_check(worker, name):
+    constraint, keyword = PLANTS[name]
+    chosen = [variant for variant in variants("3x2p") if keyword in variant.id]
+    assert any(outcome.status == "fail" for outcome in failures(worker, constraint, chosen))
 
 
-def test_the_same_cases_pass_with_a_harmless_wrapper(tmp_path):
-    keyword = " or ".join(keyword for _, keyword in PLANTS.values())
-    assert run_with(tmp_path, "respec(lambda spec, mesh: spec)", keyword) == (0, {"pass"})
+def test_the_same_cases_pass_with_a_harmless_wrapper(worker):
+    chosen = [variant for variant in variants("3x2p") if any(keyword in variant.id for _, keyword in PLANTS.values())]
+    assert not list(failures(worker, "respec(lambda spec, mesh: spec)", chosen))
+
+
+PROPERTY_THAT_CATCHES = {
+    "does_nothing": "any_spec_to_any_other",
+    "not_transposed": "gradient",
+    "transposed_twice_as_large": "gradient",
+    "axes_swapped": "any_spec_to_any_other",
+    "tuple_sorted": "any_spec_to_any_other",
+    "none_left_open": "any_spec_to_any_other",
+    "rank_check_removed": "spec_longer_than_rank",
+    "prefix_check_removed": "tree_of_specs",
+    "batch_dim_closed": "vmap",
+    "rounds_to_bfloat16": "uneven_inside_jit",
+}
+
+
+@pytest.mark.parametrize("name", PROPERTY_THAT_CATCHES)
+def test_the_properties_alone_catch_it(worker, name):
+    chosen = [variant for variant in variants() if variant.case == f"properties/{PROPERTY_THAT_CATCHES[name]}"]
+    outcome = next(failures(worker, PLANTS[name][0], chosen))
+    assert outcome.status == "fail" and "smallest failing example" in outcome.message

@@ -61,3 +61,14 @@ def test_the_plugin_reports_a_backend_that_started_too_early(tmp_path):
     (tmp_path / "test_it.py").write_text("import jax\njax.devices()\ndef test_it(shardcheck_devices): pass\n")
     assert "should have 12 CPU devices" in run(PYTEST, cwd=tmp_path).stdout
     assert run([*PYTEST, "--shardcheck-devices", "12"], cwd=tmp_path).returncode == 0
+
+
+def test_a_deselected_test_starts_no_devices_and_meshes_can_be_chosen(tmp_path):
+    (tmp_path / "test_it.py").write_text(
+        "import os, pytest\n"
+        "def test_plain(): assert 'XLA_FLAGS' not in os.environ\n"
+        "@pytest.mark.parametrize('shardcheck_mesh', ['a=4,b=4'], indirect=True)\n"
+        "def test_mesh(shardcheck_mesh): assert dict(shardcheck_mesh.shape) == {'a': 4, 'b': 4}\n"
+    )
+    for keyword in ("test_plain", "test_mesh"):
+        assert "1 passed" in run([*PYTEST, "-k", keyword], cwd=tmp_path).stdout

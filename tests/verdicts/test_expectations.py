@@ -63,11 +63,11 @@ def test_saved_on_windows(tmp_path, encoding):
     ("old", "new", "words"),
     [
         ('"crash"', "crash", "line 10"),
-        ('"crash"', '"pass"', "line 7: status"),
-        ("reason", "resaon", "line 7: unknown key 'resaon'"),
+        ('"crash"', '"pass"', "line 7: Invalid enum value 'pass' - at `$.status`"),
+        ("reason", "resaon", "line 7: Object contains unknown field `resaon`"),
         ('"Check failed"', '""', "line 7: message is missing"),
         (">=0.9,<0.11", "0.9 to 0.11", "line 7: jax"),
-        ("[[expect]]", "[[expected]]", "line 7: 'expected'"),
+        ("[[expect]]", "[[expected]]", "line 7: start each entry with [[expect]]"),
     ],
 )
 def test_malformed_file_names_the_line(tmp_path, old, new, words):
