@@ -158,6 +158,8 @@ def axis_kinds(program: Program) -> tuple[str, ...]:
 def first_release(program: Program) -> str:
     """The first jax that has all that the program uses."""
     releases = [OPS[name].since for name in program.ops]
+    if program.differentiates:
+        releases += [OPS[name].derivative_since for name in program.ops]
     releases.append({"auto": "0", "manual": "0.6.1"}.get(program.mode, "0.7.1"))
     return max(releases, key=lambda release: [int(part) for part in release.split(".")])
 

@@ -79,6 +79,7 @@ def test_code_is_generated_only_when_the_owner_wants_it(worker):
         assert outcome_in(worker, trial.try_sharded, program, answer=lambda _, wanted=wanted: wanted).answer == answer
 
 
+@pytest.mark.slow
 def test_a_campaign_does_not_depend_on_its_workers(tmp_path):
     def campaign(jobs):
         options = "--seed", 5, "--programs", 40, "--jobs", jobs, "--out", tmp_path / str(jobs)

@@ -6,12 +6,19 @@ from faulty_ops import CATALOGUE, MATRIX, WEIGHT, shape
 
 import shardcheck
 
+QUICK = ("row_mean-missing_psum", "row_mean-sums_padding", "argmax-device_id", "scaling-backward_psum", "stencil")
+
+
+def param(name, *values):
+    return pytest.param(*values, id=name, marks=() if name in QUICK else pytest.mark.slow)
+
+
 FAULTY = [
-    pytest.param(make(mistake), args, options, words, id=f"{make.__name__}-{mistake}")
+    param(f"{make.__name__}-{mistake}", make(mistake), args, options, words)
     for make, args, options, mistakes in CATALOGUE
     for mistake, words in mistakes.items()
 ]
-CORRECT = [pytest.param(make(), args, options, id=make.__name__) for make, args, options, _ in CATALOGUE]
+CORRECT = [param(make.__name__, make(), args, options) for make, args, options, _ in CATALOGUE]
 EXAMPLES = [
     ("rms_norm", [MATRIX, WEIGHT], {"grad": True, "communication": "like-reference"}),
     ("stencil", [MATRIX], {}),
@@ -32,6 +39,7 @@ def test_same_op_without_the_mistake_passes(op, args, options):
     assert shardcheck.check(op, *args, **options).passed >= 40
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "args", "options"), EXAMPLES, ids=[name for name, *_ in EXAMPLES])
 def test_example_passes(name, args, options):
     reference = getattr(custom_ops, f"{name}_reference")

@@ -46,7 +46,7 @@ def test_report_has_one_cause_and_a_line_that_runs_it_again():
 def test_the_authors_own_exception_comes_first():
     report = failure(picky(refuse), MATRIX, budget=4)
     assert report.split("\n")[3] == "  NotImplementedError: columns must stay whole"
-    assert "test_check_options.py" in report
+    assert "test_options.py" in report
 
 
 @pytest.mark.parametrize("refuses", ["stay whole", NotImplementedError, lambda layout: layout.specs[0][1]])
@@ -67,7 +67,7 @@ def test_an_abort_or_a_hang_is_a_finding(react, kind):
 
 def test_xlas_own_abort_is_not_the_authors_fault():
     op = lambda x: jax.shard_map(lambda b: 2 * b, in_specs=P(("x", "y")), out_specs=P(("x", "y")))(x)
-    with pytest.warns(RuntimeWarning, match="XLA is at fault.*without the op"):
+    with pytest.warns(RuntimeWarning, match="XLA is at fault.*known fault reshard-slice-abort"):
         summary = check(op, MATRIX, meshes=["x=3,y=2"], specs=[P(), P(None, "x")])
     assert (summary.passed, summary.xla_faults) == (1, 1)
 
@@ -154,6 +154,7 @@ def test_bad_command_line(arguments, words):
     assert_refused(cli("check", *arguments), 2, words)
 
 
+@pytest.mark.slow
 def test_jaxdecomp():
     import jaxdecomp
 
@@ -165,6 +166,7 @@ def test_jaxdecomp():
     assert "\n  ValueError: Spec P('y', 'x', None) does not match" in failure(jaxdecomp.pfft3d, cube, **options)
 
 
+@pytest.mark.slow
 def test_the_guide_goes_from_fault_to_fix(tmp_path):
     guide = (ROOT / "docs" / "partitioners.md").read_text().partition("## From a fault to its fix")[2]
     op, command, report, fix = re.findall(r"```\w+\n(.*?)```", guide, re.DOTALL)[:4]

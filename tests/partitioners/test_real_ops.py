@@ -57,5 +57,5 @@ def test_plain_jax_is_not_blamed_for_a_known_fault():
 
 
 def test_data_that_could_show_no_mistake_is_an_error():
-    with pytest.raises(ValueError, match="data"):
+    with pytest.raises(ValueError, match="a wrong op would pass"):
         check(lambda x: x.sum(1), np.zeros((24, 48), "float32"), budget=2)

@@ -67,6 +67,7 @@ def test_a_projects_own_tests_on_two_releases_and_an_unknown_one(tmp_path, cache
     assert cli("releases", "--show-cache", **cache).stdout.startswith("0 environment")
 
 
+@pytest.mark.slow
 def test_bisect_names_the_release(tmp_path, cache):
     (tmp_path / "s.py").write_text(
         "from importlib.metadata import version\nraise SystemExit(version('jax') != '0.10.2')"

@@ -132,7 +132,9 @@ def test_plain_tests_beside_a_suite_are_run_and_an_abort_is_their_result(tmp_pat
     monkeypatch.chdir(tmp_path)
     plain = "\ndef test_aborts(): __import__('os').abort()\ndef test_after(): pass\n"
     (tmp_path / "test_both.py").write_text((DATA / "troubles.py").read_text() + plain)
-    cli_here("run", "--no-suite", "--suite", "test_both.py", "-k", "e_right or test_both.py::test_a", "--json", "r.json")
+    cli_here(
+        "run", "--no-suite", "--suite", "test_both.py", "-k", "e_right or test_both.py::test_a", "--json", "r.json"
+    )
     assert [result["status"] for result in load("r.json")["results"]] == ["pass", "crash", "pass"]
     (tmp_path / "test_plain.py").write_text(plain)
     assert_refused(cli_here("run", "--suite", "test_plain.py"), 2, "--pytest")

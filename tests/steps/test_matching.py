@@ -89,6 +89,7 @@ def test_the_same_cnn_with_the_workaround_matches():
     assert (match.leaves, match.unclear) == (3, [])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", [name for name in FAULTY if name != "negative-pad-concatenate"])
 def test_each_live_wrong_value_between_other_layers(fault):
     with loaded(FAULTY[fault]) as ready:
@@ -165,6 +166,7 @@ def test_a_gradient_through_a_branch_that_devices_take_differently():
     assert_blames(report, test_a_gradient_through_a_branch_that_devices_take_differently, "cond-varying-gradient")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_right_transformer_with_adam_passes_and_its_audit_is_clean(dtype):
     step, arguments = transformer_step(parse_mesh("data=2,model=2").build(), layers=1, dtype=dtype)

@@ -115,6 +115,7 @@ PROPERTY_THAT_CATCHES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PROPERTY_THAT_CATCHES)
 def test_the_properties_alone_catch_it(worker, name):
     chosen = [variant for variant in variants() if variant.case == f"properties/{PROPERTY_THAT_CATCHES[name]}"]

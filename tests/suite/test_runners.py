@@ -4,6 +4,7 @@ import socket
 import subprocess
 import sys
 
+import pytest
 from helpers import DATA, ROOT, run
 
 PYTEST = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider"]
@@ -24,6 +25,7 @@ def test_a_file_runs_by_itself():
     assert done.returncode == 0 and "Ran 4 tests" in done.stderr, done.output
 
 
+@pytest.mark.slow
 def test_a_remote_xdist_worker_on_loopback(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"127.0.0.1:{probe.getsockname()[1]}"

@@ -57,7 +57,7 @@ OPS = (
     Op("matmul_chain", "jnp.einsum('...i,ij,jk->...k', {a}, {b} % 3, {c} % 3)", _chain, traits="sums casts",
        kind="einsum"),
     Op("ragged_dot", "lax.ragged_dot({a}, {b}, {sizes})", _groups, _ragged_dot, "sums floats unbatched", (2,),
-       since="0.4.31"),
+       since="0.4.31", derivative_since="0.5.0"),
     Op("attention", "jax.nn.dot_product_attention({a} / 97, {b} / 97, {c}, is_causal={causal})",
        lambda d: {**two_alike(d), "causal": d.chance(50)}, _attention, "sums floats inexact small", (3, 4),
        since="0.4.34"),

@@ -48,6 +48,7 @@ class Op:
     # Ops that lower to the same instruction share a kind, and so its faults. Default: the name. "": too plain to blame.
     kind: str | None = None
     since: str = "0"  # The first jax that has it.
+    derivative_since: str = "0"  # The first jax that can differentiate it, also under vmap, on one device.
     shaped: Callable[[Shape], Shape] | None = None  # Turns any shape into one that suits the first operand.
     marks: Callable[..., set[str]] | None = None  # Words for triggers, from operands and parameters: see traits.py.
     fits: Callable[..., bool] | None = None  # For what `plain` would accept and jax would not.
