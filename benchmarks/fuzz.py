@@ -67,9 +67,9 @@ def compare(seed: int, programs: int) -> tuple[float, float, float]:
     gain = ours.programs / cpu / (NAIVE_PROGRAMS / cpu_seconds_of(lambda: naive_loop(seed)))
     for name, results, seconds in (("--run-all", plain, plain_cpu), ("default", ours, cpu)):
         print(
-            f"seed {seed}, {name}: {results.programs} programs ({results.on_several_devices} run) in {seconds:.0f} CPU s, "
-            f"{len(results.findings)} faults, {len(wrong_values(results.findings))} wrong values, "
-            f"worker peak {results.worker_peak_bytes / 2**20:.0f} MiB",
+            f"seed {seed}, {name}: {results.programs} programs ({results.on_several_devices} run) "
+            f"in {seconds:.0f} CPU s, {len(results.findings)} faults, "
+            f"{len(wrong_values(results.findings))} wrong values, worker peak {results.worker_peak_bytes / 2**20:.0f} MiB",
             flush=True,
         )
     print(f"seed {seed}: as many faults in {faults:.2f} of the time, wrong values in {wrong:.2f}; {gain:.1f}x naive")

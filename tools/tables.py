@@ -57,7 +57,8 @@ def _counts() -> str:
         f"- The default run has {len(variants):,} variants of {len({variant.case for variant in variants})} cases, "
         f"recorded on {len(releases)} releases from {releases[0]} to {releases[-1]}.\n"
         f"- It knows [{len(faults)} faults in jax {RELEASE}](docs/known-faults.md) and the libraries on it, of which "
-        f"{silent} are silent wrong values.\n  {len(_live(pitfalls=True))} pitfalls, which break no promise, are counted apart."
+        f"{silent} are silent wrong values.\n"
+        f"  {len(_live(pitfalls=True))} pitfalls, which break no promise, are counted apart."
     )
 
 

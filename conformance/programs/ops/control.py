@@ -37,7 +37,7 @@ OPS = (
        weight=1),
     Op("ref_add", "(lambda r: (jax.ref.addupdate(r, 0, {b}[0]), r[...])[1])(jax.new_ref({a} + {b}))", alike,
        lambda a, b: np.concatenate([a[:1] + 2 * b[:1], a[1:] + b[1:]]), since="0.8.0", kind="ref",
-       derivative_since="0.10.0"),
+       derivative_since="0.10.1"),
     Op("ref_swap", "(lambda r: jax.ref.swap(r, ..., {a} + 2 * {b}) + r[...])(jax.new_ref({a} + {b}))", alike,
        lambda a, b: 2 * a + 3 * b, weight=1, since="0.8.0", kind="ref"),
     Op("callback", _CALLBACK, reference=np.negative, traits="flat gathers host", weight=1, since="0.4.35"),
