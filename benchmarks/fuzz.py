@@ -69,7 +69,7 @@ def compare(seed: int, programs: int) -> tuple[float, float, float]:
         print(
             f"seed {seed}, {name}: {results.programs} programs ({results.on_several_devices} run) "
             f"in {seconds:.0f} CPU s, {len(results.findings)} faults, "
-            f"{len(wrong_values(results.findings))} wrong values, worker peak {results.worker_peak_bytes / 2**20:.0f} MiB",
+            f"{len(wrong_values(results.findings))} wrong values, peak {results.worker_peak_bytes / 2**20:.0f} MiB",
             flush=True,
         )
     print(f"seed {seed}: as many faults in {faults:.2f} of the time, wrong values in {wrong:.2f}; {gain:.1f}x naive")

@@ -133,12 +133,12 @@ class Multiprocess(Suite):
     )
     def test_large_blocks(self, on, name):
         """A collective on blocks of several MiB is exact on every call."""
-        (collective, model), length, spec = LARGE_COLLECTIVES[name], 2**21, P(on.axes)
+        (collective, model), length, spec = LARGE_COLLECTIVES[name], 2**22, P(on.axes)
         x = (np.arange(on.mesh.size * length, dtype="int32") % 1009).astype("float32")
         want = np.concatenate([model(pair).ravel() for pair in x.reshape(-1, 2, length)])
         placed = jax.make_array_from_callback(x.shape, on.sharding(spec), x.__getitem__)
         step = jax.jit(shard_map(collective, on.mesh, spec, spec, check=False))
-        for _ in range(8):
+        for _ in range(16):
             self.assertSharded(step(placed), want, spec)
 
 

@@ -27,6 +27,7 @@ from . import miniature
 from .bundle import Bundle, module_tree
 
 Example = Sequence[tuple[str, str]]
+_DRAW = "drawn.pop(0)"
 _ASSERT = re.compile(r"self\.(assert\w+)")
 
 
@@ -47,13 +48,29 @@ class _WrittenOut(ast.NodeTransformer):
     def visit_Call(self, node: ast.Call) -> ast.AST:
         called = ast.unparse(node.func)
         if self.draws_from and called == f"{self.draws_from}.draw":
-            return ast.parse("drawn.pop(0)", mode="eval").body
+            return ast.parse(_DRAW, mode="eval").body
         fixed = all(isinstance(part, ast.Constant) for part in (*node.args, *(word.value for word in node.keywords)))
         if self.on and fixed and called in ("on.spec", "on.other_spec"):
             return ast.parse(as_source(self._value(node)), mode="eval").body
         if self.on and fixed and called == "on.array":
             return ast.parse(f"on.counting({', '.join(map(str, self._value(node).shape))})", mode="eval").body
         return self.generic_visit(node)
+
+
+def _names_read(node: ast.AST) -> set[str]:
+    return {name.id for name in ast.walk(node) if isinstance(name, ast.Name) and isinstance(name.ctx, ast.Load)}
+
+
+def _written_out(method: ast.FunctionDef, on: On | None, draws_from: str) -> str:
+    """Leaves out what only served a draw, such as a strategy with a name."""
+    read_before, method = _names_read(method), _WrittenOut(on, draws_from).visit(method)
+
+    def is_needless(node: ast.stmt) -> bool:
+        return isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) in read_before - _names_read(method)
+
+    while needless := [node for node in method.body if is_needless(node) and _DRAW not in ast.unparse(node)]:
+        method.body.remove(needless[0])
+    return ast.unparse(ast.fix_missing_locations(method))
 
 
 def _members(suite: Any) -> list[ast.stmt]:
@@ -76,7 +93,7 @@ def _case_class(variant: Variant, draws_from: str) -> tuple[str, str]:
     method = copy.deepcopy(methods[variant.method])
     method.decorator_list = []
     on = On(variant.mesh, variant.mode) if variant.mesh else None
-    texts = [ast.unparse(ast.fix_missing_locations(_WrittenOut(on, draws_from).visit(method)))]
+    texts = [_written_out(method, on, draws_from)]
     texts += [ast.unparse(node) for node in members if not isinstance(node, ast.FunctionDef)]
     texts = [text for text in texts if not text.startswith(("jax_options", "family", "processes", "pass"))]
     helpers = {name: ast.unparse(node) for name, node in methods.items() if name not in suite._cases}
