@@ -2,6 +2,7 @@ import contextlib
 import io
 import json
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -31,6 +32,12 @@ def run(command, cwd=None, timeout=400, **variables):
     )
     done.output = done.stdout + done.stderr
     return done
+
+
+def heed_signals():
+    """For `preexec_fn`: tests that run in the background would pass on that Ctrl-C is ignored."""
+    for number in (signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, signal.SIG_DFL)
 
 
 def cli(*arguments, **options):

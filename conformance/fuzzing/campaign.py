@@ -3,7 +3,7 @@
 import itertools
 import time
 from collections import Counter
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -142,7 +142,13 @@ class Campaign:
         if answer == trial.REFUSED:
             self.refusals[symptom(Outcome("error", outcome.message))] += 1
         if answer in (trial.CHECKED, trial.COMPILED):
-            names = program.ops, [program.mode], program.kinds, [program.dtype], features(program)
+            names: tuple[Iterable[str], ...] = (
+                program.ops,
+                [program.mode],
+                program.kinds,
+                [program.dtype],
+                features(program),
+            )
             for counter, present in zip(self.exercised.values(), names):
                 counter.update(set(present))
 

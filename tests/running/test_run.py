@@ -6,7 +6,7 @@ from xml.etree import ElementTree
 
 import psutil
 import pytest
-from helpers import COMMAND, DATA, assert_refused, cli, cli_here, load
+from helpers import COMMAND, DATA, assert_refused, cli, cli_here, heed_signals, load
 
 TROUBLES = ["--suite", DATA / "troubles.py", "-k"]
 EXPECT = '[[expect]]\nid = "troubles/{}"\nstatus = "{}"\nmessage = "{}"\nreason = "Because <b> & so on."\n'
@@ -56,7 +56,9 @@ def is_running(process):
 @pytest.mark.parametrize("interruption", [signal.SIGINT, signal.SIGHUP, signal.SIGKILL])
 def test_interruption_leaves_no_worker(tmp_path, interruption):
     options = [*TROUBLES, "a_abort or c_hang", "--jobs", "1", "--timeout", "500", "--json", tmp_path / "r.json"]
-    with subprocess.Popen([*COMMAND, "run", *options], stdout=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen(
+        [*COMMAND, "run", *options], stdout=subprocess.PIPE, text=True, preexec_fn=heed_signals
+    ) as process:
         next(line for line in process.stdout if "again:" in line)
         time.sleep(1)
         workers = psutil.Process(process.pid).children(recursive=True)
