@@ -82,7 +82,7 @@ def execute(arguments: argparse.Namespace) -> int:
     seed = secrets.randbelow(10**9) if arguments.seed is None else arguments.seed
     campaign = Campaign(folder, seed, arguments.include_known, arguments.partitioner, target, not arguments.run_all)
     progress, finished = Progress(), False
-    progress.say(f"Fuzzing with seed {seed} on {arguments.jobs} worker(s). Ctrl-C keeps the findings.")
+    progress.say(f"Fuzzing with seed {seed}. Ctrl-C keeps the findings.")
     try:
         _watch(campaign, arguments, progress)
         finished = True

@@ -20,6 +20,8 @@ class Pool:
         self.workers: list[Worker] = []
         self._threads: list[threading.Thread] = []
         self._closing = threading.Event()
+        if "target" in options and options["target"].processes > 1:
+            jobs = 1  # Beside a second group, about one variant in fifty hangs in gloo. Alone, none does.
         try:
             for _ in range(jobs):
                 self.workers.append(Worker(**options))

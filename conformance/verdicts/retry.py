@@ -34,8 +34,7 @@ class Retrier:
     ) -> Ruling:
         first = run()
         verdict = verdict_on(first)
-        is_final = first.status == "crash" or (first.status == "timeout" and worker.target.processes == 1)
-        believed = is_final or self._confirmed[case_of(case_id)] >= ENOUGH_CONFIRMED
+        believed = first.status in ("crash", "timeout") or self._confirmed[case_of(case_id)] >= ENOUGH_CONFIRMED
         if verdict.expected or believed:
             return Ruling(first, verdict)
         worker.restart()
