@@ -89,7 +89,7 @@ class Manual(StrictSuite):
     def test_axis_index_partly_manual(self, on, axis):
         """axis_index works on each axis of a partly manual mesh, one of size 1 included."""
         x = on.counting(on.sizes[axis], 4)
-        if 1 not in on.sizes.values() or (since("0.4.36") and on.sizes[axis] == 1):
+        if 1 not in on.sizes.values() or (since("0.4.33") and on.sizes[axis] == 1):
             skip_before("0.4.38", "axis_index on a partly manual mesh")
         mapped = shard_map(lambda block: block + lax.axis_index(axis), on.mesh, P(axis), P(axis), [axis], check=False)
         self.assertValues(on.run(mapped, x), x + np.arange(len(x), dtype="f")[:, None])
