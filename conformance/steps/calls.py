@@ -91,9 +91,8 @@ class Call:
     def flat(self, *arrays: Any) -> list[Any]:
         """The step's results, then what it has changed in place: refs, and the arrays of objects such as NNX's."""
         args, kwargs = self.with_arrays(arrays)
-        refs = {
-            keys for keys, leaf in _inputs(self.args, self.kwargs) if _is_ref(leaf)
-        }  # Traced, they look like arrays.
+        # Once traced, refs look like arrays.
+        refs = {keys for keys, leaf in _inputs(self.args, self.kwargs) if _is_ref(leaf)}
         traced_inputs = lambda: _inputs(args, kwargs, lambda leaf: is_array(leaf) or hasattr(leaf, "aval"))
         before = dict(traced_inputs())
         results = arrays_in("out", self.step(*args, **kwargs))

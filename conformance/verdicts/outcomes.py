@@ -10,7 +10,6 @@ from unittest import SkipTest
 from ..compat.logs import is_deadlock, is_runtime_error, raised_by_jax
 from ..isolation.worker import Worker, WorkerDied
 
-STATUSES = ("pass", "fail", "error", "crash", "timeout", "skip")
 FAILURES = ("fail", "error", "crash", "timeout")
 # The most harmful first.
 KINDS = ("wrong-value", "wrong-shape", "misplaced", "crash", "timeout", "error", "failed-check", "communication")
