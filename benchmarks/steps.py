@@ -24,8 +24,8 @@ from shardcheck.meshes import parse_mesh
 
 use_fake_devices(4)
 sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
+import causal_conv  # noqa: E402
 import language_model  # noqa: E402
-import max_pool  # noqa: E402
 
 mesh = parse_mesh("data=2,model=2").build()
 
@@ -34,16 +34,15 @@ def faulty_cnn(layers: int) -> tuple[Callable, tuple]:
     """The guilty op is among the last of the backward pass."""
 
     def loss(kernels: list[jax.Array], x: jax.Array) -> jax.Array:
-        x = max_pool.convolve(x, kernels[0])
-        x = jax.lax.reduce_window(x, -jnp.inf, jax.lax.max, (1, 2, 2, 1), (1, 1, 1, 1), "VALID")
+        x = jax.lax.conv_general_dilated(x, kernels[0], (4,), [(3, 0)], dimension_numbers=causal_conv.DIMS)
         for kernel in kernels[1:]:
-            x += jnp.tanh(max_pool.convolve(x, kernel))
+            x += jnp.tanh(x @ kernel[0])
         return (x**2).mean()
 
     rng = np.random.default_rng(0)
-    kernels = jax.device_put(list(rng.normal(0, 0.1, (4 * layers, 3, 3, 8, 8))), NamedSharding(mesh, P()))
-    images = jax.device_put(rng.normal(size=(2, 12, 12, 8)), NamedSharding(mesh, P(None, "data")))
-    return jax.jit(jax.grad(loss)), (kernels, images)
+    kernels = jax.device_put(list(rng.normal(0, 0.1, (4 * layers, 4, 8, 8))), NamedSharding(mesh, P()))
+    audio = jax.device_put(rng.normal(size=(2, 8, 8)), NamedSharding(mesh, P(None, "data")))
+    return jax.jit(jax.grad(loss)), (kernels, audio)
 
 
 def measure(name: str, step: Any, arguments: tuple) -> None:
@@ -52,7 +51,7 @@ def measure(name: str, step: Any, arguments: tuple) -> None:
             try:
                 shardcheck.assert_matches_unsharded(step, *arguments)
             except AssertionError as error:
-                assert name.startswith("diagnosis") and "max-pool-gradient" in str(error), error
+                assert name.startswith("diagnosis") and "padded-conv-gradient" in str(error), error
 
     def bare() -> None:
         jax.block_until_ready(jax.jit(step.__wrapped__)(*jax.device_get(arguments)))

@@ -11,6 +11,7 @@ from shardcheck.suite import case
 # For promises that hardly depend on the mesh. `where` lets --mesh add others.
 on_two_meshes = functools.partial(case, meshes=["3p", "4x2"], where=lambda mesh: mesh.size > 1)
 on_one_mesh = functools.partial(case, meshes=["3x2p"], where=lambda mesh: mesh.size > 1)
+once = functools.partial(case, meshes=["1"], modes=["eager"])
 
 
 def is_turn_of(mesh, label, meshes=CATALOGUE):

@@ -6,6 +6,7 @@ from absl.testing import absltest
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from shardcheck.cases.common import once
 from shardcheck.compat import library, need
 from shardcheck.suite import NAMED, StrictSuite, case
 
@@ -34,6 +35,11 @@ def shard_doubled(on, eqx, model, target):
 class Equinox(StrictSuite):
     def setUp(self):
         self.on.require_values()
+
+    @once
+    def test_imports(self, on):
+        """Equinox can be imported on this jax."""
+        self.assertTrue(library("equinox", must_import=True).filter_shard)
 
     @case(modes=NAMED)
     def test_to_sharding(self, on):

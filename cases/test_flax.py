@@ -5,7 +5,7 @@ import numpy as np
 from absl.testing import absltest, parameterized
 from jax.sharding import PartitionSpec as P
 
-from shardcheck.cases.common import on_one_mesh
+from shardcheck.cases.common import on_one_mesh, once
 from shardcheck.compat import library, skip_before
 from shardcheck.suite import Suite
 
@@ -27,6 +27,12 @@ class Flax(Suite):
     def setUp(self):
         skip_before("0.8.1", "what Flax 0.12 needs")
         self.on.require_values()
+
+    @once
+    def test_imports(self, on):
+        """Flax can be imported on this jax."""
+        self.assertTrue(library("flax.linen", "0.12", must_import=True).Dense)
+        self.assertTrue(library("flax.nnx", "0.12", must_import=True).Linear)
 
     @on_one_mesh(modes=["eager-bare"], each=("Auto", "Explicit"))
     def test_nnx_annotated_parameter(self, on, kind):

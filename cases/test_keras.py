@@ -5,6 +5,7 @@ from absl.testing import absltest
 from jax.sharding import PartitionSpec as P
 
 from shardcheck import assert_state_follows
+from shardcheck.cases.common import once
 from shardcheck.compat import library
 from shardcheck.suite import Suite, case
 
@@ -53,6 +54,11 @@ class Keras(Suite):  # Keras relies on rank promotion.
 
     def assertFollows(self, params, state):
         assert_state_follows(params, state)
+
+    @once
+    def test_imports(self, on):
+        """Keras can be imported on this jax."""
+        self.assertTrue(library("keras", must_import=True).distribution)
 
     @case(modes=["eager"])
     def test_variable_is_born_placed(self, on):

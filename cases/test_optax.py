@@ -6,6 +6,7 @@ from absl.testing import absltest
 from jax.sharding import PartitionSpec as P
 
 from shardcheck import assert_state_follows
+from shardcheck.cases.common import once
 from shardcheck.compat import library
 from shardcheck.suite import NAMED, StrictSuite, case, several_devices
 
@@ -32,6 +33,11 @@ class Optax(StrictSuite):
 
     def assertFollows(self, params, state):
         assert_state_follows(params, state)
+
+    @once
+    def test_imports(self, on):
+        """optax can be imported on this jax."""
+        self.assertTrue(library("optax", must_import=True).adam)
 
     @case(modes=NAMED, each=list(OPTIMIZERS), where=several_devices)
     def test_init(self, on, name):

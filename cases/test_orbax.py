@@ -8,7 +8,7 @@ from absl.testing import absltest, parameterized
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from shardcheck.cases.common import on_one_mesh
+from shardcheck.cases.common import on_one_mesh, once
 from shardcheck.compat import library, skip_before
 from shardcheck.meshes import MeshSpec
 from shardcheck.suite import Suite
@@ -30,6 +30,11 @@ class Orbax(Suite):
         skip_before("0.8.1", "what Orbax needs")
         self.on.require_values()
         self.on.require_one_process("each would save to a folder of its own")
+
+    @once
+    def test_imports(self, on):
+        """Orbax can be imported on this jax."""
+        self.assertTrue(library("orbax.checkpoint", "0.11", must_import=True).StandardCheckpointer)
 
     @on_one_mesh(modes=["eager"])
     @parameterized.parameters("float32", "bfloat16", "int8")

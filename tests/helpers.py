@@ -2,7 +2,6 @@ import contextlib
 import io
 import json
 import os
-import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -34,10 +33,11 @@ def run(command, cwd=None, timeout=400, **variables):
     return done
 
 
-def heed_signals():
-    """For `preexec_fn`: tests that run in the background would pass on that Ctrl-C is ignored."""
-    for number in (signal.SIGINT, signal.SIGHUP):
-        signal.signal(number, signal.SIG_DFL)
+def heeding_signals(command):
+    """Tests that run in the background would pass on that Ctrl-C is ignored."""
+    heed = "signal.signal(signal.SIGINT, signal.SIG_DFL); signal.signal(signal.SIGHUP, signal.SIG_DFL)"
+    code = f"import os, signal, sys; {heed}; os.execv(sys.argv[1], sys.argv[1:])"
+    return [sys.executable, "-c", code, *map(str, command)]
 
 
 def cli(*arguments, **options):

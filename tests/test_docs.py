@@ -31,7 +31,7 @@ def test_the_readmes_case_fails_as_shown(tmp_path):
 
 def test_the_readmes_step_fails_as_shown(tmp_path):
     report = blocks("README.md", "## Is my own step right?")[1]
-    done = run([sys.executable, ROOT / "examples" / "max_pool.py"], cwd=tmp_path)
+    done = run([sys.executable, ROOT / "examples" / "causal_conv.py"], cwd=tmp_path)
     assert_shows(report.splitlines(), done.stderr.replace(f"{ROOT}/", ""))
 
 

@@ -20,7 +20,7 @@ from shardcheck.verdicts.sightings import shipped_sightings
 
 ROOT = Path(__file__).parents[1]
 PAGES = ("README.md", "docs/families.md", "docs/known-faults.md")
-RELEASE = "0.12.1"  # The one that is measured on every target.
+RELEASE = shipped_sightings().releases[-1]
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:

@@ -47,7 +47,10 @@ def _manage_cache(clear: bool) -> None:
 
 
 def _run_options(arguments: argparse.Namespace) -> list[str]:
+    """The command line beats the settings, on either side of the `--`."""
     words = [f"--pytest={path}" for path in arguments.pytest]
+    if "pytest" in arguments.from_settings and any(word.startswith("--pytest") for word in arguments.passed_on):
+        words = []
     if arguments.no_suite:
         words.append("--no-suite")
     return [*words, *arguments.passed_on]
@@ -73,11 +76,20 @@ def _checked_input(arguments: argparse.Namespace) -> argparse.Namespace:
     return passed_on
 
 
-def _run_on(release: naming.Release, arguments: argparse.Namespace, extras: list[str]) -> RunResults:
+def _rerun_command(text: str, release: naming.Release, arguments: argparse.Namespace) -> list[str]:
+    """It has a folder of its own, or its one result would replace those of the whole run."""
+    words = ["shardcheck", "releases", release.name if release.version else text]
+    words += [f"--with={extra}" for extra in arguments.extras]
+    if arguments.python:
+        words.append(f"--python={arguments.python}")
+    return [*words, f"--out={Path(arguments.out, 'again')}", "--"]
+
+
+def _run_on(text: str, release: naming.Release, arguments: argparse.Namespace, extras: list[str]) -> RunResults:
     python = environments.environment_for(release, extras, arguments.python)
     path = Path(arguments.out, f"{release.name}.json")
     print(f"Running on {release.name}; its output goes to {path.with_suffix('.log')}", file=sys.stderr)
-    results = run_suite(python, _run_options(arguments), path)
+    results = run_suite(python, _run_options(arguments), path, _rerun_command(text, release, arguments))
     results.label = release.name
     return results
 
@@ -97,7 +109,7 @@ def execute(arguments: argparse.Namespace) -> int:
             try:
                 release = naming.parse_release(text)
                 if release.name not in runs:
-                    runs[release.name] = _run_on(release, arguments, extras)
+                    runs[release.name] = _run_on(text, release, arguments, extras)
             except (UsageError, NothingTested) as error:
                 print(f"shardcheck: {text}: {error}", file=sys.stderr)
                 status = max(status, 2 if isinstance(error, UsageError) else 3)

@@ -2,21 +2,26 @@
 
 import argparse
 import contextlib
+import os
+import shlex
 import time
 from collections import Counter
 
 from ..errors import NothingTested
+from ..releases.matrix import RERUN_VARIABLE
 from ..reports.junit import junit_xml
 from ..reports.page import html_page
 from ..reports.review import Review
-from ..reports.terminal import describe_environment, describe_result, run_summary
+from ..reports.terminal import describe_environment, describe_result, describe_versions, run_summary
+from ..running.pytest_plugin import FAMILY
 from ..running.pytest_tests import PytestTests, require_paths
 from ..running.run import Run
 from ..suite.properties import Effort
+from ..suite.variants import RUN_COMMAND
 from ..support.files import json_text, require_writable, write_each
 from ..support.signals import uninterrupted
 from ..verdicts.expectations import load_expectations
-from ..verdicts.results import case_of
+from ..verdicts.results import Environment, case_of, family_of
 from . import options
 from .console import Progress
 from .selection import add_selection, select
@@ -43,18 +48,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--html", metavar="F", help="write a self-contained page")
 
 
-def _rerun_options(arguments: argparse.Namespace) -> list[str]:
-    words = [word for path in arguments.suite for word in ("--suite", path)]
-    for name, default in (
-        ("partitioner", None),
-        ("target", "cpu"),
-        ("processes", 1),
-        ("examples", None),
-        ("seed", None),
-    ):
-        if getattr(arguments, name) != default:
+def _rerun_command(arguments: argparse.Namespace) -> list[str]:
+    """With every option that can change a result. Under `releases`, it runs on the same release."""
+    words = shlex.split(os.environ.pop(RERUN_VARIABLE, "")) or list(RUN_COMMAND)
+    for name in ("partitioner", "timeout", "examples", "seed"):
+        if getattr(arguments, name) is not None:
             words += [f"--{name}", str(getattr(arguments, name))]
-    return [*words, "--no-known"] if arguments.no_known else words
+    if arguments.target != "cpu":
+        words += ["--target", arguments.target]
+    if arguments.processes != 1:
+        words += ["--processes", str(arguments.processes)]
+    if arguments.no_known:
+        words.append("--no-known")
+    return words
 
 
 def _plan(arguments: argparse.Namespace) -> Run:
@@ -64,19 +70,40 @@ def _plan(arguments: argparse.Namespace) -> Run:
     selection = select(arguments, may_be_empty=bool(arguments.pytest))
     run = Run(selection.variants, expectations, target, arguments.shard, arguments.partitioner, arguments.timeout)
     run.effort, run.excuse_known = Effort(arguments.examples, arguments.seed), not arguments.no_known
-    run.rerun_options = _rerun_options(arguments)
+    rerun = _rerun_command(arguments)
+    run.rerun = [*rerun, *(word for path in arguments.suite for word in ("--suite", path))]
     if paths := [*arguments.pytest, *selection.plain_files]:
-        run.pytest_tests = PytestTests(paths, arguments.keyword, arguments.timeout, selection.plain_files)
+        run.pytest_tests = PytestTests(
+            paths,
+            arguments.keyword,
+            arguments.timeout,
+            selection.plain_files,
+            arguments.partitioner,
+            [*rerun, "--no-suite"],
+        )
     if not run.variants and not run.pytest_tests:
         raise NothingTested(f"this shard is empty, as only {len(run.selected)} variants are selected: use fewer shards")
     return run
 
 
-def _what_runs(run: Run) -> str:
-    parts = [f"{len(run.variants)} variants"] if run.variants else []
+def _header(run: Run, environment: Environment) -> str:
+    """What devices the user's tests have is up to them, and is said at the end."""
+    lines = []
+    if run.variants:
+        lines.append(f"Running {len(run.variants)} variants on {describe_environment(environment)}")
     if run.pytest_tests:
-        parts.append(f"the tests in {', '.join(run.pytest_tests.paths)}")
-    return " and ".join(parts)
+        lines.append(f"Running the tests in {', '.join(run.pytest_tests.paths)} on {describe_versions(environment)}")
+    return "\n".join(lines)
+
+
+def _footer(run: Run, environment: Environment) -> list[str]:
+    lines = [describe_environment(environment)] if run.variants else []
+    tests = run.pytest_tests
+    if tests and tests.saw:
+        lines.append(f"Your tests saw {describe_environment(tests.saw)}")
+    elif tests and any(family_of(case_id) == FAMILY for case_id in run.results):
+        lines.append(f"What devices your tests saw could not be told: {tests.why_unseen}")
+    return lines
 
 
 def _watch(run: Run, arguments: argparse.Namespace, progress: Progress, shown: Counter[str]) -> None:
@@ -84,7 +111,7 @@ def _watch(run: Run, arguments: argparse.Namespace, progress: Progress, shown: C
     with contextlib.closing(run.start(arguments.jobs)) as results:
         for result in results:
             if not tally and run.environment:
-                progress.say(f"Running {_what_runs(run)} on {describe_environment(run.environment)}")
+                progress.say(_header(run, run.environment))
             tally[result.standing] += 1
             if not result.expected:
                 shown[case := case_of(result.id)] += 1
@@ -121,7 +148,7 @@ def execute(arguments: argparse.Namespace) -> int:
     lines = [f"... and {n - SHOWN_PER_CASE} more of {case}" for case, n in shown.items() if n > SHOWN_PER_CASE]
     if run.new_names:
         lines.append(f"This release adds to jax's sharding API, with no case yet: {', '.join(run.new_names)}")
-    lines += ["", run_summary(record), "", describe_environment(record.environment)]
+    lines += ["", run_summary(record), "", *_footer(run, record.environment)]
     ending = (
         f"{tally.total()} of {max(len(run.variants), tally.total())} variants ran in {time.monotonic() - started:.0f} s"
     )

@@ -77,6 +77,8 @@ def parse_with_settings(
         if key in options and options[key].dest not in given:
             words += _words(path, key, value, options[key])
     try:
-        return parser.parse_args([*words, *argv])
+        arguments = parser.parse_args([*words, *argv])
     except UsageError as error:
         raise UsageError(f"{path}: in [tool.shardcheck], {error}") from None
+    arguments.from_settings = {word.lstrip("-").partition("=")[0] for word in words}
+    return arguments

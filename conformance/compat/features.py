@@ -1,15 +1,18 @@
 """What each jax release has. A feature may be missing only where this file says so."""
 
 import contextlib
+import functools
 import importlib
-import importlib.metadata
 import os
 import re
 from collections.abc import Iterator
+from types import ModuleType
 from typing import Any
 from unittest import SkipTest
 
 import jax
+
+from ..support.imports import installed_version
 
 # For the first name given to `need`: the first release on which it must find one of its names, and the first on
 # which it need not. A name that is not listed belongs to every release.
@@ -74,27 +77,35 @@ def need(*paths: str) -> Any:
     raise SkipTest(f"jax {jax.__version__} has no {paths[0]}")
 
 
-def installed_version(name: str) -> str | None:
-    try:
-        return importlib.metadata.version(name)
-    except importlib.metadata.PackageNotFoundError:
-        return None
-
-
-def library(name: str, oldest: str = "0") -> Any:
-    """An optional library, of version `oldest` or later. One that is installed but does not import is an error."""
+@functools.cache
+def _imported(name: str) -> ModuleType | Exception:
+    """Once only: after an import has failed half way, another fails differently."""
     if name == "keras":
         os.environ["KERAS_BACKEND"] = "jax"
+    try:
+        return importlib.import_module(name)
+    except Exception as error:
+        return error
+
+
+def library(name: str, oldest: str = "0", must_import: bool = False) -> Any:
+    """An optional library, of version `oldest` or later.
+
+    One that is installed and does not import fails its family's case `imports`, and the others are skipped.
+    """
     package = name.replace("orbax.", "orbax-").partition(".")[0]
     version = installed_version(package)
     if version is not None and _numbers(version) < _numbers(oldest):
         raise SkipTest(f"this needs {package} {oldest} or later")
-    try:
-        return importlib.import_module(name)
-    except ModuleNotFoundError as error:
-        if not f"{name}.".startswith(f"{error.name}.") or version is not None:
-            raise
-        raise SkipTest(f"{package} is not installed") from None
+    module = _imported(name)
+    if not isinstance(module, Exception):
+        return module
+    if version is None and isinstance(module, ModuleNotFoundError) and f"{name}.".startswith(f"{module.name}."):
+        raise SkipTest(f"{package} is not installed")
+    broken = f"{name} {version} cannot be imported"
+    if must_import:
+        raise ImportError(f"{broken}: {type(module).__name__}: {module}") from module
+    raise SkipTest(f"{broken}: see {name.partition('.')[0]}/imports")
 
 
 @contextlib.contextmanager

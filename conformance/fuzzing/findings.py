@@ -18,6 +18,7 @@ from ..support.text import first_line
 from ..verdicts.faults import Fault
 from ..verdicts.outcomes import Outcome, kind_of, symptom
 from ..verdicts.results import Environment, FindingRecord, Picture
+from ..verdicts.sightings import where_it_shows
 
 _SUFFIX = ".finding.json"
 
@@ -62,6 +63,8 @@ class Finding:
     def script(self, environment: Environment) -> str:
         versions = f"jax {environment.jax}, jaxlib {environment.jaxlib} ({environment.partitioner})"
         title = f"{self.kind} on {versions}; right on one device.\n{first_line(self.outcome.message)}"
+        if self.known:
+            title += f"\n{where_it_shows(self.known)}"
         target = Target(environment.target, environment.processes)
         return script(self.program, title, environment.asked_partitioner, target)
 

@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -22,29 +23,44 @@ _LAUNCH = "import sys; sys.path[:] = {path!r}; from {package}.server import main
 class Process:
     def __init__(self, preload: Sequence[str], variables: Mapping[str, str]):
         self.tasks: Connection | None = None  # To the child, while there is one.
+        self._preload, self._variables = list(preload), variables
         self._child = 0
+        self._has_served = False
+        self._interrupted = False
         self._log = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         fcntl.fcntl(self._log, fcntl.F_SETFL, os.O_APPEND)  # So that writes start over when it is truncated.
+        self._launch()
+
+    def _launch(self) -> None:
         self._control, theirs = socket.socketpair()
         with theirs:
             path = [*map(str, sys.path)]
-            code = _LAUNCH.format(path=path, package=__package__, fd=theirs.fileno(), preload=list(preload))
+            code = _LAUNCH.format(path=path, package=__package__, fd=theirs.fileno(), preload=self._preload)
             self._server = subprocess.Popen(
                 [sys.executable, "-u", "-c", code],
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=self._log,
                 stderr=self._log,
-                env=variables,
+                env=self._variables,
                 process_group=0,  # Ctrl-C reaches the owner alone, which then closes its workers.
             )
 
+    def _replace_server(self) -> None:
+        """For one that something killed. One that never served has a broken installation, and so would the next."""
+        if self._interrupted or not self._has_served:
+            raise NothingTested(f"the worker process ended; check the jax installation: {self.last_words()}")
+        self._end_server()
+        self._has_served = False
+        self._launch()
+
     def fork(self) -> None:
         ours, theirs = socket.socketpair()
-        with theirs, contextlib.suppress(OSError):
-            socket.send_fds(self._control, [b"f"], [theirs.fileno()])
-        self.tasks = Connection(ours.detach())
-        self._child = self._number()
+        with ours, theirs:
+            while (child := self._ask_server(b"f", theirs.fileno())) is None:
+                self._replace_server()
+            self.tasks = Connection(ours.detach())
+        self._child, self._has_served = child, True
 
     def send(self, request: bytes) -> None:
         assert self.tasks is not None
@@ -56,9 +72,10 @@ class Process:
         """Returns its exit status."""
         if self.tasks is None:
             return 0
-        with contextlib.suppress(OSError):
-            self._control.sendall(b"r")
-        status = self._number()
+        status = self._ask_server(b"r")
+        if status is None:
+            self._replace_server()
+            status = -signal.SIGKILL
         self.tasks.close()
         self.tasks, self._child = None, 0
         return status
@@ -75,25 +92,32 @@ class Process:
 
     def interrupt(self) -> None:
         """Makes a call in another thread return at once."""
+        self._interrupted = True
         with contextlib.suppress(OSError):
             self._control.shutdown(socket.SHUT_RDWR)
 
-    def close(self) -> None:
-        self.interrupt()
+    def _end_server(self) -> None:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._server.wait(5 if self._child else 0)
         if self._child and self._server.returncode != 0:  # The server did not live to end it.
             end_with_descendants(self._child)
         self._server.kill()
         self._server.wait()
-        for resource in (self.tasks, self._control, self._log):
+        self._control.close()
+
+    def close(self) -> None:
+        self.interrupt()
+        self._end_server()
+        for resource in (self.tasks, self._log):
             if resource is not None:
                 resource.close()
         self.tasks, self._child = None, 0
 
-    def _number(self) -> int:
+    def _ask_server(self, request: bytes, *descriptors: int) -> int | None:
+        """None if it is gone."""
         with contextlib.suppress(OSError):
+            socket.send_fds(self._control, [request], descriptors)
             data = self._control.recv(8, socket.MSG_WAITALL)
             if len(data) == 8:
                 return int.from_bytes(data, "big", signed=True)
-        raise NothingTested(f"the worker process ended; check the jax installation: {self.last_words()}")
+        return None

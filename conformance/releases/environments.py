@@ -17,11 +17,11 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from packaging.version import Version
-
 from ..errors import NothingTested, UsageError
+from ..isolation.commands import run_command
 from ..support.files import make_folder, write_text
 from .index import Unresolvable, newest_jax, resolved, uv
+from .installed import installed_in, why_not_installed
 from .naming import Release
 from .pythons import chosen_python, installed_pythons
 
@@ -84,17 +84,13 @@ def _install(folder: Path, requirements: Sequence[str], overrides: Sequence[str]
     uv("pip", "install", *options, "--", *(part for part in requirements if not _is_project(part)))
 
 
-def _installed_version(folder: Path, name: str) -> Version:
-    return Version(next(folder.glob(f"lib/*/site-packages/{name}-*.dist-info")).stem.partition("-")[2])
-
-
 def _pair_nightly(folder: Path, release: Release) -> None:
-    jax = _installed_version(folder, "jax")
+    jax = installed_in(folder, "jax")
     if jax.is_devrelease and not any("jaxlib" in part.lower() for part in release.requirements):
         try:
             _install(folder, [f"jaxlib=={jax.public}"])
         except Unresolvable:
-            used = _installed_version(folder, "jaxlib")
+            used = installed_in(folder, "jaxlib")
             print(f"The index has no jaxlib {jax.public}, so jax {jax} runs on jaxlib {used}.", file=sys.stderr)
 
 
@@ -123,6 +119,8 @@ def _build(folder: Path, release: Release, extras: Sequence[str], python: str | 
         try:
             uv("venv", "-q", "--no-project", "--python", interpreter, str(folder))
             _fill(folder, release, extras)
+            if problem := why_not_installed(folder, release):
+                raise NothingTested(problem)
         except Unresolvable as error:
             complaint = complaint or str(error)
             if release.version and newest_jax(f"=={release.version}", nightly=True) is None:
@@ -136,6 +134,15 @@ def _build(folder: Path, release: Release, extras: Sequence[str], python: str | 
     raise NothingTested(f"{release.name} installs on no Python here; name one with --python. uv said: {complaint}")
 
 
+def _require_unshadowed(folder: Path) -> None:
+    for name in ("jax", "jaxlib"):
+        code = f"import importlib.util; print(importlib.util.find_spec({name!r}).origin)"
+        with child_variables() as variables:
+            origin = run_command([folder / "bin/python", "-P", "-c", code], variables=variables).output.strip()
+        if not Path(origin).is_relative_to(folder):
+            raise NothingTested(f"{origin} would be imported in place of the release's {name}: check PYTHONPATH")
+
+
 def environment_for(release: Release, extras: Sequence[str] = (), python: str | None = None) -> Path:
     """Returns its Python. It is built again if it is half-built, or has a requirement whose meaning can move."""
     requirements = [*release.requirements, *_DEPENDENCIES, *sorted(extras)]
@@ -147,13 +154,14 @@ def environment_for(release: Release, extras: Sequence[str] = (), python: str | 
     )
     can_move = not pinned or any(_is_project(extra) or "://" in extra for extra in extras)
     with _locked(folder):
-        if can_move or not is_ready(folder):
+        if can_move or not is_ready(folder) or why_not_installed(folder, release):
             print(f"Building an environment for {release.name}", file=sys.stderr)
             try:
                 _build(folder, release, extras, python)
             except BaseException:
                 shutil.rmtree(folder, ignore_errors=True)
                 raise
+    _require_unshadowed(folder)
     return folder / "bin/python"
 
 

@@ -14,6 +14,7 @@ from packaging.version import Version
 
 from ..errors import NothingTested
 from ..isolation.commands import run_command
+from .uv_settings import folder_that_leaves_jax_open
 
 OLDEST_JAX = Version("0.4.30")
 _ANY_PYTHON = "3.99"  # No release is too new for it.
@@ -73,7 +74,10 @@ def uv(*arguments: str) -> str:
     variables, options = index_settings()
     if arguments[0] == "pip":
         arguments = (*arguments[:2], *options, *arguments[2:])
-    done = run_command([_uv_binary(), *arguments], variables={**variables, **os.environ})
+    # These name files of requirements, which could choose another jax.
+    users = {name: value for name, value in os.environ.items() if name not in ("UV_OVERRIDE", "UV_CONSTRAINT")}
+    with folder_that_leaves_jax_open() as folder:
+        done = run_command([_uv_binary(), "--directory", folder, *arguments], variables={**variables, **users})
     if done.status == 0:
         return done.output
     words = re.sub(r"://[^/\s@]+@", "://", " ".join(re.sub("[×╰─▶├│]", " ", done.output).split()))[:600]

@@ -1,6 +1,7 @@
 """Runs the suite in a release's environment."""
 
 import os
+import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -9,16 +10,19 @@ from ..isolation.commands import started
 from ..verdicts.results import RunResults, read_results
 from .environments import child_variables
 
+RERUN_VARIABLE = "SHARDCHECK_RERUN"  # What stands for `shardcheck run` in the commands that a run prints.
+
 
 def run_command_in(python: Path, options: Sequence[str]) -> list[str]:
     # -P keeps the current folder off sys.path, where a user's own jax checkout would shadow the release.
     return [str(python), "-P", "-m", "shardcheck", "run", *options]
 
 
-def run_suite(python: Path, options: Sequence[str], results: Path) -> RunResults:
+def run_suite(python: Path, options: Sequence[str], results: Path, rerun: Sequence[str]) -> RunResults:
     """Writes `results`, and the run's output beside it."""
     fresh, log_path = results.with_name(f".{results.name}.{os.getpid()}"), results.with_suffix(".log")
     with child_variables() as variables, log_path.open("w") as log:
+        variables[RERUN_VARIABLE] = shlex.join(rerun)
         try:
             with started(run_command_in(python, [*options, "--json", str(fresh)]), log, variables) as process:
                 status = process.wait()

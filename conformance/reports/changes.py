@@ -3,7 +3,7 @@
 import itertools
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from ..support.text import first_line
@@ -103,6 +103,8 @@ def _change_among_passes(old: Result, new: Result) -> str:
 
 def kind_of_change(old: Result | None, new: Result | None) -> str:
     ran_before, runs_now = (result is not None and result.status != "skip" for result in (old, new))
+    if ran_before and new is not None and new.status == "skip" and new.library:
+        return "regression"
     if new is None or not runs_now:
         return "stopped" if ran_before else ""
     if old is None or not ran_before:
@@ -118,18 +120,34 @@ def kind_of_change(old: Result | None, new: Result | None) -> str:
     return "wording" if _failure_wording(old) != _failure_wording(new) else "still-failing"
 
 
+def _result_for(case_id: str, results: Mapping[str, Result]) -> Result | None:
+    """A file or a folder of tests has a result only if it cannot be collected. Otherwise a test in it stands for it."""
+    if case_id in results or not case_id.startswith("pytest/"):
+        return results.get(case_id)
+    starts = ("pytest/",) if case_id == "pytest/session" else (f"{case_id}::", f"{case_id}/")
+    return next(
+        (result for result in results.values() if result.id.startswith(starts) and result.status == "pass"), None
+    )
+
+
+def _cause(result: Result | None, case_id: str) -> tuple[str, ...]:
+    if result is None:
+        return (case_of(case_id),)
+    if fault_of(result) or result.library:
+        return (fault_of(result), "" if fault_of(result) else result.library)
+    return (case_of(case_id), result.kind, _failure_wording(result)) if result.failed else (case_of(case_id),)
+
+
 def compare(old: RunResults, new: RunResults) -> list[Change]:
     """In the order of `TITLES`, and within each the most harmful first."""
     before, after = ({result.id: result for result in run.results} for run in (old, new))
     changes: dict[tuple[str, ...], Change] = {}
     for case_id in {**after, **before}:
-        pair = before.get(case_id), after.get(case_id)
+        pair = _result_for(case_id, before), _result_for(case_id, after)
         if kind := kind_of_change(*pair):
             telling = pair[0] if kind == "fix" else pair[1]
-            fault = fault_of(telling)
-            symptoms = (telling.kind, _failure_wording(telling)) if telling and telling.failed else ()
-            key = (kind, fault) if fault else (kind, case_of(case_id), *symptoms)
-            changes.setdefault(key, Change(kind, fault, [])).pairs.append(pair)
+            change = changes.setdefault((kind, *_cause(telling, case_id)), Change(kind, fault_of(telling), []))
+            change.pairs.append(pair)
     harm = lambda change: KINDS.index(next(iter(change.kinds), KINDS[-1]))
     return sorted(changes.values(), key=lambda c: (list(TITLES).index(c.kind), harm(c), c.fault, c.ids[0]))
 

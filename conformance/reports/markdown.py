@@ -36,7 +36,13 @@ def _listing(title: str, header: Sequence[str], rows: Sequence[Sequence[object]]
 def _row(change: Change) -> list[str]:
     reason, workaround = advice_on(change)
     what = reason if change.fault else shown(change.results[0])
-    return [change.fault, describe_kinds(change), one_and_more(change.ids), what, workaround]
+    return [
+        change.fault or change.results[0].library,
+        describe_kinds(change),
+        one_and_more(change.ids),
+        what,
+        workaround,
+    ]
 
 
 def markdown_summary(review: Review) -> str:

@@ -13,12 +13,18 @@ from .review import Comparison, Review
 NOT_RUN = "Programs were compiled and never run: values were not checked."
 
 
+def describe_versions(environment: Environment) -> str:
+    return f"jax {environment.jax}, jaxlib {environment.jaxlib}"
+
+
 def describe_environment(environment: Environment) -> str:
     e = environment
-    devices = f"{e.devices} CPU devices" if e.target == "cpu" else f"the compiler for {e.target}"
+    devices = "1 CPU device" if e.devices == 1 else f"{e.devices} CPU devices"
+    if e.target != "cpu":
+        devices = f"the compiler for {e.target}"
     if e.processes > 1:
         devices += f" over {e.processes} processes"
-    lines = [f"jax {e.jax}, jaxlib {e.jaxlib}, {e.partitioner} partitioner, Python {e.python}, {devices}"]
+    lines = [f"{describe_versions(e)}, {e.partitioner} partitioner, Python {e.python}, {devices}"]
     lines += [f"Your setting {name}={value} was kept, and can change verdicts." for name, value in e.settings.items()]
     if e.target != "cpu":
         lines.append(NOT_RUN)
@@ -98,6 +104,8 @@ def _describe_change(change: Change) -> list[str]:
         if change.is_alarming and workaround:
             lines.append(f"      workaround: {workaround}")
         lines += [f"      in {place}" for place in places]
+    elif library := change.results[0].library:
+        lines = [f"  {library} cannot be imported", *(f"      in {place}" for place in places)]
     elif change.kinds and change.known and change.kind != "fix":
         lines = [f"  {places[0]}, a known fault"]
     else:

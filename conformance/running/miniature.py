@@ -39,7 +39,7 @@ def need(*paths):
     return find(*paths) or sys.exit(77)
 
 
-def library(name, oldest="0"):
+def library(name, oldest="0", must_import=False):
     os.environ["KERAS_BACKEND"] = "jax"
     return importlib.import_module(name) if importlib.util.find_spec(name.split(".")[0]) else sys.exit(77)
 

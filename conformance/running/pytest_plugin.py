@@ -2,109 +2,179 @@
 
 import json
 import os
+import socket
+import sys
+import traceback
+from collections import Counter
 from collections.abc import Generator
 from pathlib import Path
 from typing import Any
 
 import pytest
 
+from ..support.imports import broken_library, library_of
 from .keywords import parse_keywords
 
 FAMILY = "pytest"
-ORDERS = "SHARDCHECK_PYTEST_ORDERS"  # The path of a JSON file: `events`, `keyword`, `done` and `suite_files`.
-_EVENTS = pytest.StashKey[str]()
-_ENDINGS = pytest.StashKey[list[dict[str, Any]]]()
+SESSION = f"{FAMILY}/session"  # The id of a failure that is no test's and no file's.
+ORDERS = "SHARDCHECK_PYTEST_ORDERS"  # The path of the JSON file that `PytestTests` writes.
+_NAME = "shardcheck-reporter"
 _PASSED = {"status": "pass", "message": ""}
+Ending = dict[str, Any]  # Fields of a `Result`.
 
 
-def _orders() -> dict[str, Any]:
-    return json.loads(Path(os.environ[ORDERS]).read_text())
+def _address(node: pytest.Item | pytest.Collector) -> str:
+    """What selects it on a command line. pytest's own id starts at its rootdir, and may lack the file altogether."""
+    names = [part.name for part in node.listchain()[1:] if not isinstance(part, pytest.File | pytest.Directory)]
+    return "::".join([os.path.relpath(node.path, node.config.invocation_params.dir), *names])
 
 
-def _report(config: pytest.Config, **event: Any) -> None:
-    with open(config.stash[_EVENTS], "a") as file:
-        print(json.dumps(event), file=file)
+def _failure(error: BaseException) -> Ending:
+    is_check = isinstance(error, AssertionError | pytest.fail.Exception)
+    message = str(error) if is_check else f"{type(error).__name__}: {error}"
+    return {"status": "fail" if is_check else "error", "message": message[:4000], "error_type": type(error).__name__}
 
 
-def _id(node: pytest.Item | pytest.Collector) -> str:
-    """pytest's own id starts at its rootdir. Ours starts at the current folder, where a command can use it."""
-    _, separator, name = node.nodeid.partition("::")
-    return f"{FAMILY}/{os.path.relpath(node.path, node.config.invocation_params.dir)}{separator}{name}"
+def _with_library(ending: Ending, error: BaseException | None, own_file: Path | None) -> Ending:
+    library = broken_library(error, own_file)
+    if library is None:
+        return ending
+    return {**ending, "library": library.name, "message": str(library)}
 
 
-def _report_start(node: pytest.Item | pytest.Collector) -> None:
-    _report(node.config, event="start", id=_id(node), log_size=os.fstat(1).st_size)
+def _skip(reason: str, error: BaseException | None) -> Ending:
+    """`importorskip` keeps no trace of the import's error, but its frame has the module's name."""
+    for frame, _ in traceback.walk_tb(error.__traceback__ if error else None):
+        if frame.f_code is pytest.importorskip.__code__ and frame.f_locals["modname"] not in sys.modules:
+            return {"status": "skip", "message": reason, "library": library_of(frame.f_locals["modname"])}
+    return _with_library({"status": "skip", "message": reason}, error, None)
+
+
+def _ending(report: pytest.TestReport | pytest.CollectReport, error: BaseException | None, own_file: Path) -> Ending:
+    if report.passed:
+        return _PASSED
+    if report.skipped and not hasattr(report, "wasxfail"):
+        reason = report.longrepr[2] if isinstance(report.longrepr, tuple) else str(report.longrepr)
+        return _skip(reason, error)
+    if isinstance(error, pytest.Collector.CollectError):
+        error = error.__cause__ or error
+    ending = _with_library(_failure(error or AssertionError(report.longreprtext)), error, own_file)
+    if report.skipped:
+        ending["reason"] = report.wasxfail or "marked xfail"
+    return ending
+
+
+class _Reporter:
+    def __init__(self) -> None:
+        self.orders = json.loads(Path(os.environ.pop(ORDERS)).read_text())
+        self.ids: dict[pytest.Item, str] = {}
+        self.reports: list[pytest.TestReport] = []
+        self.errors: dict[int, BaseException] = {}  # By the `id` of a report.
+
+    def say(self, event: str, **fields: Any) -> None:
+        with open(self.orders["events"], "a") as file:
+            print(json.dumps({"event": event, **fields}), file=file)
+
+    def say_start(self, case_id: str, address: str) -> None:
+        self.say("start", id=case_id, address=address, log_size=os.path.getsize(self.orders["log"]))
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_make_collect_report(self, collector: pytest.Collector) -> Generator[None, Any, Any]:
+        address = _address(collector)
+        case_id = SESSION if isinstance(collector, pytest.Session) else f"{FAMILY}/{address}"
+        if isinstance(collector, pytest.File | pytest.Directory):  # Importing a test file or a conftest.py may abort.
+            self.say_start(case_id, address)
+        report = yield
+        if report.passed:
+            self.say("imported")
+            return report
+        raised = getattr(getattr(report, "call", None), "excinfo", None)
+        ending = _ending(report, raised.value if raised else None, collector.path)
+        if ending["status"] == "fail":
+            ending = {**ending, "status": "error"}
+        self.say("end", id=case_id, address=address, **ending)
+        return report
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> Generator[None, Any, Any]:
+        result = yield
+        times_seen: Counter[str] = Counter()
+        for item in items:
+            case_id = f"{FAMILY}/{_address(item)}"
+            times_seen[case_id] += 1
+            self.ids[item] = case_id if times_seen[case_id] == 1 else f"{case_id}#{times_seen[case_id]}"
+        matches, done = parse_keywords(self.orders["keyword"]), set(self.orders["done"])
+
+        def is_wanted(item: pytest.Item) -> bool:
+            is_case = hasattr(getattr(item, "cls", None), "_cases")
+            if is_case and str(item.path) in self.orders["suite_files"]:
+                return False
+            return matches(self.ids[item]) and self.ids[item] not in done
+
+        items[:] = filter(is_wanted, items)
+        self.say("collected", found=len(self.ids), addresses={self.ids[item]: _address(item) for item in items})
+        return result
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, Any, Any]:
+        case_id = self.ids.get(item, f"{FAMILY}/{_address(item)}")
+        self.say_start(case_id, _address(item))
+        result = yield
+        self.say("end", id=case_id, address=_address(item), **self._gravest(item))
+        self.reports.clear()
+        self.errors.clear()
+        return result
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(self, call: pytest.CallInfo) -> Generator[None, Any, Any]:
+        report = yield
+        if call.excinfo:
+            self.errors[id(report)] = call.excinfo.value
+        return report
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        """Only what is logged counts for pytest. A plugin that reruns tests logs neither `failed` nor `skipped`."""
+        if report.failed or report.skipped or report.when == "call":
+            self.reports.append(report)
+
+    def _gravest(self, item: pytest.Item) -> Ending:
+        """Of setup, each subtest, the test and teardown. An xfail must not hide a failure that nobody expects."""
+        failed = [report for report in self.reports if report.failed]
+        expected = [report for report in self.reports if report.skipped and hasattr(report, "wasxfail")]
+        whole = [report for report in self.reports if not hasattr(report, "context") and report.outcome != "rerun"]
+        for report in (*failed, *expected, *whole):
+            return _ending(report, self.errors.get(id(report)), item.path)
+        return {"status": "error", "message": "pytest set this test up, and never called it"}
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_sessionfinish(self) -> None:
+        from ..compat.backends import describe_release
+
+        try:
+            self.say("saw", **describe_release())
+        except Exception as error:  # The tests may have left jax in any state.
+            self.say("saw nothing", reason=f"{type(error).__name__}: {error}")
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_cmdline_main(config: pytest.Config) -> Generator[None, Any, Any]:
-    config.stash[_EVENTS] = _orders()["events"]
     if hasattr(config.option, "numprocesses"):  # With xdist, an abort could not be put down to its test.
         config.option.numprocesses = 0
     return (yield)
 
 
-@pytest.hookimpl(wrapper=True)
-def pytest_make_collect_report(collector: pytest.Collector) -> Generator[None, Any, Any]:
-    if isinstance(collector, pytest.File | pytest.Directory):  # Importing a test file or a conftest.py may abort too.
-        _report_start(collector)
-    report = yield
-    if report.passed:
-        _report(collector.config, event="imported")
-    else:
-        lines = [line[1:].strip() for line in str(report.longrepr).splitlines() if line.startswith("E ")]
-        status, message = ("skip", report.longrepr[2]) if report.skipped else ("error", "\n".join(lines))
-        _report(collector.config, event="end", id=_id(collector), status=status, message=message)
-    return report
-
-
-@pytest.hookimpl(trylast=True)
-def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
-    orders = _orders()
-    matches, done = parse_keywords(orders["keyword"]), set(orders["done"])
-
-    def is_wanted(item: pytest.Item) -> bool:
-        case_id = _id(item)
-        is_run_already = hasattr(getattr(item, "cls", None), "_cases") and str(item.path) in orders["suite_files"]
-        return matches(case_id) and case_id not in done and not is_run_already
-
-    items[:] = filter(is_wanted, items)
-    _report(config, event="collected", ids=[_id(item) for item in items])
-
-
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_protocol(item: pytest.Item) -> Generator[None, Any, Any]:
-    item.stash[_ENDINGS] = []
-    _report_start(item)
-    result = yield
-    _report(item.config, event="end", id=_id(item), **_gravest(item.stash[_ENDINGS]))
-    return result
-
-
-def _ending(report: pytest.TestReport, call: pytest.CallInfo) -> dict[str, Any]:
-    if report.passed:
-        return _PASSED
-    if report.skipped and not hasattr(report, "wasxfail"):
-        return {"status": "skip", "message": report.longrepr[2]}  # type: ignore[index]
-    error = call.excinfo.value if call.excinfo else AssertionError(str(report.longrepr))
-    is_check = isinstance(error, AssertionError | pytest.fail.Exception)
-    message = str(error) if is_check else f"{type(error).__name__}: {error}"
-    ending = {"status": "fail" if is_check else "error", "message": message[:4000], "error_type": type(error).__name__}
-    if hasattr(report, "wasxfail"):
-        ending["xfail"] = report.wasxfail or "marked xfail"
-    return ending
-
-
-def _gravest(endings: list[dict[str, Any]]) -> dict[str, Any]:
-    """Of setup, each subtest, the test and teardown. An xfail must not hide a failure that nobody expects."""
-    failures = [ending for ending in endings if ending["status"] in ("fail", "error")]
-    unexpected = [ending for ending in failures if "xfail" not in ending]
-    return (unexpected or failures or endings[-1:] or [_PASSED])[0]
-
-
-@pytest.hookimpl(wrapper=True, tryfirst=True)
-def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo) -> Generator[None, Any, Any]:
-    report = yield
-    if report.when == "call" or not report.passed:
-        item.stash[_ENDINGS].append(_ending(report, call))
-    return report
+@pytest.hookimpl(wrapper=True, trylast=True)
+def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None, Any, Any]:
+    if ORDERS not in os.environ:  # A test has started a pytest of its own.
+        return (yield)
+    reporter = _Reporter()
+    early_config.pluginmanager.register(reporter, _NAME)
+    # Here stderr is pytest's capture file, which has no name. It is where the last words of an abort will be.
+    with socket.socket(fileno=reporter.orders["socket"]) as owner:
+        socket.send_fds(owner, [b"2"], [2])
+    try:
+        return (yield)
+    except Exception as error:
+        cause = error.__cause__ or error
+        reporter.say("end", id=SESSION, address="", **_with_library(_failure(cause), cause, None))
+        raise

@@ -21,7 +21,7 @@ from ..suite.labels import rows_of_each
 from ..suite.literals import as_source
 from ..suite.on import On
 from ..suite.properties import MESH
-from ..suite.variants import as_written, is_property
+from ..suite.variants import RUN_COMMAND, as_written, is_property
 from ..verdicts.outcomes import describe_error
 from . import miniature
 from .bundle import Bundle, module_tree
@@ -153,9 +153,8 @@ def _script(variant: Variant, title: str, partitioner: str | None, target: Targe
     if program := variant.program():
         return script(program, title, partitioner, target)
     if not target.runs:
-        raise UsageError(
-            f"only programs have scripts for {target.platform}: {variant.command('--target', target.platform)}"
-        )
+        command = variant.command([*RUN_COMMAND, "--target", target.platform])
+        raise UsageError(f"only programs have scripts for {target.platform}: {command}")
     function = variant.function()
     strategies = strategies_of(function) if is_property(function) else {}
     draws_from = next((name for name in strategies if name not in dict(example)), "")

@@ -3,26 +3,28 @@
 import functools
 import hashlib
 import time
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 import msgspec
 
 from shardcheck.meshes.catalogue import devices_needed
 
-from ..errors import UsageError
+from ..errors import NothingTested, UsageError
 from ..isolation.pool import Pool
 from ..isolation.target import Target
 from ..isolation.worker import Worker
 from ..suite import Suite, Variant
 from ..suite.dispatch import Dispatcher, target_for
 from ..suite.properties import Effort
+from ..suite.variants import RUN_COMMAND
 from ..support.text import first_line
 from ..verdicts.expectations import Expectation
-from ..verdicts.faults import Fault
+from ..verdicts.faults import Fault, known_faults
 from ..verdicts.judging import Judge, Verdict
 from ..verdicts.outcomes import Outcome
 from ..verdicts.results import LIBRARIES, Environment, Picture, Result, RunResults, Shard
+from ..verdicts.sightings import faults_seen_in, where_it_shows
 from .pytest_tests import PytestTests
 from .repro import reproducer
 from .surface import names_not_listed
@@ -68,7 +70,7 @@ class Run:
     effort: Effort = field(default_factory=Effort)
     excuse_known: bool = True
     pytest_tests: PytestTests | None = None
-    rerun_options: Sequence[str] = ()
+    rerun: Sequence[str] = RUN_COMMAND  # With the options that this run was given.
 
     # What the run has learnt so far. It is whole at any moment, so an interrupted run can be reported.
     environment: Environment | None = None
@@ -104,12 +106,29 @@ class Run:
                     self.peak_bytes = max(self.peak_bytes, *(worker.peak_bytes for worker in pool.workers))
                     yield result
         if self.pytest_tests and (self.shard or (1, 1))[0] == 1:
-            for result in self.pytest_tests.results():
-                if not result.reason:
-                    _judged(result, judge.verdict(result.id, _outcome(result)))
-                self.results[result.id] = _named(result, judge)
-                yield result
+            yield from self._run_tests(self.pytest_tests, judge)
         self.complete = True
+
+    def _run_tests(self, tests: PytestTests, judge: Judge) -> Iterator[Result]:
+        for result in tests.results():
+            if not result.reason:
+                _judged(result, judge.verdict(result.id, _outcome(result)))
+            self.results[result.id] = _named(result, judge)
+            yield result
+        named, saw = judge.environment, tests.saw
+        if saw is None:
+            return
+        if (saw.jax, saw.jaxlib) != (named.jax, named.jaxlib):
+            raise NothingTested(
+                f"your tests ran on jax {saw.jax} and jaxlib {saw.jaxlib}, but should run on {named.jax} and "
+                f"{named.jaxlib}: take the other copy out of the current folder, or out of pytest's pythonpath"
+            )
+        if self.partitioner not in (None, saw.partitioner):
+            raise UsageError(
+                f"your tests chose the {saw.partitioner} partitioner themselves: drop --partitioner, or their setting"
+            )
+        if not self.selected:
+            self.environment = msgspec.structs.replace(named, devices=saw.devices, partitioner=saw.partitioner)
 
     def _result(self, dispatcher: Dispatcher, worker: Worker, variant: Variant) -> Result:
         started = time.monotonic()
@@ -119,7 +138,7 @@ class Run:
         result.refusals, result.answer, result.faults_met = outcome.refusals, outcome.answer, outcome.faults_met
         self.examples[variant.id] = outcome.example
         if outcome.failed:
-            result.command, result.example = variant.command(*self.rerun_options), outcome.example
+            result.command, result.example = variant.command(self.rerun), outcome.example
             result.picture = msgspec.convert(outcome.picture, Picture | None)
         if outcome.status == "error" and not ruling.verdict.expected:
             result.traceback = outcome.traceback
@@ -131,6 +150,8 @@ class Run:
         assert self.environment is not None
         result = self.results[variant.id]
         seen = what_was_seen(self.environment, result.status, result.message)
+        for fault in [result.fault] if result.fault in known_faults() else faults_seen_in(variant.id):
+            seen += f"\n{where_it_shows(known_faults()[fault])}"
         return reproducer(variant, seen, self.partitioner, target_for(variant, self.target), self.examples[variant.id])
 
     def record(self, with_reproducers: bool) -> RunResults:
@@ -156,4 +177,5 @@ class Run:
             results=list(ordered.values()),
             script_paragraphs=list(paragraphs),
             values_checked=self.target.runs,
+            tests_saw=(self.pytest_tests and self.pytest_tests.saw) or msgspec.UNSET,
         )

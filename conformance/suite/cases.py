@@ -14,7 +14,7 @@ from absl.testing import parameterized
 from shardcheck.meshes import CATALOGUE, MeshSpec, parse_mesh
 
 from .asserts import Asserts
-from .labels import Parameterized, unwrap_parameters
+from .labels import Parameterized, method_under, rows_of_parameters
 from .relay import run_for_test_runner, selection
 from .variants import MODES, CaseOptions, Variant, as_written, is_property
 
@@ -68,8 +68,7 @@ def case(
     options = CaseOptions(tuple(modes), where, fixed, table, full, timeout, strategy)
 
     def mark(method: Any) -> Any:
-        inner = unwrap_parameters(method)[0] if isinstance(method, Parameterized) else method
-        inner.shardcheck_options = options
+        method_under(method).shardcheck_options = options
         return method
 
     return mark(function) if function else mark
@@ -79,8 +78,7 @@ def program_case(**options: Any) -> Callable:
     """A case whose method takes a `MeshSpec` in place of `on`, and returns the `Program` to check."""
 
     def mark(method: Any) -> Any:
-        inner = unwrap_parameters(method)[0] if isinstance(method, Parameterized) else method
-        inner.returns_program = True
+        method_under(method).returns_program = True
         return case(method, modes=["jit"], **options)
 
     return mark
@@ -97,9 +95,10 @@ def several_devices(mesh: MeshSpec) -> bool:
 def _cases_among(members: Mapping[str, Any]) -> dict[str, Any]:
     cases = {}
     for name, member in members.items():
-        method, rows = unwrap_parameters(member) if isinstance(member, Parameterized) else (member, None)
+        method = method_under(member)
         if hasattr(method, "shardcheck_options"):
-            if rows is not None:
+            if isinstance(member, Parameterized):
+                rows = rows_of_parameters(member)
                 method.shardcheck_options = dataclasses.replace(method.shardcheck_options, parameters=rows)
             if method.shardcheck_options.mesh_strategy is not None and not is_property(method):
                 raise ValueError(f"{name} draws its meshes, so it needs @given: add @given(st.data())")

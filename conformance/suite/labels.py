@@ -1,5 +1,7 @@
 """Turns `each=` and absl's parameters into rows of arguments, each with a label that is the same in every process."""
 
+import copy
+import inspect
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -58,25 +60,39 @@ def _readable(value: Any) -> str:
     return _safe(name) if (name := getattr(value, "__name__", "<lambda>")) != "<lambda>" else ""
 
 
-def _unnamed(position: int, parameters: Any) -> tuple[str, Row]:
-    if isinstance(parameters, Mapping):
-        parts = [f"{name}={_readable(value) or position}" for name, value in parameters.items()]
-        return ",".join(parts), Row((), dict(parameters))
-    spread = isinstance(parameters, Sequence) and not isinstance(parameters, str | PartitionSpec)
-    args = tuple(parameters) if spread else (parameters,)
-    return "-".join(_readable(value) or str(position) for value in args), Row(args)
+def _label(position: int, row: Row) -> str:
+    if row.kwargs:
+        return ",".join(f"{name}={_readable(value) or position}" for name, value in row.kwargs.items())
+    return "-".join(_readable(value) or str(position) for value in row.args)
 
 
-def _named(parameters: Any) -> tuple[str, Row]:
-    if isinstance(parameters, Mapping):
-        kwargs = dict(parameters)
-        return _safe(str(kwargs.pop("testcase_name")).lstrip("_")), Row((), kwargs)
-    return _safe(str(parameters[0]).lstrip("_")), Row(tuple(parameters[1:]))
+def _fits(method: Any, row: Row) -> bool:
+    """Whether it can follow `self`, `on` and the value of `each=`, and leave no parameter unfilled."""
+    options = getattr(method, "shardcheck_options", None)
+    leading = 3 if options and options.each is not None else 2
+    try:
+        inspect.signature(method).bind(*[None] * leading, *row.args, **row.kwargs)
+    except TypeError:
+        return False
+    return True
 
 
-def unwrap_parameters(decorated: Any) -> tuple[Any, dict[str, Row]]:
-    """The method under one of absl's decorators, and its rows."""
+def method_under(decorated: Any) -> Any:
+    """The method under one of absl's decorators, if there is one."""
+    return decorated._test_method if isinstance(decorated, Parameterized) else decorated
+
+
+def rows_of_parameters(decorated: Any) -> dict[str, Row]:
+    """absl's own tests are called on a recorder, so that it spreads each parameter as it does on a plain test."""
+    recording = copy.copy(decorated)
+    recording._test_method = lambda self, *args, **kwargs: Row(args, kwargs)
+    tests = list(recording)
+    rows = [test(None) for test in tests]
     if decorated._naming_type is parameterized._NAMED:
-        return decorated._test_method, _unique(list(map(_named, decorated.testcases)), "give each its own name")
-    pairs = [_unnamed(*pair) for pair in enumerate(decorated.testcases)]
-    return decorated._test_method, _unique(pairs, "use named_parameters")
+        names = [test.__name__.removeprefix(decorated._original_name).lstrip("_") for test in tests]
+        return _unique(list(zip(map(_safe, names), rows)), "give each its own name")
+    if not all(_fits(method_under(decorated), row) for row in rows):
+        # Spreading would be an error, so a spec, an array or a set is one argument.
+        is_one = lambda value: isinstance(value, PartitionSpec) or not isinstance(value, Sequence | Mapping)
+        rows = [Row((value,)) if is_one(value) else row for value, row in zip(decorated.testcases, rows)]
+    return _unique([(_label(position, row), row) for position, row in enumerate(rows)], "use named_parameters")

@@ -1,5 +1,6 @@
 """Runs a case that is under `@given`: searches for a failing example, and shrinks it."""
 
+import contextlib
 import functools
 import sys
 from collections import Counter
@@ -21,12 +22,14 @@ from ..verdicts.faults import Fault
 from ..verdicts.outcomes import Outcome, describe_error
 from .examples import Examples, draw_arguments, strategies_of
 from .execution import execute
+from .explicit import failing_explicit_example
 from .variants import Variant
 
 DEFAULT_EXAMPLES = 12
 EXAMPLES_ON_SMALLER_MESHES = 300
 FAILURES_FOLDER = Path(".hypothesis", "shardcheck")
 MESH = "the mesh"  # No argument can have this name.
+_SEARCHING = {hypothesis.Phase.reuse, hypothesis.Phase.generate}
 
 
 @dataclass(frozen=True)
@@ -72,10 +75,10 @@ class _Search:
         self.failing_mesh: MeshSpec | None = None
 
     def run(self) -> None:
-        for example in getattr(self.test, "hypothesis_explicit_examples", ()):
-            self._search(given=example.kwargs or dict(zip(strategies_of(self.test), example.args)))
-            if self.failure:
-                return
+        self.failure = failing_explicit_example(self.test, self.settings, self._failure_of_explicit)
+        if self.failure or not _SEARCHING.intersection(self.settings.phases):
+            return
+        self.failing_mesh = None
         self._search()
         # A spec means something else once its mesh has lost an axis, so shrinking alone seldom leaves a large mesh.
         while self.failing_mesh and self.failing_mesh.size > 2 and hypothesis.Phase.shrink in self.settings.phases:
@@ -83,6 +86,15 @@ class _Search:
             self._search(most_devices=large.size // 2 + 1)
             if self.failing_mesh is large:
                 return
+
+    def _failure_of_explicit(self, given: dict[str, Any]) -> Outcome | None:
+        """Rejects an example that is skipped or meets a known fault, since it neither passes nor fails."""
+        self.failure, self.failing_mesh, before = None, None, len(self.not_failing)
+        with contextlib.suppress(hypothesis.errors.Unsatisfiable):
+            self._search(given=given)
+        if self.failure is None:
+            hypothesis.assume(any(outcome.status == "pass" for outcome in self.not_failing[before:]))
+        return self.failure
 
     def _search(self, given: dict[str, Any] | None = None, most_devices: int | None = None) -> None:
         options = self.variant.options()
@@ -97,7 +109,7 @@ class _Search:
             self._try({**draw_arguments(data, strategies), **(given or {})})
 
         try:
-            self._with_settings(search, most_devices)()
+            self._with_settings(search, most_devices, is_explicit=given is not None)()
         except NothingTested:
             raise
         except Exception:
@@ -117,22 +129,23 @@ class _Search:
             self.failing_mesh = MeshSpec.of(drawn[MESH]) if MESH in drawn else None
             raise _ExampleFailed
 
-    def _with_settings(self, search: Any, most_devices: int | None) -> Callable:
+    def _with_settings(self, search: Any, most_devices: int | None, is_explicit: bool) -> Callable:
         # Each search keeps its own failures: Hypothesis deletes a saved one that it cannot draw again.
         search._hypothesis_internal_add_digest = f"{self.variant.id}{most_devices or ''}".encode()
         search = hypothesis.given(st.data())(search)
         if self.seed is not None:
             search = hypothesis.seed(self.seed)(search)
         quiet = {*self.settings.suppress_health_check, HealthCheck.too_slow, HealthCheck.nested_given}
-        if most_devices:
+        if most_devices or is_explicit:
             quiet.add(HealthCheck.filter_too_much)
+        phases = {*self.settings.phases, hypothesis.Phase.generate} if is_explicit else set(self.settings.phases)
         # After the seed, which would otherwise turn the database off.
         return hypothesis.settings(
             self.settings,
             max_examples=EXAMPLES_ON_SMALLER_MESHES if most_devices else self.settings.max_examples,
             deadline=None,
             suppress_health_check=list(quiet),
-            phases=[phase for phase in self.settings.phases if phase is not hypothesis.Phase.explain],
+            phases=phases - {hypothesis.Phase.explain},
             report_multiple_bugs=False,
             print_blob=False,
         )(search)
@@ -140,11 +153,15 @@ class _Search:
     def summary(self) -> Outcome:
         if self.failure:
             draws = "".join(f"\n  {label.removeprefix('draw ')}: {value}" for label, value in self.failure.example)
+            if not draws:
+                return self.failure
             return replace(self.failure, message=f"{self.failure.message}\nThe smallest failing example:{draws}")
         if passes := [outcome for outcome in self.not_failing if outcome.status == "pass"]:
             return Outcome("pass", example=passes[-1].example)
         if self.not_failing:
             return Outcome("skip", self.not_failing[0].message)
+        if not self.met:
+            return Outcome("skip", "its settings let no example run")
         return Outcome("skip", f"every example met a known fault: {', '.join(self.met)}")
 
 

@@ -9,7 +9,7 @@ import importlib.util
 import inspect
 import shlex
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
@@ -21,6 +21,7 @@ from ..programs.model import Program
 from .labels import Row, rows_of_each
 
 MODES = ("jit", "eager", "jit-bare", "eager-bare")
+RUN_COMMAND = ("shardcheck", "run")
 DRAWN = "drawn"  # In an id, in place of a mesh that each example draws for itself.
 
 
@@ -129,11 +130,11 @@ class Variant:
     def promise(self) -> str:
         return " ".join((inspect.getdoc(self.function()) or "").partition("\n\n")[0].split())
 
-    def command(self, *options: str) -> str:
+    def command(self, start: Sequence[str] = RUN_COMMAND) -> str:
         """Runs this variant alone."""
-        words = ["shardcheck", "run", "-k", self.id]
+        words = [*start, "-k", self.id]
         if self.mesh and self.mesh not in CATALOGUE:
             words += ["--mesh", self.mesh.name]
         if self.full_only:
             words.append("--full")
-        return shlex.join([*words, *options])
+        return shlex.join(words)

@@ -3,6 +3,7 @@
 import codecs
 import json
 import os
+import re
 import tempfile
 import tomllib
 from collections.abc import Callable, Iterable, Mapping
@@ -64,12 +65,26 @@ def read_json(path: str | Path, what: str) -> dict[str, Any]:
     return document
 
 
+def _choices(kind: type, message: str) -> str:
+    """msgspec refuses a value outside a `Literal` without listing those inside."""
+    place = re.fullmatch(r"Invalid enum value .* - at `\$(.*)`", message, re.DOTALL)
+    if not place:
+        return ""
+    info: Any = msgspec.inspect.type_info(kind)
+    for name, index in re.findall(r"\.(\w+)|\[(\d+)\]", place[1]):
+        if name:
+            info = next(field.type for field in info.fields if field.encode_name == name)
+        else:
+            info = info.item_types[int(index)] if isinstance(info, msgspec.inspect.TupleType) else info.item_type
+    return f"; use one of {', '.join(filter(None, info.values))}"
+
+
 def as_record(data: Any, kind: type[Record], complaint: str) -> Record:
     """`complaint` names the file. The error adds the place in it."""
     try:
         return msgspec.convert(data, kind)
     except (msgspec.ValidationError, RecursionError, UnicodeError) as error:
-        raise UsageError(f"{complaint}: {str(error)[:300]}") from None
+        raise UsageError(f"{complaint}: {str(error)[:300]}{_choices(kind, str(error))}") from None
 
 
 def _is_stream(path: Path) -> bool:

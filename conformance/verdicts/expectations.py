@@ -10,9 +10,10 @@ from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
-from ..compat.features import installed_version
 from ..errors import UsageError
+from ..isolation.target import Target
 from ..support.files import as_record, read_text, read_toml
+from ..support.imports import installed_version
 from ..support.text import wildcard
 from .outcomes import Outcome
 from .results import Environment, case_of
@@ -61,6 +62,8 @@ class Expectation(Struct, forbid_unknown_fields=True):
         for key in ("id", "message", "reason"):
             if not getattr(self, key):
                 raise ValueError(f"{key} is missing or empty; an expectation needs id, status, message and reason")
+        if self.target not in ("", "tpu"):
+            Target(self.target)
         for key, parse, example in (("jax", SpecifierSet, ">=0.9.2,<0.11"), ("library", Requirement, "keras>=3.16")):
             try:
                 if getattr(self, key):

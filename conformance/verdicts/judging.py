@@ -116,8 +116,9 @@ class Judge:
         return pick(alike) if pick else next((fault for fault in alike if matches(fault.scope, case_id)), None)
 
     def fault_in_own_code(self, case_id: str, outcome: Outcome) -> Fault | None:
-        """The fault that XLA's own words identify, in a user's case or test. It names the failure, and excuses none."""
-        if _is_shipped(case_id) or not (outcome.status == "crash" or is_runtime_error(outcome.error_type)):
+        """The fault that XLA's or an import's words identify in a user's code. It names a failure, and excuses none."""
+        is_telling = outcome.status == "crash" or outcome.error_type == "ImportError"
+        if _is_shipped(case_id) or not (is_telling or is_runtime_error(outcome.error_type)):
             return None
         return next((f for f in self.live_faults if ANYTHING in f.trigger and f.has_symptom(outcome)), None)
 

@@ -35,6 +35,7 @@ class Outcome:
     answer: str = ""
     example: list[tuple[str, str]] = field(default_factory=list)
     faults_met: dict[str, int] = field(default_factory=dict)
+    error_classes: list[str] = field(default_factory=list)
 
     @property
     def failed(self) -> bool:
@@ -57,6 +58,7 @@ def outcome_of(error: BaseException) -> Outcome:
         type(error).__name__,
         getattr(error, "picture", None),
         "".join(traceback.format_list(frames[-6:])),
+        error_classes=[kind.__qualname__ for kind in type(error).__mro__],
     )
 
 

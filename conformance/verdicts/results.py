@@ -7,11 +7,11 @@ from typing import Annotated, Literal
 
 from msgspec import UNSET, Meta, Struct, UnsetType
 
-from ..compat.features import installed_version
 from ..errors import UsageError
 from ..isolation.variables import kept_settings
 from ..isolation.worker import Worker
 from ..support.files import as_record, read_json
+from ..support.imports import installed_version
 from .outcomes import FAILURES, kind_of
 
 STANDINGS = ("pass", "known", "pitfall", "unexpected", "fixed", "skip")
@@ -65,6 +65,7 @@ class Result(Struct, omit_defaults=True):
     message: str
     seconds: float | None = None
     error_type: str = ""
+    library: str = ""
     in_a_used_worker: str = ""
     picture: Picture | None = None
     refusals: list[str] = []
@@ -113,6 +114,7 @@ class RunResults(Struct, kw_only=True):
     script_paragraphs: list[str] = []
     label: str | UnsetType = UNSET
     values_checked: bool | UnsetType = UNSET
+    tests_saw: Environment | UnsetType = UNSET
 
 
 class FindingRecord(Struct):

@@ -1,6 +1,8 @@
 """Where the known faults show: cases/known/seen.json, which tools/record.py writes from real runs."""
 
 import functools
+import itertools
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -8,6 +10,8 @@ import msgspec
 from packaging.version import Version
 
 from ..support.shipped import cases_folder
+from .expectations import matches
+from .faults import Fault
 from .results import family_of
 
 PATH = cases_folder() / "known" / "seen.json"
@@ -73,3 +77,51 @@ class Seen(msgspec.Struct):
 @functools.cache
 def shipped_sightings() -> Seen:
     return msgspec.json.decode(PATH.read_bytes(), type=Seen)
+
+
+def faults_seen_in(case_id: str) -> list[str]:
+    """On any release and target."""
+    own_family = [sighting for sighting in shipped_sightings().sightings if sighting.family == family_of(case_id)]
+    return sorted({sighting.fault for sighting in own_family if matches(sighting.patterns, case_id)})
+
+
+def releases_tried(fault: Fault) -> list[str]:
+    """Those on which it was looked for, in order."""
+    seen = shipped_sightings()
+    own = [sighting for sighting in seen.sightings if sighting.fault == fault.name]
+    tried = {release for sighting in own for release in seen.releases_measured(sighting.setting, sighting.family)}
+    return [release for release in seen.releases if release in tried]
+
+
+def _limit(settings: set[str]) -> str | None:
+    """Empty where one CPU process shows a fault, and None where nothing does."""
+    if not settings:
+        return None
+    if "cpu" in settings:
+        return ""
+    ways = {"through the TPU compiler" if s.startswith("tpu") else "over several processes" for s in settings}
+    return f" (seen only {' and '.join(sorted(ways))})"
+
+
+@functools.cache
+def releases_of(fault: Fault) -> str:
+    """Like `0.4.30 to 0.5.2, 0.7.1; 0.12.1 (seen only through the TPU compiler)`.
+
+    A release on which its families were not measured breaks no stretch.
+    """
+    seen = shipped_sightings()
+    settings: dict[str, set[str]] = defaultdict(set)
+    for sighting in seen.sightings:
+        for release in seen.releases_with(sighting) if sighting.fault == fault.name else ():
+            settings[release].add(sighting.setting)
+    stretches = defaultdict(list)
+    for limit, group in itertools.groupby(releases_tried(fault), lambda release: _limit(settings[release])):
+        first, *rest = group
+        if limit is not None:
+            stretches[limit].append(f"{first} to {rest[-1]}" if rest else first)
+    return "; ".join(", ".join(stretches[limit]) + limit for limit in sorted(stretches)) or fault.when_retried
+
+
+def where_it_shows(fault: Fault) -> str:
+    """For the head of a script."""
+    return f"The known fault {fault.name} shows on jax {releases_of(fault)}."

@@ -7,7 +7,7 @@ import sys
 from dataclasses import replace
 
 import pytest
-from helpers import COMMAND, DATA, assert_refused, cli, cli_here, heed_signals, load, planting, run
+from helpers import COMMAND, DATA, assert_refused, cli, cli_here, heeding_signals, load, planting, run
 
 from shardcheck.fuzzing import trial
 from shardcheck.fuzzing.campaign import worker_options
@@ -169,7 +169,7 @@ def test_a_saved_finding_of_format_1_is_replayed_and_survives_ctrl_c(tmp_path):
     shutil.copy(DATA / "format1.finding.json", tmp_path)
     command = [*COMMAND, "fuzz", "--jobs", "1", "--seed", "5", "--out", tmp_path, "--json", tmp_path / "f.json"]
     with subprocess.Popen(
-        command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, preexec_fn=heed_signals
+        heeding_signals(command), stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
     ) as process:
         next(line for line in process.stderr if "programs" in line)
         process.send_signal(signal.SIGINT)

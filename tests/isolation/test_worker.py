@@ -1,4 +1,5 @@
 import os
+import signal
 
 import jax
 import psutil
@@ -75,3 +76,12 @@ def test_processes_are_joined_on_loopback_alone():
         worker.call(use_every_device)
         listening = [found.laddr.ip for found in internet_sockets() if found.status == psutil.CONN_LISTEN]
     assert len(listening) >= 3 and set(listening) <= {"127.0.0.1", "::ffff:127.0.0.1"}
+
+
+def test_a_worker_outlives_its_server():
+    with Worker() as worker:
+        for _ in range(2):
+            server = worker.call(os.getppid)
+            os.kill(server, signal.SIGKILL)
+            worker.restart()
+            assert worker.call(os.getppid) != server

@@ -1,6 +1,7 @@
 """These build real environments, so they need the package index."""
 
 import os
+import shlex
 import sys
 
 import pytest
@@ -33,6 +34,9 @@ name = "mine"
 version = "1"
 [tool.setuptools]
 py-modules = ["mine"]
+[tool.uv]
+override-dependencies = ["jax==0.9.2", "JAXlib==0.9.2", "absl-py==2.1.0"]
+constraint-dependencies = ["jax<0.10"]
 [tool.shardcheck]
 with = ["."]
 pytest = ["test_mine.py"]
@@ -56,6 +60,12 @@ def test_a_projects_own_tests_on_two_releases_and_an_unknown_one(tmp_path, cache
     assert "ops/strided_slice" in done.stdout.partition("Failing on both")[2]
     results = load(tmp_path / "shardcheck-results" / "0.10.2.json")
     assert (results["environment"]["jax"], len(results["results"])) == ("0.10.2", 5)
+    assert len(list(cache["SHARDCHECK_CACHE"].glob("environments/*/lib/*/site-packages/absl_py-2.1.0*"))) == 2
+    newer = tmp_path / "shardcheck-results" / "0.12.1.json"
+    command = next(result["command"] for result in load(newer)["results"] if "test_release" in result["id"])
+    again = cli(*shlex.split(command)[1:], cwd=tmp_path, **cache)
+    assert again.returncode == 1 and "test_release" in again.stdout and "0/1" in again.stdout, again.output
+    assert len(load(newer)["results"]) == 5
 
     (marker,) = cache["SHARDCHECK_CACHE"].glob("environments/0.10.2-*/shardcheck-environment.json")
     marker.unlink()
@@ -66,6 +76,13 @@ def test_a_projects_own_tests_on_two_releases_and_an_unknown_one(tmp_path, cache
     assert load(tmp_path / "shardcheck-results" / "0.10.2.json")["environment"]["partitioner"] == "gspmd"
     cli("releases", "--clear-cache", **cache)
     assert cli("releases", "--show-cache", **cache).stdout.startswith("0 environment")
+
+
+def test_an_override_that_we_cannot_leave_out_is_named(tmp_path, cache):
+    (tmp_path / "uv").mkdir()
+    (tmp_path / "uv" / "uv.toml").write_text('override-dependencies = ["jaxlib==0.10.2"]')
+    done = cli("releases", "0.12.1", "--with", "six", cwd=tmp_path, XDG_CONFIG_HOME=tmp_path, **cache)
+    assert_refused(done, 3, "jaxlib 0.10.2 was installed, but should be", "override")
 
 
 @pytest.mark.slow

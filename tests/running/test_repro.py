@@ -63,10 +63,11 @@ def test_script_sees_a_planted_fault(tmp_path):
 
 def test_a_hand_written_case_is_short_and_says_what_was_seen():
     script = cli_here("repro", "manual/closure_under_spmd_axis_name[2-jit]").stdout
-    assert len(script.splitlines()) < 80 and "# Seen on jax 0.12.1, jaxlib 0.12.1 (shardy, cpu): error" in script
+    assert len(script.splitlines()) <= 80 and "# Seen on jax 0.12.1, jaxlib 0.12.1 (shardy, cpu): error" in script
 
 
 def test_a_faults_name_gives_a_script_that_shows_it(tmp_path):
     (tmp_path / "r.py").write_text(cli_here("repro", "max-pool-gradient").stdout)
     done = run([sys.executable, tmp_path / "r.py"])
     assert done.returncode == 1 and "but should hold" in done.stderr
+    assert "max-pool-gradient shows on jax 0.4.30 to 0.12.1." in (tmp_path / "r.py").read_text()

@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 
 import psutil
 import pytest
-from helpers import COMMAND, DATA, assert_refused, cli, cli_here, heed_signals, load
+from helpers import COMMAND, DATA, assert_refused, cli, cli_here, heeding_signals, load
 
 TROUBLES = ["--suite", DATA / "troubles.py", "-k"]
 EXPECT = '[[expect]]\nid = "troubles/{}"\nstatus = "{}"\nmessage = "{}"\nreason = "Because <b> & so on."\n'
@@ -22,7 +22,7 @@ def test_aborts_and_hangs_are_results(tmp_path):
     assert [result["status"] for result in results] == ["crash", "timeout", "timeout", "fail", "pass"]
     assert "spmd_partitioner.cc" in abort["message"] and "Check failed" in abort["message"]
     assert "device 0 holds [0:2], but should hold [0:4]" in wrong["message"]
-    assert "shardcheck run -k 'troubles/d_wrong[2-jit]' --suite" in done.stdout
+    assert f"shardcheck run --suite {TROUBLES[1]} -k 'troubles/d_wrong[2-jit]'" in done.stdout
     assert document["format"] == 1 and document["environment"]["devices"] == 12
     suite = ElementTree.parse(tmp_path / "r.xml").find("testsuite")
     assert [suite.get(name) for name in ("tests", "failures", "errors")] == ["5", "1", "3"]
@@ -57,9 +57,7 @@ def is_running(process):
 @pytest.mark.parametrize("interruption", [signal.SIGINT, signal.SIGHUP, signal.SIGKILL])
 def test_interruption_leaves_no_worker(tmp_path, interruption):
     options = [*TROUBLES, "a_abort or c_hang", "--jobs", "1", "--timeout", "500", "--json", tmp_path / "r.json"]
-    with subprocess.Popen(
-        [*COMMAND, "run", *options], stdout=subprocess.PIPE, text=True, preexec_fn=heed_signals
-    ) as process:
+    with subprocess.Popen(heeding_signals([*COMMAND, "run", *options]), stdout=subprocess.PIPE, text=True) as process:
         next(line for line in process.stdout if "again:" in line)
         time.sleep(1)
         workers = psutil.Process(process.pid).children(recursive=True)
@@ -93,7 +91,7 @@ sys.exit(main.main())
 @pytest.mark.parametrize("interruption", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_a_second_signal_while_python_shuts_down_keeps_the_exit_status(interruption):
     command = [sys.executable, "-c", SIGNALLED_TWICE, str(interruption.value)]
-    done = subprocess.run(command, capture_output=True, text=True, preexec_fn=heed_signals, timeout=60)
+    done = subprocess.run(heeding_signals(command), capture_output=True, text=True, timeout=60)
     assert (done.returncode, done.stderr) == (130, "shardcheck: interrupted\n")
 
 

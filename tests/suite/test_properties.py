@@ -1,7 +1,8 @@
 import re
+import sys
 
 import pytest
-from helpers import DATA, cli, load
+from helpers import DATA, cli, load, run
 
 from shardcheck.compat import since
 
@@ -39,3 +40,13 @@ def test_the_properties_find_a_reshard_abort_and_shrink_it(tmp_path):
     done = cli("run", *options, cwd=tmp_path)
     meshes = re.findall(r"CRASH.*?the mesh: MeshSpec\(.*?\(([\d, ]+)\)\)\n", done.stdout, re.DOTALL)
     assert meshes and all(len(devices.split(",")) <= 6 for devices in meshes), done.output
+
+
+def test_examples_and_parameters_mean_what_they_mean_on_a_plain_test(tmp_path):
+    plain = run([sys.executable, "-m", "pytest", "-q", "-rA", f"{DATA}/like_plain.py::Plain"], cwd=tmp_path)
+    failing = set(re.findall(r"^FAILED .*::test_([a-z_]+)", plain.stdout, re.MULTILINE))
+    assert failing == {"xfail_that_passes", "xfail_of_another_kind", "failing_example", "too_few_values"}, plain.output
+    cli("run", "--no-suite", "--suite", DATA / "like_plain.py", "-k", "like_plain/", "--json", "r.json", cwd=tmp_path)
+    results = [result for result in load(tmp_path / "r.json")["results"] if result["id"].startswith("like_plain/")]
+    assert {re.findall(r"/(\w+)", result["id"])[0] for result in results if result["status"] != "pass"} == failing
+    assert len(results) == len(re.findall("^(PASSED|FAILED)", plain.stdout, re.MULTILINE))

@@ -73,3 +73,17 @@ def test_saved_on_windows(tmp_path, encoding):
 def test_malformed_file_names_the_line(tmp_path, old, new, words):
     with pytest.raises(UsageError, match=re.escape(words)):
         read(tmp_path, ENTRY + ENTRY.replace(old, new))
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ('status = "failed"', "crash, error, fail, timeout"),
+        ('status = "fail"\npartitioner = "sdy"', "gspmd, shardy"),
+        ('status = "fail"\ntarget = "gpu"', "cpu, or tpu: and one of v2"),
+    ],
+)
+def test_a_wrong_choice_lists_the_right_ones(tmp_path, line, words):
+    (tmp_path / "e.toml").write_text(f'[[expect]]\nid = "a/b"\nmessage = "m"\nreason = "r"\n{line}')
+    with pytest.raises(UsageError, match=words):
+        read_expectations(tmp_path / "e.toml")
