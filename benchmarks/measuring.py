@@ -1,12 +1,13 @@
 """What the benchmarks share: CPU time of whole process trees, and the share of it spent inside jax."""
 
+import contextlib
 import os
 import resource
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -55,6 +56,17 @@ def cpu_seconds_of(work: Callable[[], object]) -> float:
     before = time.process_time() + children_cpu()
     work()
     return time.process_time() + children_cpu() - before
+
+
+@contextlib.contextmanager
+def variables_for(commit: str) -> Iterator[dict[str, str]]:
+    """Under these, Python imports shardcheck as it was at that commit."""
+    with tempfile.TemporaryDirectory() as folder:
+        for source, home in (("conformance", ""), ("cases", "cases/"), ("meshes", "meshes/")):
+            command = ["git", "archive", f"--prefix=shardcheck/{home}", f"{commit}:{source}"]
+            archive = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, check=True).stdout
+            subprocess.run(["tar", "x", "-C", folder], input=archive, check=True)
+        yield {**os.environ, "PYTHONPATH": folder}
 
 
 def shardcheck(*arguments: str, sample: bool = False) -> Cost:

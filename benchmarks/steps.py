@@ -1,9 +1,13 @@
 """`assert_matches_unsharded` against two bare runs: a pass on a Flax transformer, and a diagnosis on a CNN.
 
-python benchmarks/steps.py [LAYERS...]
+python benchmarks/steps.py [--against COMMIT] [LAYERS...]
+
+The passes of the other commit are measured at the same time, on another core.
 """
 
+import argparse
 import contextlib
+import subprocess
 import sys
 import warnings
 from collections.abc import Callable
@@ -16,7 +20,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
-from measuring import cpu_seconds_of
+from measuring import cpu_seconds_of, variables_for
 
 import shardcheck
 from shardcheck.compat.backends import use_fake_devices
@@ -49,7 +53,8 @@ def measure(name: str, step: Any, arguments: tuple) -> None:
     def ours() -> None:
         with TemporaryDirectory() as folder, contextlib.chdir(folder), warnings.catch_warnings(action="ignore"):
             try:
-                shardcheck.assert_matches_unsharded(step, *arguments)
+                match = shardcheck.assert_matches_unsharded(step, *arguments)
+                print(f"{name}: {len(match.unclear)} of {match.leaves} results are unclear")
             except AssertionError as error:
                 assert name.startswith("diagnosis") and "padded-conv-gradient" in str(error), error
 
@@ -61,6 +66,18 @@ def measure(name: str, step: Any, arguments: tuple) -> None:
     print(f"{name}: {cost:.1f} CPU s, two bare runs {bare_cost:.1f}, {cost / bare_cost:.2f}x", flush=True)
 
 
-for layers in map(int, sys.argv[1:] or ("1", "10")):
-    measure(f"pass, {layers} layers", *language_model.transformer_step(mesh, layers, "float32"))
-    measure(f"diagnosis, {4 * layers} layers", *faulty_cnn(layers))
+parser = argparse.ArgumentParser()
+parser.add_argument("layers", type=int, nargs="*", default=[1, 10])
+parser.add_argument("--against", metavar="COMMIT")
+parser.add_argument("--label", default="now", help=argparse.SUPPRESS)
+options = parser.parse_args()
+with contextlib.ExitStack() as stack:
+    if options.against:
+        command = [sys.executable, __file__, "--label", options.against, *map(str, options.layers)]
+        stack.enter_context(subprocess.Popen(command, env=stack.enter_context(variables_for(options.against))))
+    for layers in options.layers:
+        for dtype in ("float32", "bfloat16"):
+            step = language_model.transformer_step(mesh, layers, dtype)
+            measure(f"pass, {layers} layers, {dtype}, {options.label}", *step)
+    for layers in options.layers if options.label == "now" else ():
+        measure(f"diagnosis, {4 * layers} layers", *faulty_cnn(layers))

@@ -5,5 +5,9 @@ class UsageError(ValueError):
     """Wrong usage or input: exit 2."""
 
 
+class CouldNotTell(UsageError):
+    """No result could be confirmed, and none is wrong. That is not a pass."""
+
+
 class NothingTested(RuntimeError):
     """Nothing could be tested, or the environment is broken: exit 3."""

@@ -25,10 +25,10 @@ from shardcheck.support.files import write_text
 from shardcheck.verdicts.expectations import matches
 from shardcheck.verdicts.faults import Fault, Traits, known_faults
 from shardcheck.verdicts.judging import Judge
+from shardcheck.verdicts.occurrences import PATH, Occurrence, Seen, nearest, shipped_occurrences
 from shardcheck.verdicts.outcomes import Outcome
 from shardcheck.verdicts.results import Result, RunResults, case_of, family_of, read_results
 from shardcheck.verdicts.retry import WRONG_ONCE
-from shardcheck.verdicts.sightings import PATH, Seen, Sighting, nearest, shipped_sightings
 from shardcheck.verdicts.triggers import program_traits
 
 
@@ -95,15 +95,15 @@ class Ledger:
         for setting, families in seen.measured.items():
             for family in families:
                 self.measured[setting, family] = set(seen.releases_measured(setting, family))
-        for sighting in seen.sightings:
-            if sighting.fault not in known_faults():
+        for occurrence in seen.occurrences:
+            if occurrence.fault not in known_faults():
                 continue
-            status = "sometimes" if known_faults()[sighting.fault].flaky else sighting.status
-            entries = dict.fromkeys(seen.releases_with(sighting), (sighting.fault, status))
-            for pattern in sighting.patterns:
+            status = "sometimes" if known_faults()[occurrence.fault].flaky else occurrence.status
+            entries = dict.fromkeys(seen.releases_with(occurrence), (occurrence.fault, status))
+            for pattern in occurrence.patterns:
                 for case_id in self.ids_of_case[case_of(pattern)]:
                     if matches(pattern, case_id):
-                        self.failures[sighting.setting, case_id].update(entries)
+                        self.failures[occurrence.setting, case_id].update(entries)
 
     def _start_from_neighbours(self, setting: str, family: str, release: str) -> None:
         """A default run leaves out the cases under `--full`, which must not be recorded as mended for that."""
@@ -162,20 +162,20 @@ class Ledger:
                 groups[setting, *entry, span_of(showing, among), family_of(case_id)][case_of(case_id)].add(case_id)
         for (setting, fault, status, span, _), cases in sorted(groups.items()):
             patterns = [p for case, ids in sorted(cases.items()) for p in patterns_for(ids, self.ids_of_case[case])]
-            seen.sightings.append(Sighting(setting, fault, status, span, tuple(patterns)))
+            seen.occurrences.append(Occurrence(setting, fault, status, span, tuple(patterns)))
         return seen
 
 
 def as_text(seen: Seen) -> str:
-    """JSON, with one sighting a line."""
-    rows = ",\n".join(json.dumps(msgspec.to_builtins(sighting)) for sighting in seen.sightings)
+    """JSON, with one occurrence a line."""
+    rows = ",\n".join(json.dumps(msgspec.to_builtins(occurrence)) for occurrence in seen.occurrences)
     measured = json.dumps(seen.measured, indent=1)
-    return f'{{"releases": {json.dumps(seen.releases)},\n"measured": {measured},\n"sightings": [\n{rows}\n]}}\n'
+    return f'{{"releases": {json.dumps(seen.releases)},\n"measured": {measured},\n"occurrences": [\n{rows}\n]}}\n'
 
 
 def main(paths: list[str]) -> int:
     use_fake_devices(12)  # Programs are traced, to look for triggers.
-    ledger, status = Ledger(shipped_sightings(), collect(full=True).variants), 0
+    ledger, status = Ledger(shipped_occurrences(), collect(full=True).variants), 0
     for run in map(read_results, paths):
         for result in ledger.add(run):
             print(run.environment.jax, run.environment.setting, result.id, result.status, repr(result.message[:300]))

@@ -15,12 +15,12 @@ from shardcheck.running.catalogue import Entry
 from shardcheck.running.collect import collect
 from shardcheck.support.files import read_text, write_text
 from shardcheck.verdicts.faults import known_faults
+from shardcheck.verdicts.occurrences import shipped_occurrences
 from shardcheck.verdicts.outcomes import KINDS
-from shardcheck.verdicts.sightings import shipped_sightings
 
 ROOT = Path(__file__).parents[1]
 PAGES = ("README.md", "docs/families.md", "docs/known-faults.md")
-RELEASE = shipped_sightings().releases[-1]
+RELEASE = shipped_occurrences().releases[-1]
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
@@ -29,7 +29,7 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
 
 def _live(pitfalls: bool) -> list[Entry]:
     entries = [Entry(fault) for fault in known_faults().values() if fault.pitfall == pitfalls]
-    live = [entry for entry in entries if entry.sightings_on(RELEASE)]
+    live = [entry for entry in entries if entry.occurrences_on(RELEASE)]
     return sorted(live, key=lambda entry: (KINDS.index(entry.fault.kind), entry.fault.name))
 
 
@@ -50,9 +50,9 @@ def _families() -> str:
 
 
 def _counts() -> str:
-    variants, faults, releases = collect().variants, _live(pitfalls=False), shipped_sightings().releases
+    variants, faults, releases = collect().variants, _live(pitfalls=False), shipped_occurrences().releases
     silent = sum(entry.fault.kind == "wrong-value" for entry in faults)
-    tpu_alone = sum(all(s.setting.startswith("tpu") for s in entry.sightings_on(RELEASE)) for entry in faults)
+    tpu_alone = sum(all(s.setting.startswith("tpu") for s in entry.occurrences_on(RELEASE)) for entry in faults)
     return (
         f"- The default run has {len(variants):,} variants of {len({variant.case for variant in variants})} cases, "
         f"recorded on {len(releases)} releases from {releases[0]} to {releases[-1]}.\n"

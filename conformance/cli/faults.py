@@ -26,7 +26,7 @@ def _in_full(entry: Entry) -> str:
         "targets": "; ".join(entry.settings),
         "library": fault.library,
         "report": fault.link or "none known",
-        "script": f"shardcheck repro {fault.name}" if entry.sightings else "",
+        "script": f"shardcheck repro {fault.name}" if entry.occurrences else "",
     }
     lines = [textwrap.fill(f"{name}: {text}", 110, subsequent_indent="    ") for name, text in fields.items() if text]
     ids = dict.fromkeys(variant.id for variant, _ in entry.variants(jax.__version__))
@@ -46,7 +46,7 @@ def execute(arguments: argparse.Namespace) -> int:
     entries = [Entry(fault) for fault in known_faults().values()]
     where = "any release" if arguments.all else f"jax {jax.__version__}"
     if not arguments.all:
-        entries = [entry for entry in entries if entry.sightings_on(jax.__version__)]
+        entries = [entry for entry in entries if entry.occurrences_on(jax.__version__)]
     print(_listing(f"Faults of {where}", [entry for entry in entries if not entry.fault.pitfall]), end="\n\n")
     print(_listing("Pitfalls, which break no promise", [entry for entry in entries if entry.fault.pitfall]))
     print("\n`shardcheck faults NAME` gives one in full, with its ids, report and workaround.")

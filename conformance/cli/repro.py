@@ -46,7 +46,7 @@ def execute(arguments: argparse.Namespace) -> int:
     else:
         entry = Entry(fault_named(arguments.case_id))
         variant, target = _smallest_of(entry)
-        if not entry.sightings_on(jax.__version__):
+        if not entry.occurrences_on(jax.__version__):
             print(
                 f"jax {jax.__version__} does not have this fault: run the script on {entry.releases()}.",
                 file=sys.stderr,

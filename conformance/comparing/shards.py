@@ -1,4 +1,4 @@
-"""The one comparison: every shard's position, dtype and values against the placement model."""
+"""Every shard's position, dtype and values against the placement model."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -78,6 +78,23 @@ def is_key(value: Any) -> bool:
     return hasattr(value, "dtype") and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
 
 
+def bits_of(value: Any) -> Any:
+    return jax.random.key_data(value) if is_key(value) else value
+
+
+def check_replicas(array: Any) -> None:
+    """No rounding excuses a difference here: replicas that differ go on drifting apart."""
+    first: dict[Block, tuple[int, np.ndarray]] = {}
+    for shard in array.addressable_shards:
+        block, held = block_of(shard.index, array.shape), np.asarray(shard.data)
+        device, due = first.setdefault(block, (id_of(shard.device), held))
+        if held is not due and (bad := differs(held, due, 0)).any():
+            raise WrongValue(
+                f"device {id_of(shard.device)} holds {show_values(held[bad])}, but should hold what its replica on "
+                f"device {device} does, {show_values(due[bad])} (wrong values on devices that share a block)"
+            )
+
+
 def _check_type(array: Any, want: Any, label: str, where: str) -> None:
     if not isinstance(array, jax.Array) and not (compiles_only() and hasattr(array, "sharding")):
         raise WrongValue(f"{label}the value is a {type(array).__name__}, but should be a jax.Array")
@@ -88,11 +105,19 @@ def _check_type(array: Any, want: Any, label: str, where: str) -> None:
 
 
 def check_values(
-    array: Any, want: Any, tolerance: Any = None, label: str = "", where: str = "", *, rounds: bool = False
+    array: Any,
+    want: Any,
+    tolerance: Any = None,
+    label: str = "",
+    where: str = "",
+    *,
+    rounds: bool = False,
+    dtype: Any = None,
 ) -> None:
     """Reads every replica that this process holds: `np.asarray(array)` would read one.
 
-    Whole numbers must be equal whatever the tolerance, unless the caller knows that the op `rounds`.
+    Whole numbers must be equal whatever the tolerance, unless the caller knows that the op `rounds`. The
+    `tolerance` may have one value for each element. `dtype` is the one due, by default jax's for `want`.
     """
     _check_type(array, want, label, where)
     if not isinstance(array, jax.Array):  # It was compiled, and never run.
@@ -100,7 +125,7 @@ def check_values(
     if is_key(array):
         array, want = jax.random.key_data(array), jax.random.key_data(want)
     want = np.asarray(want)
-    dtype = jax.dtypes.canonicalize_dtype(want.dtype)
+    dtype = jax.dtypes.canonicalize_dtype(want.dtype) if dtype is None else dtype
     shards = {id_of(shard.device): (shard.index, np.asarray(shard.data)) for shard in array.addressable_shards}
     for device, (index, got) in shards.items():
         if (got.dtype, got.shape) != (dtype, want[index].shape):
@@ -119,7 +144,7 @@ def _check_shards(shards: dict[int, tuple], want: np.ndarray, tolerance: Any, la
     held, wrong_parts, message = {}, {}, ""
     for device, (index, got) in shards.items():
         held[device], due = block_of(index, want.shape), np.asarray(want[index])
-        bad = differs(got, due, tolerance)
+        bad = differs(got, due, tolerance[index] if np.ndim(tolerance) else tolerance)
         if bad.any():
             places = np.argwhere(bad)[:, : want.ndim] + np.array([start for start, _ in held[device]], int)
             wrong_parts[device] = tuple(zip(places.min(0).tolist(), (places.max(0) + 1).tolist()))
@@ -141,7 +166,7 @@ def check_array(
     declared = blocks_of(array.sharding, array.shape)
     check_blocks(declared, array.shape, mesh, spec, label)
     if isinstance(array, jax.Array):
-        buffers = jax.random.key_data(array) if is_key(array) else array
+        buffers = bits_of(array)
         held = {id_of(shard.device): block_of(shard.index, array.shape) for shard in buffers.addressable_shards}
         # Each of the other processes checks the shards that it holds.
         remote = {id_of(device) for device in array.sharding.device_set - array.sharding.addressable_devices}

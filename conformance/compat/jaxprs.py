@@ -13,9 +13,11 @@ Equation = Any
 Place = tuple[Equation, ...]
 
 CONSTRAINTS = ("sharding_constraint", "reshard")
+CONTROL_FLOW = ("scan", "while", "cond", "custom_linear_solve")
 _CALLS = (
     *("jit", "pjit", "closed_call", "core_call", "eval_jaxpr", "checkpoint", "remat", "remat2", "custom_vmap_call"),
-    *("custom_jvp_call", "custom_vjp_call", "custom_vjp_call_jaxpr"),
+    *("custom_jvp_call", "custom_vjp_call", "custom_vjp_call_jaxpr", "custom_jvp_call_jaxpr"),
+    *("composite", "xla_metadata_call", "compute_on", "fused_call", "named_call"),
 )
 
 
@@ -52,16 +54,6 @@ def constraint_sharding(equation: Equation) -> Any:
 def collective_axes(equation: Equation) -> tuple[str, ...]:
     axes = equation.params.get("axes", equation.params.get("axis_name"))
     return tuple(axis for axis in (axes if isinstance(axes, tuple) else (axes,)) if isinstance(axis, str))
-
-
-def is_fully_manual(equation: Equation) -> bool:
-    """A `shard_map` that leaves the partitioner no axis to split its body over."""
-    params = equation.params
-    if name_of(equation) != "shard_map":
-        return False
-    if "auto" in params:
-        return not params["auto"]
-    return set(params["mesh"].axis_names) <= set(params.get("newly_manual_axes", params.get("manual_axes")))
 
 
 def is_plain_jit(function: Any) -> bool:
@@ -132,18 +124,22 @@ def donated_to_jit(traced: Any) -> list[bool]:
     return [info.donated for info in jax.tree.leaves(traced.args_info)]
 
 
+def context_of(equation: Equation) -> Any:
+    """The mesh and the options that it was traced under."""
+    return getattr(getattr(equation, "ctx", None), "manager", contextlib.nullcontext())
+
+
 def bind(equation: Equation, operands: Sequence[Any], params: dict[str, Any] | None = None) -> list[Any]:
     """Applies the primitive as it was traced, or with other `params` and outside its mesh context."""
     primitive = equation.primitive
-    context = getattr(equation, "ctx", None) if params is None else None
     bound = primitive.get_bind_params(equation.params if params is None else params)
     functions, bound = bound if isinstance(bound, tuple) else ((), bound)
-    with getattr(context, "manager", contextlib.nullcontext()):
+    with context_of(equation) if params is None else contextlib.nullcontext():
         results = primitive.bind(*functions, *operands, **bound)
     return list(results) if primitive.multiple_results else [results]
 
 
-def _scan_parts(equation: Equation, operands: list[Any]) -> list[list[Any]]:
+def scan_parts(equation: Equation, operands: list[Any]) -> list[list[Any]]:
     """Its constants, its carry, and what it scans over."""
     params = equation.params
     if "ft_in" in params:
@@ -161,7 +157,8 @@ class Interpreter:
 
     def jitted(self, jaxpr: Any) -> Any:
         """Where the jaxpr is one jitted call, its `out_shardings` are kept: a constraint propagates otherwise."""
-        inner, homes = opened(jaxpr), {}
+        inner = opened(jaxpr)
+        homes = {}
         if len(inner.eqns) == 1 and "out_shardings" in inner.eqns[0].params:
             self._outermost = inner.eqns[0]
             pairs = zip(self._outermost.outvars, self._outermost.params["out_shardings"])
@@ -172,14 +169,21 @@ class Interpreter:
     def apply(self, equation: Equation, operands: list[Any]) -> list[Any]:
         return bind(equation, operands)
 
+    def literal(self, variable: Any) -> Any:
+        return variable.val
+
+    def constant(self, value: Any) -> Any:
+        return value
+
     def at_call_boundary(self, value: Any, sharding: Any) -> Any:
         """What is left of a jitted call's `in_shardings` and `out_shardings`."""
         return lax.with_sharding_constraint(value, sharding)
 
     def run(self, jaxpr: Any, arguments: Sequence[Any]) -> list[Any]:
         inner, outside = opened(jaxpr), self.place
-        values = dict(zip([*inner.constvars, *inner.invars], [*getattr(jaxpr, "consts", ()), *arguments], strict=True))
-        read = lambda variable: variable.val if is_literal(variable) else values[variable]
+        constants = map(self.constant, getattr(jaxpr, "consts", ()))
+        values = dict(zip([*inner.constvars, *inner.invars], [*constants, *arguments], strict=True))
+        read = lambda variable: self.literal(variable) if is_literal(variable) else values[variable]
         for equation in inner.eqns:
             self.place = (*outside, equation)
             values.update(zip(equation.outvars, self.evaluate(equation, list(map(read, equation.invars)))))
@@ -207,7 +211,7 @@ class Interpreter:
         return results if equation is self._outermost else placed(results, "out_shardings")
 
     def _scan(self, equation: Equation, operands: list[Any]) -> list[Any]:
-        (constants, first, rows), params = _scan_parts(equation, operands), equation.params
+        (constants, first, rows), params = scan_parts(equation, operands), equation.params
 
         def body(carry: list[Any], row: list[Any]) -> tuple[list[Any], list[Any]]:
             results = self.run(params["jaxpr"], [*constants, *carry, *row])

@@ -11,6 +11,7 @@ import sys
 import sysconfig
 import threading
 import types
+import weakref
 from dataclasses import dataclass
 from typing import Any
 
@@ -100,6 +101,8 @@ class _Pickler(cloudpickle.Pickler):
             return kind, ()
         if kind is type(threading.RLock()):
             return threading.RLock, ()
+        if kind is weakref.ref and value() is not None:  # A pmap has one to its function, beside a strong one.
+            return weakref.ref, (value(),)
         if isinstance(value, jax.Device):
             return _device, (id_of(value),)
         if isinstance(value, jax.sharding.Mesh) and not value.empty:

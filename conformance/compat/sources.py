@@ -1,10 +1,12 @@
 """Finds the user's source line behind a jaxpr equation or an HLO instruction."""
 
+import linecache
 import os
 import re
+import traceback
 from collections.abc import Iterable
 
-from .jaxprs import Place
+from .jaxprs import Place, inner_jaxprs, walk
 
 _NOT_THE_USERS = re.compile(r"[/\\](site-packages|dist-packages|jax[/\\]_src)[/\\]|[/\\]lib[/\\]python3|^<frozen")
 _OURS = os.path.dirname(os.path.dirname(__file__))
@@ -48,7 +50,24 @@ def lines_of(place: Place) -> list[str]:
     """The user's line that makes an equation, then the lines that call it."""
     frames = _frames(place)
     own = list(dict.fromkeys(_shown(*frame) for frame in frames if _is_users(frame[0])))
-    return own or [users_line(frames)]
+    if own:
+        return own
+    # A step that is itself a `shard_map` was never called by a line of the user's, but its body has some.
+    inside = [inner for jaxpr in inner_jaxprs(place[-1]) for inner in walk(jaxpr, place)]
+    lines = [_shown(*frame) for inner in reversed(inside) for frame in _frames(inner) if _is_users(frame[0])]
+    return lines[:1] or [users_line(frames)]
+
+
+def line_that_raised(error: BaseException) -> str:
+    """The user's, with its code."""
+    frames = traceback.extract_tb(error.__traceback__)
+    return with_code(users_line((frame.filename, frame.lineno or 0) for frame in reversed(frames)))
+
+
+def with_code(line: str) -> str:
+    file, _, number = line.rpartition(":")
+    code = linecache.getline(file, int(number)).strip() if number.isdigit() else ""
+    return f"{line}: {code}" if code else line or "unknown line"
 
 
 class HloSources:

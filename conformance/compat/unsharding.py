@@ -9,9 +9,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from shardcheck.meshes.placement import axes_of
-
-from .jaxprs import Equation, Interpreter, bind, collective_axes, inner_jaxprs, name_of
+from .jaxprs import (
+    CONSTRAINTS,
+    CONTROL_FLOW,
+    Equation,
+    Interpreter,
+    bind,
+    collective_axes,
+    inner_jaxprs,
+    is_call,
+    name_of,
+    walk,
+)
+from .manual import Cuts, cuts_of, manual_axes
+from .spellings import is_ref
 
 # They change where a value lives, or what its type says about that.
 _PLACING = (
@@ -25,31 +36,34 @@ _SCATTERS = ("reduce_scatter", "unreduced_reduce_scatter")
 COLLECTIVES = (*_SUMS, *_GATHERS, *_SCATTERS, "pmax", "pmin", "ppermute", "all_to_all")
 # Ops whose author, and not the compiler, says what each device does.
 HAND_PARTITIONED = ("shard_map", "custom_partitioning")
+# vmap draws other bits from an rbg key than a loop does, and runs these others only if their author says how.
+_ONE_DEVICE_AT_A_TIME = ("rng_bit_generator", "pure_callback", "ffi_call", "pallas_call")
+_DRAWING = ("random_bits", "random_split", "random_fold_in", "random_gamma")
 
 
-def _manual_axes(params: dict[str, Any]) -> dict[str, int]:
-    sizes = dict(params["mesh"].shape)
-    manual = params.get("newly_manual_axes", params.get("manual_axes", set(sizes) - set(params.get("auto", ()))))
-    return {name: size for name, size in sizes.items() if name in manual}
+def _needs_a_loop(equation: Equation) -> bool:
+    if name_of(equation) in _DRAWING:
+        return "rbg" in str(equation.invars[0].aval.dtype)
+    return name_of(equation) in _ONE_DEVICE_AT_A_TIME
 
 
-def _cuts(params: dict[str, Any], side: str, manual: dict[str, int]) -> list[dict[int, tuple[str, ...]]]:
-    """For each argument (`in`) or result (`out`), the manual axes of each dim."""
-    if f"{side}_names" in params:
-        return list(params[f"{side}_names"])
-    entries = [getattr(spec, "partitions", spec) for spec in params[f"{side}_specs"]]
-    return [
-        {dim: tuple(a for a in axes_of(entry) if a in manual) for dim, entry in enumerate(spec)} for spec in entries
-    ]
+def stays_sharded(equation: Equation) -> bool:
+    """A primitive that `Unsharded` cannot look into, with something inside that asks for a layout."""
+    if is_call(equation) or name_of(equation) in (*CONTROL_FLOW, *HAND_PARTITIONED):
+        return False
+    inside = [place[-1] for jaxpr in inner_jaxprs(equation) for place in walk(jaxpr)]
+    return any(name_of(inner) in (*CONSTRAINTS, *HAND_PARTITIONED, "device_put") for inner in inside)
 
 
-def _joined(stacked: Any, cuts: dict[int, tuple[str, ...]], manual: Sequence[str], summed: Any) -> Any:
+def _joined(stacked: Any, cuts: Cuts, summed: Any, manual: Sequence[str]) -> Any:
     """From a result with one leading dim for each manual axis. Of replicas, the first is taken."""
     used, labels = {axis for axes in cuts.values() for axis in axes}, list[Any](manual)
     for axis in manual:
         if axis not in used:
             at = labels.index(axis)
-            stacked = stacked.sum(at) if axis in summed else lax.index_in_dim(stacked, 0, at, keepdims=False)
+            stacked = (
+                stacked.sum(at, stacked.dtype) if axis in summed else lax.index_in_dim(stacked, 0, at, keepdims=False)
+            )
             labels.remove(axis)
     dims = range(stacked.ndim - len(labels))
     labels += dims
@@ -63,6 +77,12 @@ class Unsharded(Interpreter):
         super().__init__()
         self._manual: dict[str, tuple[int, Any]] = {}  # Inside shard_map: each axis's size, and this device's place.
 
+    def literal(self, variable: Any) -> Any:
+        return np.asarray(variable.val, variable.aval.dtype)  # jax's own remembers the mesh that it was made on.
+
+    def constant(self, value: Any) -> Any:
+        return np.asarray(value) if isinstance(getattr(value, "dtype", None), np.dtype) and not is_ref(value) else value
+
     def at_call_boundary(self, value: Any, sharding: Any) -> Any:
         return value
 
@@ -75,12 +95,15 @@ class Unsharded(Interpreter):
         if name == "custom_partitioning":
             return self.run(inner_jaxprs(equation)[0], operands)
         if name == "shard_map":
-            return self._shard_map(params, operands)
+            return self._shard_map(equation, operands)
         if name == "axis_index":
             return [self._rank(collective_axes(equation))]
         if name in COLLECTIVES:
             return [self._collective(equation, operand) for operand in operands]
-        return bind(equation, operands, {key: None if key.endswith("sharding") else params[key] for key in params})
+        unplaced = {key: None if key.endswith("sharding") else params[key] for key in params}
+        if self._manual and _needs_a_loop(equation):
+            return jax.custom_batching.sequential_vmap(lambda *values: bind(equation, values, unplaced))(*operands)
+        return bind(equation, operands, unplaced)
 
     def _rank(self, axes: Sequence[str]) -> Any:
         rank = jnp.int32(0)
@@ -88,20 +111,25 @@ class Unsharded(Interpreter):
             rank = rank * self._manual[axis][0] + self._manual[axis][1]
         return rank
 
-    def _block(self, value: Any, cuts: dict[int, tuple[str, ...]]) -> Any:
+    def _block(self, value: Any, cuts: Cuts) -> Any:
         for dim, axes in cuts.items():
             if axes:
                 size = value.shape[dim] // math.prod(self._manual[axis][0] for axis in axes)
                 value = lax.dynamic_slice_in_dim(value, self._rank(axes) * size, size, dim)
         return value
 
-    def _shard_map(self, params: dict[str, Any], operands: list[Any]) -> list[Any]:
-        manual, outside = _manual_axes(params), self._manual
+    def body(self, equation: Equation, blocks: list[Any]) -> list[Any]:
+        """What one device does in a `shard_map`."""
+        return self.run(equation.params["jaxpr"], blocks)
+
+    def on_every_device(self, equation: Equation, operands: list[Any]) -> list[Any]:
+        """What `body` returns, with one leading dim for each manual axis."""
+        manual, outside = manual_axes(equation), self._manual
 
         def over(axes: list[str]) -> list[Any]:
             if not axes:
-                blocks = map(self._block, operands, _cuts(params, "in", manual))
-                return [jnp.asarray(result) for result in self.run(params["jaxpr"], list(blocks))]
+                blocks = list(map(self._block, operands, cuts_of(equation, "in")))
+                return [jnp.asarray(result) for result in self.body(equation, blocks)]
 
             def on_device(place: Any) -> list[Any]:
                 self._manual = {**self._manual, axes[0]: (manual[axes[0]], place)}
@@ -111,8 +139,12 @@ class Unsharded(Interpreter):
 
         stacked = over(list(manual))
         self._manual = outside
-        summed = [getattr(spec, "unreduced", None) or () for spec in params.get("out_specs", stacked)]
-        return list(map(_joined, stacked, _cuts(params, "out", manual), [list(manual)] * len(stacked), summed))
+        return stacked
+
+    def _shard_map(self, equation: Equation, operands: list[Any]) -> list[Any]:
+        stacked, manual = self.on_every_device(equation, operands), list(manual_axes(equation))
+        summed = [getattr(spec, "unreduced", None) or () for spec in equation.params.get("out_specs", stacked)]
+        return [_joined(*parts, manual) for parts in zip(stacked, cuts_of(equation, "out"), summed)]
 
     def _group(self, equation: Equation, value: Any) -> tuple[Any, Any]:
         """The value on every device of this one's group, and this one's place among them."""

@@ -16,9 +16,9 @@ from ..programs.validity import is_valid
 from ..support.files import json_text, read_json, write_text
 from ..support.text import first_line
 from ..verdicts.faults import Fault
+from ..verdicts.occurrences import where_it_shows
 from ..verdicts.outcomes import Outcome, kind_of, symptom
 from ..verdicts.results import Environment, FindingRecord, Picture
-from ..verdicts.sightings import where_it_shows
 
 _SUFFIX = ".finding.json"
 

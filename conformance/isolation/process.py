@@ -86,6 +86,12 @@ class Process:
         except psutil.Error:
             return 0
 
+    def is_busy(self) -> bool:
+        try:
+            return psutil.Process(self._child).cpu_percent(interval=0.3) > 10
+        except psutil.Error:
+            return False
+
     def last_words(self) -> str:
         size = os.fstat(self._log.fileno()).st_size
         return last_words(os.pread(self._log.fileno(), 2**18, max(0, size - 2**18)).decode(errors="replace"))

@@ -1,26 +1,55 @@
-"""Gets a user's function into a worker."""
+"""Gets a user's function into a worker, once for all the calls that follow."""
 
+from dataclasses import dataclass
 from typing import Any
 
-from ..compat import configured
+import jax
+
+from ..compat.contexts import leave_global_mesh
 from ..compat.pickling import Parcel, pack
 from .worker import START_SECONDS, Worker
 
 
-def _problem_opening(parcel: Parcel, options: dict[str, Any]) -> str:
+@dataclass
+class Received:
+    """In a worker: what it was last sent. The parcel can be opened again, for a copy."""
+
+    parcel: Parcel | None = None
+    value: Any = None
+
+
+received = Received()
+
+
+def _receive(parcel: Parcel, options: dict[str, Any]) -> str:
+    """Returns what went wrong, if anything did."""
+    for name, value in options.items():
+        jax.config.update(name, value)
     try:
-        with configured(**options):
-            parcel.open()
+        received.value = parcel.open()
     except Exception as error:
         return f"{type(error).__name__}: {error}"
+    received.parcel = parcel
+    leave_global_mesh()
     return ""
 
 
-def packed_for(worker: Worker, value: Any, options: dict[str, Any], what: str) -> Parcel:
-    """A parcel that the worker can open under these jax options. A module that it cannot import goes by value."""
-    for by_value in (False, True):
-        parcel = pack(value, by_value, what)
-        problem = worker.call(_problem_opening, parcel, options, timeout=START_SECONDS)
-        if not problem:
-            return parcel
-    raise TypeError(f"{what} cannot be loaded in the worker process ({problem}): define it in an importable module")
+def send(worker: Worker, value: Any, options: dict[str, Any], what: str, by_value: bool = False) -> None:
+    """Puts `value` in `received`, under these jax options, in this child of the worker and in every later one.
+
+    The user's own modules go by name, or else by value. `by_value` turns that order round.
+    """
+    worker.prepare = None
+    problem = ""
+    for copies_modules in (by_value, not by_value):
+        try:
+            parcel = pack(value, copies_modules, what)
+        except TypeError as error:
+            problem = problem or str(error)
+            continue
+        complaint = worker.call(_receive, parcel, options, timeout=START_SECONDS)
+        if not complaint:
+            worker.prepare = (_receive, (parcel, options))
+            return
+        problem = f"{what} cannot be loaded in the worker process ({complaint}): define it in an importable module"
+    raise TypeError(problem)

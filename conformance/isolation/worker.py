@@ -1,5 +1,6 @@
 """Calls a function in other processes, and survives whatever it does."""
 
+import enum
 import math
 import pickle
 import signal
@@ -10,7 +11,7 @@ from multiprocessing.connection import wait
 from typing import Any, NoReturn, Self
 
 from ..compat.backends import FAST_FLAGS, TPU_VARIABLES, describe_release
-from ..errors import NothingTested, UsageError
+from ..errors import CouldNotTell, NothingTested, UsageError
 from . import boot
 from .process import Process
 from .target import Target
@@ -23,12 +24,22 @@ START_SECONDS = 180.0
 GRACE_SECONDS = 3.0  # For the other processes, once one has given up.
 
 
-class WorkerDied(Exception):
-    """The call aborted or outgrew its memory (`crash`), or hung (`timeout`). The worker is ready for the next one."""
+class Cause(enum.Enum):
+    """Why a call gave no answer."""
 
-    def __init__(self, status: str, message: str):
+    ABORT = enum.auto()
+    OUT_OF_MEMORY = enum.auto()
+    STUCK = enum.auto()
+    STILL_BUSY = enum.auto()
+
+
+class WorkerDied(Exception):
+    """The worker is ready for the next call."""
+
+    def __init__(self, cause: Cause, message: str):
         super().__init__(message)
-        self.status = status
+        self.cause = cause
+        self.status = "timeout" if cause in (Cause.STUCK, Cause.STILL_BUSY) else "crash"
 
 
 class RemoteError(RuntimeError):
@@ -206,9 +217,12 @@ class Worker:
 
     def _check_limits(self, processes: list[Process], deadline: float, timeout: float) -> None:
         if time.monotonic() > deadline:
-            raise WorkerDied("timeout", f"no result after {timeout:g} s\n{processes[0].last_words()}".strip())
+            cause = Cause.STILL_BUSY if processes[0].is_busy() else Cause.STUCK
+            raise WorkerDied(cause, f"no result after {timeout:g} s\n{processes[0].last_words()}".strip())
         if any(process.resident_bytes() > self.runaway_bytes for process in processes):
-            raise WorkerDied("crash", f"ended for using over {self.runaway_bytes / 2**30:.3g} GiB of memory")
+            raise WorkerDied(
+                Cause.OUT_OF_MEMORY, f"ended for using over {self.runaway_bytes / 2**30:.3g} GiB of memory"
+            )
 
 
 def _receive(process: Process) -> tuple:
@@ -217,13 +231,14 @@ def _receive(process: Process) -> tuple:
         return process.tasks.recv()
     except (EOFError, OSError):
         status = process.end_child()
-        cause = signal.Signals(-status).name if status < 0 else f"exit status {status}"
-        raise WorkerDied("crash", f"{cause}: {process.last_words() or 'no last words'}") from None
+        ending = signal.Signals(-status).name if status < 0 else f"exit status {status}"
+        raise WorkerDied(Cause.ABORT, f"{ending}: {process.last_words() or 'no last words'}") from None
 
 
 def _raise_here(error_type: str, message: str, traceback: str) -> NoReturn:
-    if error_type == UsageError.__name__:
-        raise UsageError(message)
+    for kind in (UsageError, CouldNotTell):
+        if error_type == kind.__name__:
+            raise kind(message)
     error = RemoteError(f"{error_type}: {message}")
     error.add_note(traceback)
     raise error

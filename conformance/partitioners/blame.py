@@ -1,25 +1,22 @@
 """Tells jax's faults from the op's: a reshard can fail with no op involved, and plain jax can meet a known fault."""
 
-import functools
 import math
 from collections.abc import Iterator
 
 from shardcheck.meshes.placement import Spec, all_specs, show_spec, used_axes, ways
 
+from ..calls.layouts import Layout
+from ..calls.session import Session
 from ..compat.logs import is_runtime_error
 from ..compat.unsharding import HAND_PARTITIONED
+from ..diagnosis.search import NoCulprit, diagnose, may_trigger
 from ..isolation.worker import RemoteError, Worker, WorkerDied
 from ..programs.execute import check_program
 from ..programs.model import Input, Program, Step
 from ..support.text import first_line
-from ..verdicts.diagnosis.search import Culprit, Diagnosis, may_trigger
-from ..verdicts.faults import ANYTHING, Fault
-from ..verdicts.judging import Judge
+from ..verdicts.faults import ANYTHING
 from ..verdicts.outcomes import Outcome, outcome_in, outcome_of_call, symptom
-from ..verdicts.results import Environment
-from . import session
-from .layouts import Layout
-from .session import Attempt
+from .attempts import Attempt, Trial
 
 MOST_RESHARDS = 250
 
@@ -55,26 +52,18 @@ def _failing_reshard(worker: Worker, layout: Layout, failure: Outcome) -> str:
 
 
 class Blame:
-    def __init__(self, worker: Worker, timeout: float):
-        self.worker, self.timeout = worker, timeout
+    def __init__(self, session: Session):
+        self.session = session
         self._by_symptom: dict[str, str] = {}
         self._authors_aspects: set[str] = set()  # Where the author's own partitioning was found wrong.
-
-    @functools.cached_property
-    def _environment(self) -> Environment:
-        return Environment.of(self.worker)
-
-    @functools.cached_property
-    def _known(self) -> list[Fault]:
-        return Judge(self._environment).live_faults
 
     def evidence_against_jax(self, layout: Layout, aspect: str, attempt: Attempt) -> str:
         """Empty where the op has to answer for the failure."""
         signature = symptom(attempt.outcome)
         if signature in self._by_symptom:
             return self._by_symptom[signature]
-        evidence = self._known_fault(layout, aspect, attempt)
-        if not evidence and (reshard := _failing_reshard(self.worker, layout, attempt.outcome)):
+        evidence = self._known_fault(Trial(layout, aspect, attempt.data), attempt.outcome)
+        if not evidence and (reshard := _failing_reshard(self.session.worker, layout, attempt.outcome)):
             evidence = f"{reshard}: {first_line(attempt.outcome.message, 200)}"
         if evidence and signature:
             self._by_symptom[signature] = evidence
@@ -82,33 +71,30 @@ class Blame:
 
     def first_wrong_op(self, layout: Layout, aspect: str, attempt: Attempt) -> str:
         """The words for a report, or nothing."""
-        outcome = attempt.outcome
-        if outcome.status == "timeout" or not (outcome.status == "crash" or attempt.data):
+        if attempt.outcome.status != "crash" and not attempt.data:
             return ""
-        culprit = self._culprit(layout, aspect, attempt)
-        return culprit.describe(self._environment) if culprit else ""
+        culprit = diagnose(self.session, Trial(layout, aspect, attempt.data), attempt.outcome, thorough=False)
+        if isinstance(culprit, NoCulprit):
+            return f"No single op could be blamed: {culprit.why}."
+        return culprit.describe(self.session.environment)
 
-    def _culprit(self, layout: Layout, aspect: str, attempt: Attempt) -> Culprit | None:
-        make = functools.partial(session.subject_of, layout, aspect, attempt.data)
-        return Diagnosis(self.worker, make, layout.mesh, self._known, self.timeout).culprit(attempt.outcome, False)
-
-    def _known_fault(self, layout: Layout, aspect: str, attempt: Attempt) -> str:
-        outcome = attempt.outcome
-        faults = [fault for fault in self._known if fault.has_symptom(outcome) and fault.trigger]
+    def _known_fault(self, trial: Trial, outcome: Outcome) -> str:
+        faults = [fault for fault in self.session.known_faults if fault.has_symptom(outcome) and fault.trigger]
         raised_in_python = outcome.status == "error" and not is_runtime_error(outcome.error_type)
-        if not faults or raised_in_python or aspect in self._authors_aspects or layout.mesh.size == 1:
+        if not faults or raised_in_python or trial.aspect in self._authors_aspects or trial.layout.mesh.size == 1:
             return ""
         if not any(ANYTHING in fault.trigger for fault in faults):
-            make = functools.partial(session.subject_of, layout, aspect, attempt.data)
             try:
-                if not self.worker.call(may_trigger, make, faults, timeout=self.timeout):
+                if not self.session.worker.call(may_trigger, trial, faults, timeout=self.session.patience):
                     return ""
-            except (RemoteError, WorkerDied):
+            except (RemoteError, WorkerDied):  # The failure is then reported as the op's.
                 return ""
-        culprit = self._culprit(layout, aspect, attempt)
-        if culprit is None or culprit.fault is None:
-            if culprit and culprit.suspect.primitive in HAND_PARTITIONED:
-                self._authors_aspects.add(aspect)
+        culprit = diagnose(self.session, trial, outcome, thorough=False)
+        if isinstance(culprit, NoCulprit):
+            return ""
+        if culprit.fault is None:
+            if culprit.suspect.primitive in HAND_PARTITIONED:
+                self._authors_aspects.add(trial.aspect)
             return ""
         fault, line = culprit.fault, culprit.suspect.lines[0] or "an unknown line"
         workaround = f" Workaround: {fault.workaround}" if fault.workaround else ""

@@ -1,30 +1,26 @@
 """`shardcheck.check`."""
 
-import math
 import os
-import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
 from shardcheck.meshes.catalogue import devices_needed
 
+from ..calls.layouts import Layout
+from ..calls.session import Session, new_worker
 from ..comparing.shards import ShardingError
 from ..comparing.snapshots import assert_snapshot, read_snapshot
 from ..compat.pickling import callers_options
-from ..isolation.sending import packed_for
-from ..isolation.target import Target
-from ..isolation.worker import START_SECONDS, Worker, WorkerDied
+from ..isolation.worker import START_SECONDS, WorkerDied
 from ..support.text import warn
-from . import session, settings
+from . import settings
+from .attempts import Check
 from .blame import Blame
-from .layouts import Layout
+from .op import Op
 from .planning import Plan
-from .search import Search
-from .subject import Subject
+from .search import COMMUNICATION, Search
 from .summary import Summary, describe_cause, summarise
-
-COMMUNICATION = ("any", "none", "like-reference")
 
 
 class OpIsWrong(ShardingError):
@@ -67,7 +63,8 @@ def check(
         reference: What the op should compute; by default the op on one device. If it has a required keyword-only
             parameter `layout`, it gets each layout.
         grad, vmap: Check the op's gradient, and the op under `jax.vmap`, too.
-        communication: `"any"`, `"none"`, `"like-reference"`, or a function of the layout and its collectives.
+        communication: `"any"`, `"none"`, `"like-reference"`, `"reference-bytes"`, or a function
+            of the layout and its collectives.
         axis_names: The names that every mesh has.
         axis_types: `"auto"`, `"explicit"`, or a tuple with one for each axis. A `jax.sharding.Mesh` keeps its own.
         meshes, specs, out_specs: Use these, or lists of these, instead of chosen ones. Specs may be `NamedSharding`s.
@@ -76,7 +73,7 @@ def check(
         refuses: Text, an exception class, or a function of the layout, for layouts that the op turns down.
         snapshot: A file that keeps the collectives and the results' layouts.
         budget, seed: How many layouts to try, and which.
-        tolerance: A share of the largest value. By default it follows the dtypes.
+        tolerance: A share of the largest value. By default each element may differ as far as rounding moves it.
         timeout: Seconds for each layout.
         only: One layout, as a report names it.
 
@@ -94,8 +91,8 @@ def check(
     _validate(fn, reference, context, communication, refuses, budget, timeout, tolerance)
     meshes = settings.listed_meshes(meshes, [specs, out_specs])
     specs, out_specs = settings.bare_specs(specs), settings.bare_specs(out_specs)
-    subject = Subject.of(fn, args, reference, context, settings.read_axis_kinds(axis_types, meshes))
-    if not subject.arguments:
+    op = Op.of(fn, args, reference, context, settings.read_axis_kinds(axis_types, meshes))
+    if not op.arguments:
         raise TypeError("check needs an array or a jax.ShapeDtypeStruct among the arguments, or nothing can be sharded")
     if snapshot is not None:
         read_snapshot(os.fspath(snapshot))
@@ -105,28 +102,29 @@ def check(
     fixed_meshes = [chosen.mesh] if chosen else settings.read_meshes(meshes)
     fixed_specs = [] if chosen else settings.read_specs(specs, args)
     name_sets = settings.name_sets(axis_names, fixed_meshes, None if chosen else [specs, out_specs])
-    name_sets, explicit = settings.fitting(name_sets, subject.kinds), subject.kinds.any_explicit
+    name_sets, explicit = settings.fitting(name_sets, op.kinds), op.kinds.any_explicit
     aspects = [aspect for aspect, wanted in (("values", True), ("gradients", grad), ("vmap", vmap)) if wanted]
 
-    target = Target(devices=devices_needed(fixed_meshes))
-    with Worker(target, preload=[session.__name__], recycle_bytes=math.inf, runaway_bytes=math.inf) as worker:
-        worker.release()
-        started = time.monotonic()
-        needs = [*aspects, "plain"] if communication == "like-reference" else aspects
-        survey = _begin(worker, subject, needs, name_sets, seed, tolerance)
-        patience = timeout + 3 * (time.monotonic() - started)  # A slow op is no hang.
-        shapes = [argument.shape for argument in subject.arguments]
+    needs = [*aspects, "plain"] if communication in ("like-reference", "reference-bytes") else aspects
+    with new_worker(devices_needed(fixed_meshes), Check.__module__) as worker:
+        try:
+            session = Session(worker, Check(op, needs, name_sets, seed, tolerance), _options_for(op), "the op")
+            survey = session.prepare(Check.survey, START_SECONDS)
+        except WorkerDied as death:
+            raise OpIsWrong(f"{death.status} on one device, before anything was sharded: {death}") from None
+        session.patience = timeout + 3 * session.seconds_preparing  # A slow op is no hang.
+        shapes = [argument.shape for argument in op.arguments]
         pins = [] if chosen else settings.read_out_specs(out_specs, survey.out_shapes)
         uneven = bool(fixed_meshes or not fixed_specs) if uneven is None else uneven
         uneven = uneven and not explicit  # An Explicit axis must divide its dim.
-        pin_results = not fixed_specs and not free_results and not subject.reference_sees_layout
+        pin_results = not fixed_specs and not free_results and not op.reference_sees_layout
         plan = Plan(shapes, survey.out_shapes, survey.name_sets, fixed_meshes, fixed_specs, pins, uneven, pin_results)
-        search = Search(worker, plan, aspects, communication, refuses, patience, Blame(worker, patience), explicit)
-        search.explore(_layouts(plan, chosen, seed, subject), budget)
+        search = Search(session, plan, aspects, communication, refuses, Blame(session), explicit)
+        search.explore(_layouts(plan, chosen, seed, op), budget)
         search.probe_communication(() if chosen else plan.lone_layouts())
-        name = getattr(getattr(fn, "fun", fn), "__name__", "the op")
         reports = [describe_cause(search, failures) for failures in search.causes()]
 
+    name = op.call.name
     if survey.slope_disagreement:
         reports.insert(0, f"wrong value in the gradient, even on one device:\n  {survey.slope_disagreement}")
     summary = summarise(search)
@@ -136,7 +134,7 @@ def check(
         raise NothingRan(f"no layout of {name} ran on several devices: allow more meshes or specs\n{summary}")
     if survey.doubt:
         warn(f"{name}: {survey.doubt}")
-    if summary.xla_faults:
+    if summary.xla_faults or search.heavy or search.unclear:
         warn(f"{name}: {summary}")
     if snapshot is not None and chosen is None:
         assert_snapshot(os.fspath(snapshot), search.snapshot)
@@ -159,22 +157,14 @@ def _validate(
         raise ValueError("budget and timeout must be above 0, and tolerance at least 0")
 
 
-def _begin(worker: Worker, subject: Subject, needs: list[str], *session_settings: Any) -> session.Survey:
+def _options_for(op: Op) -> dict[str, Any]:
     options = callers_options()
-    if any(argument.dtype.name in ("float64", "int64", "uint64", "complex128") for argument in subject.arguments):
+    if any(argument.dtype.name in ("float64", "int64", "uint64", "complex128") for argument in op.arguments):
         options["jax_enable_x64"] = True
-    try:
-        call = (packed_for(worker, subject, options, "the op"), options, needs, *session_settings)
-        survey = worker.call(session.begin, *call, timeout=START_SECONDS)
-    except WorkerDied as death:
-        raise OpIsWrong(f"{death.status} on one device, before anything was sharded: {death}") from None
-    if survey.problem:
-        raise ValueError(survey.problem)
-    worker.prepare = (session.begin, call)
-    return survey
+    return options
 
 
-def _layouts(plan: Plan, chosen: Layout | None, seed: int, subject: Subject) -> Iterable[Layout]:
+def _layouts(plan: Plan, chosen: Layout | None, seed: int, op: Op) -> Iterable[Layout]:
     if chosen:
         ranks = lambda specs: [len(spec) for spec in specs]
         fits = ranks(chosen.specs) == ranks(plan.shapes) and ranks(chosen.out_specs or plan.out_shapes) == ranks(
@@ -184,6 +174,6 @@ def _layouts(plan: Plan, chosen: Layout | None, seed: int, subject: Subject) -> 
             raise ValueError(f"only={chosen.label!r} does not fit arguments of shapes {list(plan.shapes)}")
         yield chosen
         return
-    if subject.reference and not plan.meshes and not plan.specs:  # Only there does the op's unpartitioned body run.
-        yield subject.unsharded_layout(plan.name_sets[0])
+    if op.reference and not plan.meshes and not plan.specs:  # Only there does the op's unpartitioned body run.
+        yield op.unsharded_layout(plan.name_sets[0])
     yield from plan.layouts(seed)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..comparing.tolerances import is_float
-from .subject import Argument
+from .op import Argument
 
 KINDS = ("ordinary", "positive", "tied", "large", "large negative")
 INTEGER_KINDS = ("edge index", "all equal")
@@ -93,15 +93,3 @@ def integer_bounds(
                 break
             bounds[number] = UNBOUNDED if bound == UNBOUNDED else top + 1
     return bounds
-
-
-def nudged(values: np.ndarray, trial: int, least_step: float = 0) -> np.ndarray:
-    """Moves each float by about one rounding error. Equal values move alike, so ties stay ties."""
-    if not is_float(values.dtype):
-        return values
-    wide = values.astype(np.complex128 if np.iscomplexobj(values) else np.float64)
-    with np.errstate(invalid="ignore"):
-        direction = np.nan_to_num(np.sign(np.sin(np.abs(wide) * 7919 * (trial + 1.37))))
-        return np.asarray(wide * (1 + max(float(jnp.finfo(values.dtype).eps), least_step) * direction)).astype(
-            values.dtype
-        )

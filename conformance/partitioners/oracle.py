@@ -1,4 +1,4 @@
-"""What the op should give: the reference on one device, with a tolerance for each result."""
+"""What the op should give: the reference on one device, on several kinds of data."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -9,27 +9,31 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..comparing.tolerances import is_float, largest, tolerance_for, widen
-from ..compat.jaxprs import dtypes_in
+from ..calls.reference import Reference, Untraced
+from ..calls.traced import TracedCall
+from ..comparing.tolerances import is_float, widen
 from ..compat.spellings import typed_like
 from ..errors import UsageError
 from ..verdicts.outcomes import describe_error
 from . import datasets
 from .inlining import unpartitioned
-from .subject import Subject, one_device
+from .op import Op, one_device
 
 Arrays = list[np.ndarray]
 
 
 @dataclass(frozen=True)
 class Example:
-    """Where nothing `rounds`, whole numbers must be equal whatever the tolerance."""
-
     kind: str
-    inputs: Arrays
-    wanted: Arrays
-    tolerances: list[float]
-    rounds: bool = True
+    reference: Reference
+
+    @property
+    def inputs(self) -> Sequence[np.ndarray]:
+        return self.reference.arguments
+
+    @property
+    def wanted(self) -> Arrays:
+        return self.reference.values
 
 
 def pull_back(function: Callable, count: int) -> Callable:
@@ -51,33 +55,30 @@ def pull_back(function: Callable, count: int) -> Callable:
 
 
 class Oracle:
-    def __init__(
-        self, subject: Subject, names: tuple[str, ...], seed: int, tolerance: float | None, bounds: Sequence[int] = ()
-    ):
+    def __init__(self, op: Op, names: tuple[str, ...], seed: int, tolerance: float | None, bounds: Sequence[int] = ()):
         """`bounds` are those of an earlier oracle, whose reference saw another layout."""
-        self.subject, self.seed, self.tolerance = subject, seed, tolerance
-        self.mesh = subject.kinds.build(one_device(names))
-        self.reference = subject.flat(subject.reference or subject.fn)
-        self.shapes = subject.shapes
-        self.traceable = subject.traced(subject.reference or subject.fn, names) is not None
+        self.op, self.seed, self.tolerance = op, seed, tolerance
+        self.mesh = op.kinds.build(one_device(names))
+        self.reference = op.flat(op.reference or op.fn)
+        self.shapes = op.shapes
+        self.names = names
+        self.traceable = op.traced(self.reference, names, self.shapes) is not None
         self.forward = self._on_one_device(self.reference, self.traceable)
-        self.bounds = bounds or datasets.integer_bounds(subject.arguments, self.forward)
-        jaxpr = subject.traced(subject.fn, names)
-        inside = [dtype for dtype in (dtypes_in(jaxpr) if jaxpr else ()) if is_float(dtype)]
-        self.coarsest = max(inside, key=lambda dtype: float(jnp.finfo(dtype).eps), default=np.dtype("float64"))
-        self._find_results(op_traces=jaxpr is not None, same_shapes=not bounds)
+        self.bounds = bounds or datasets.integer_bounds(op.arguments, self.forward)
+        self.traced_op = op.traced(op.flat(op.fn), names, self.shapes)
+        self._find_results(op_traces=self.traced_op is not None, same_shapes=not bounds)
 
     def _on_one_device(self, function: Callable, jit: bool = True) -> Callable[[Sequence[np.ndarray]], Arrays]:
         compiled = jax.jit(function) if jit else function  # A reference may be plain NumPy.
 
         def evaluate(inputs: Sequence[np.ndarray]) -> Arrays:
-            with self.subject.entered(self.mesh), np.errstate(all="ignore"):
+            with self.op.entered(self.mesh), np.errstate(all="ignore"):
                 return [np.asarray(result) for result in compiled(*inputs)]
 
         return evaluate
 
     def _find_results(self, op_traces: bool, same_shapes: bool) -> None:
-        subject, wanted = self.subject, self.forward(self._dataset("positive"))
+        op, wanted = self.op, self.forward(self._dataset("positive"))
         self.results: list[Any] = [
             jax.ShapeDtypeStruct(w.shape, jax.dtypes.canonicalize_dtype(w.dtype)) for w in wanted
         ]
@@ -85,8 +86,8 @@ class Oracle:
         if not wanted:
             raise UsageError("the op returns no array, so there is nothing to check")
         if op_traces:
-            with subject.entered(self.mesh):
-                tree = jax.eval_shape(lambda *arrays: subject.apply(subject.fn, arrays), *self.shapes)
+            with op.entered(self.mesh):
+                tree = jax.eval_shape(lambda *arrays: op.apply(op.fn, arrays), *self.shapes)
             paths, own = zip(*jax.tree_util.tree_leaves_with_path(tree))
             if same_shapes and [result.shape for result in own] != [result.shape for result in wanted]:
                 raise UsageError(
@@ -102,33 +103,27 @@ class Oracle:
             ]
 
     def _dataset(self, kind: str, offset: int = 0) -> Arrays:
-        return datasets.make_dataset(self.subject.arguments, kind, self.bounds, self.seed + offset)
+        return datasets.make_dataset(self.op.arguments, kind, self.bounds, self.seed + offset)
 
-    def _example(self, kind: str, evaluate: Callable, inputs: Arrays, dtypes: Sequence[Any]) -> Example:
-        """The tolerance is a few roundings of the largest value, or more where the inputs' own rounding matters."""
-        wanted, inner = evaluate(inputs), jnp.finfo(self.coarsest)
-        coarse = any(is_float(values.dtype) and jnp.finfo(values.dtype).bits < 32 for values in inputs)
-        mixed = inner.bits < 32 and not coarse  # The op drops precision that its arguments have.
-        step = float(inner.eps) if mixed else 0.0
-        trials = [evaluate([datasets.nudged(values, trial, step) for values in inputs]) for trial in range(3)]
-        tolerances = []
-        for number, (want, dtype) in enumerate(zip(wanted, dtypes)):
-            tolerance = tolerance_for(want, dtype)
-            if self.tolerance is not None and is_float(dtype):
-                tolerance = self.tolerance * largest(want)
-            elif is_float(dtype) and (mixed or coarse == (jnp.finfo(dtype).bits < 32)):
-                with np.errstate(invalid="ignore"):
-                    noise = max(largest(widen(trial[number]) - widen(want)) for trial in trials)
-                floor = tolerance_for(want, self.coarsest) if mixed else 0
-                tolerance = max(tolerance, floor, noise * (1 if coarse or mixed else 16))
-            tolerances.append(tolerance)
-        whole = all(np.array_equal(widen(values), widen(values).round()) for values in inputs)
-        rounds = not whole or inner.bits < 32 or self.tolerance is not None
-        return Example(kind, inputs, [want.astype(dtype) for want, dtype in zip(wanted, dtypes)], tolerances, rounds)
+    def _calls(
+        self, transform: Callable[[Callable], Callable], inputs: Arrays, evaluate: Callable
+    ) -> list[TracedCall | Untraced]:
+        """The reference and then the op, whose own rounding counts too, under the same transform."""
+        shapes = [jax.ShapeDtypeStruct(values.shape, values.dtype) for values in inputs]
+        functions = [self.reference, self.op.flat(self.op.fn)] if self.op.reference else [self.reference]
+        traced = [self.op.traced(transform(function), self.names, shapes) for function in functions]
+        usable = [call if call and call.can_be_unsharded() else None for call in traced]
+        return [usable[0] or Untraced(evaluate), *filter(None, usable[1:])]
+
+    def _example(
+        self, kind: str, calls: Sequence[Any], inputs: Arrays, wanted: Arrays, dtypes: Sequence[Any]
+    ) -> Example:
+        wanted = [want.astype(dtype) for want, dtype in zip(wanted, dtypes)]
+        return Example(kind, Reference(calls, inputs, wanted, self.tolerance))
 
     def _usable(self, make: Callable[[str], Example], kinds: Sequence[str] = ()) -> list[Example]:
         """Drops data on which the reference itself overflows or is undefined."""
-        examples = [make(kind) for kind in datasets.kinds_for(self.subject.arguments) if not kinds or kind in kinds]
+        examples = [make(kind) for kind in datasets.kinds_for(self.op.arguments) if not kinds or kind in kinds]
         finite = lambda example: np.concatenate([np.isfinite(widen(want)).ravel() for want in example.wanted])
         usable = [e for e in examples if finite(e).all()] or [e for e in examples[:2] if finite(e).any()]
         if not usable:
@@ -140,17 +135,23 @@ class Oracle:
     @functools.cached_property
     def plain(self) -> Callable:
         """The op as the compiler would partition it by itself."""
-        if self.subject.reference and self.traceable:
+        if self.op.reference and self.traceable:
             return self.reference
-        function = unpartitioned(self.subject.flat(self.subject.fn))
-        with self.subject.entered(self.mesh):
+        function = unpartitioned(self.op.flat(self.op.fn))
+        with self.op.entered(self.mesh):
             jax.eval_shape(function, *self.shapes)
         return function
 
     @functools.cached_property
     def values(self) -> list[Example]:
         dtypes = [result.dtype for result in self.results]
-        return self._usable(lambda kind: self._example(kind, self.forward, self._dataset(kind), dtypes))
+        calls = self._calls(lambda function: function, self._dataset("positive"), self.forward)
+
+        def make(kind: str) -> Example:
+            inputs = self._dataset(kind)
+            return self._example(kind, calls, inputs, self.forward(inputs), dtypes)
+
+        return self._usable(make)
 
     @functools.cached_property
     def gradients(self) -> list[Example]:
@@ -159,9 +160,14 @@ class Oracle:
         dtypes = [shape.dtype for shape in self.shapes if is_float(shape.dtype)]
         if not cotangents or not dtypes:
             raise UsageError("grad=True needs a floating-point argument and a floating-point result")
-        function = self.reference if self.traceable else self.subject.flat(self.subject.fn)
+        function = self.reference if self.traceable else self.op.flat(self.op.fn)
         evaluate = self._on_one_device(pull_back(function, count))
-        make = lambda kind: self._example(kind, evaluate, self._dataset(kind) + cotangents, dtypes)
+        calls = self._calls(lambda of: pull_back(of, count), self._dataset("positive") + cotangents, evaluate)
+
+        def make(kind: str) -> Example:
+            inputs = self._dataset(kind) + cotangents
+            return self._example(kind, calls, inputs, evaluate(inputs), dtypes)
+
         try:
             return self._usable(make, datasets.SMOOTH_KINDS)
         except (NotImplementedError, TypeError) as error:
@@ -173,20 +179,23 @@ class Oracle:
     @functools.cache  # noqa: B019 (a worker has one oracle)
     def batch(self, size: int, batched: tuple[bool, ...]) -> Example:
         """Stacks what the reference gives one example at a time, so that no vmap rule is trusted."""
-        first, dtypes = self.values[0], [result.dtype for result in self.results]
-        examples = []
+        first = self.values[0]
+        rows = []
         for number in range(size):
             fresh = self._dataset(first.kind, number)
-            for at, argument in enumerate(self.subject.arguments):
+            for at, argument in enumerate(self.op.arguments):
                 if argument.values is not None and argument.shape:  # Equal examples would hide a rule that mixes them.
                     fresh[at] = np.roll(argument.values, number, 0)
-            inputs = [new if varies else old for new, old, varies in zip(fresh, first.inputs, batched)]
-            examples.append(self._example(first.kind, self.forward, inputs, dtypes))
-        inputs = [
-            np.stack(each) if varies else each[0] for each, varies in zip(zip(*(e.inputs for e in examples)), batched)
-        ]
-        wanted = [np.stack(each) for each in zip(*(example.wanted for example in examples))]
-        return Example(first.kind, inputs, wanted, [max(each) for each in zip(*(e.tolerances for e in examples))])
+            rows.append(fresh)
+        inputs = [np.stack(each) if varies else same for each, same, varies in zip(zip(*rows), first.inputs, batched)]
+
+        def in_a_loop(function: Callable, stack: Callable = jnp.stack) -> Callable:
+            row = lambda arrays, number: [array[number] if varies else array for array, varies in zip(arrays, batched)]
+            return lambda *arrays: list(map(stack, zip(*(function(*row(arrays, number)) for number in range(size)))))
+
+        looped = in_a_loop(lambda *arrays: self.forward(arrays), np.stack)
+        calls = self._calls(in_a_loop, inputs, lambda arrays: looped(*arrays))
+        return self._example(first.kind, calls, inputs, looped(*inputs), [result.dtype for result in self.results])
 
     def doubt_about_data(self) -> str:
         """Raises `UsageError` where no mistake could show, and returns a warning where many could not."""
@@ -208,9 +217,7 @@ class Oracle:
         """Without a reference, a backward rule that is wrong everywhere agrees with itself. Slopes tell."""
         example, count = self.gradients[0], len(self.shapes)
         inputs, cotangents = example.inputs[:count], example.inputs[count:]
-        if jnp.finfo(self.coarsest).bits < 32 or any(
-            is_float(v.dtype) and v.dtype not in (np.float32, np.float64) for v in example.inputs
-        ):
+        if any(dtype not in (np.float32, np.float64) for dtype in example.reference.floats):
             return ""
         floats = [number for number in range(count) if is_float(inputs[number].dtype)]
         rng = np.random.default_rng(0)
@@ -232,7 +239,7 @@ class Oracle:
             claimed, size = np.array([np.sum(gradient * d) for d in directions]), np.linalg.norm(fine)
             if np.linalg.norm(coarse - fine) < 0.005 * size and np.linalg.norm(claimed - fine) > 0.1 * size:
                 return (
-                    f"the gradient for {self.subject.arguments[number].name} gives slopes {claimed.round(3).tolist()} "
+                    f"the gradient for {self.op.arguments[number].name} gives slopes {claimed.round(3).tolist()} "
                     f"along four directions, but finite differences give {fine.round(3).tolist()}. "
                     "If the rule departs from the derivative on purpose, pass a reference with the same rule."
                 )

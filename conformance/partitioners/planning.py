@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from shardcheck.meshes.placement import Spec, divides, entry_of, spec_problem, used_axes
 from shardcheck.meshes.spec import MeshSpec, shuffled_ids
 
+from ..calls.layouts import Layout, Shapes
 from ..programs.choices import Choices
-from .layouts import Layout, Shapes
 
 # The last is out of alphabetical order, and puts familiar names in other places.
 NAME_SETS = (("x", "y", "z"), ("data", "model", "seq"), ("z", "x", "y"))

@@ -5,16 +5,19 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from ..calls.comparison import LeafResult
+from ..calls.layouts import Layout
+from ..calls.session import Session
 from ..comparing.snapshots import Entries
 from ..compat.logs import is_explicit_refusal, is_runtime_error, is_uneven_block_refusal
-from ..isolation.worker import Worker, WorkerDied
+from ..support.text import first_line
 from ..verdicts.outcomes import Outcome, symptom
-from . import session
+from .attempts import Attempt, Trial
 from .blame import Blame
-from .layouts import Layout
 from .planning import Plan
-from .session import Attempt
 
+COMMUNICATION = ("any", "none", "like-reference", "reference-bytes")
+FAR_MORE = 4  # Times the bytes that the reference moves.
 SHRINK_ATTEMPTS = 25
 MOST_REFUSALS = 200
 _KINDS = {"fail": "wrong value", "error": "error", "crash": "crash", "timeout": "hang"}
@@ -38,18 +41,19 @@ def _listed(attempt: Attempt) -> str:
 
 @dataclass
 class Search:
-    worker: Worker
+    session: Session
     plan: Plan
     aspects: Sequence[str]
     communication: str | Callable
     refuses: Any
-    timeout: float
     blame: Blame
     explicit: bool
     passed: list[Layout] = field(default_factory=list)
     refused: dict[Layout, str] = field(default_factory=dict)
     failures: dict[Layout, Failure] = field(default_factory=dict)
     xla_faults: dict[Layout, str] = field(default_factory=dict)
+    unclear: dict[Layout, LeafResult] = field(default_factory=dict)
+    heavy: dict[Layout, str] = field(default_factory=dict)  # Where the op moves far more bytes than its reference.
     snapshot: Entries = field(default_factory=dict)
 
     def explore(self, layouts: Iterable[Layout], budget: int) -> None:
@@ -65,7 +69,7 @@ class Search:
 
     def probe_communication(self, layouts: Iterable[Layout]) -> None:
         """These layouts can only add failures. They are in no count and no snapshot."""
-        for layout in layouts if self.communication in ("none", "like-reference") and not self.failures else ():
+        for layout in layouts if self.communication in COMMUNICATION[1:] and not self.failures else ():
             attempt = self._call(layout, "values")
             if attempt.outcome.status == "pass" and (objection := self._beyond_reference(layout, attempt)):
                 self.failures[layout] = Failure(layout, "values", "communication", Attempt(Outcome("fail", objection)))
@@ -93,13 +97,8 @@ class Search:
         return best
 
     def _call(self, layout: Layout, aspect: str, plain: bool = False) -> Attempt:
-        try:
-            attempt = self.worker.call(session.attempt, layout, aspect, plain, timeout=self.timeout)
-        except WorkerDied as death:
-            return Attempt(Outcome(death.status, str(death)))
-        if "RuntimeError: " in attempt.outcome.message:  # Not the author's own exception, which comes while compiling.
-            self.worker.make_sure_it_works()
-        return attempt
+        comparison = self.session.compare(Trial(layout, aspect, plain=plain))
+        return comparison if isinstance(comparison, Attempt) else Attempt(comparison.outcome)
 
     def _try(self, layout: Layout) -> Failure | None:
         if callable(self.refuses) and not isinstance(self.refuses, type) and self.refuses(layout):
@@ -120,6 +119,8 @@ class Search:
             if kind:
                 self.failures[layout] = Failure(layout, aspect, kind, attempt)
                 return self.failures[layout]
+            if attempt.leaves:
+                self.unclear[layout] = attempt.leaves[0]
             lines += attempt.result_layouts + sorted(f"{aspect}: {found.describe()}" for found in attempt.collectives)
         self.passed.append(layout)
         self.snapshot[layout.label] = lines
@@ -131,11 +132,14 @@ class Search:
         if isinstance(self.refuses, type):
             name = self.refuses.__name__
             buried = re.match(rf"[\w.]*\b{name}:", outcome.message)
-            if buried or (name in outcome.error_type.split() and not is_runtime_error(outcome.error_type)):
+            if buried or (
+                name in [kind.rpartition(".")[2] for kind in outcome.error_classes]
+                and not is_runtime_error(outcome.error_type)
+            ):
                 return True
         if isinstance(self.refuses, str) and self.refuses in outcome.message:
             return True
-        if self.explicit and is_explicit_refusal(outcome.error_type, outcome.message):
+        if self.explicit and is_explicit_refusal(" ".join(outcome.error_classes), outcome.message):
             return True
         return is_uneven_block_refusal(outcome.message)
 
@@ -156,7 +160,22 @@ class Search:
         return self._beyond_reference(layout, attempt)
 
     def _beyond_reference(self, layout: Layout, attempt: Attempt) -> str:
-        plain = self._call(layout, "values", plain=True) if attempt.collectives else None
-        if plain and plain.outcome.status == "pass" and not plain.collectives:
+        if not attempt.collectives:
+            return ""
+        plain = self._call(layout, "values", plain=True)
+        if plain.outcome.failed:
+            self.heavy[layout] = f"the reference's communication is unknown: {first_line(plain.outcome.message)}"
+            return ""
+        if not plain.collectives:
             return f"the op compiles to {_listed(attempt)}, but the reference needs no collective here"
+        moved, needed = (sum(collective.bytes for collective in side.collectives) for side in (attempt, plain))
+        if moved < FAR_MORE * needed or self.communication == "none":
+            return ""
+        words = (
+            f"the op moves {moved} bytes, {moved / needed:.0f} times the reference's {needed}: it compiles to "
+            f"{_listed(attempt)}, and the reference to {_listed(plain)}"
+        )
+        if self.communication == "reference-bytes":
+            return words
+        self.heavy[layout] = f"{words}. communication='reference-bytes' makes that a failure"
         return ""

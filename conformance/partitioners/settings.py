@@ -9,13 +9,13 @@ from jax.sharding import NamedSharding, PartitionSpec
 from shardcheck.meshes import MeshSpec, parse_mesh
 from shardcheck.meshes.placement import Spec, axes_of, entry_of, used_axes
 
+from ..calls.layouts import Shapes
 from ..comparing.shards import subtrees
 from ..compat import find
 from ..compat.spellings import axis_kinds
 from .axis_kinds import AxisKinds
-from .layouts import Shapes
+from .op import is_array
 from .planning import NAME_SETS
-from .subject import is_array
 
 
 def as_list(value: Any) -> list[Any]:

@@ -29,6 +29,13 @@ def summarise(search: Search) -> Summary:
     lines += [f"  refused {count} times: {why}" for why, count in Counter(search.refused.values()).most_common(3)]
     for evidence, count in Counter(search.xla_faults.values()).items():
         lines.append(f"  XLA is at fault, not the op, on {count} layout(s): {evidence}")
+    for layout, words in list(search.heavy.items())[:1]:
+        lines.append(f"  on {len(search.heavy)} layout(s), such as {layout.describe()}, {words}")
+    for layout, leaf in list(search.unclear.items())[:1]:
+        why = "; ".join(filter(None, [leaf.reason.value, leaf.note]))
+        lines.append(
+            f"  on {len(search.unclear)} layout(s), such as {layout.describe()}, {leaf.path} is unclear: {why}"
+        )
     return Summary(*counts, "\n".join(lines))
 
 

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 from ..errors import UsageError
 from ..support.shipped import CASES
-from . import miniature
+from . import script_harness
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 
@@ -92,10 +92,10 @@ def _render(node: ast.stmt, methods: frozenset[str]) -> _Code:
 
 
 class Bundle:
-    """miniature.py stands in for the harness. Of our classes, only the methods that something mentions are kept."""
+    """script_harness.py stands in for the harness. Of our classes, only methods that something mentions are kept."""
 
     def __init__(self, module: str, code: str, imported: str):
-        """`code` comes last, and uses the globals of `module` and of miniature.py. `imported` is there already."""
+        """`code` comes last, and uses the globals of `module` and of script_harness.py. `imported` is there already."""
         self._imported = {"import os", "import sys"} | {
             ast.unparse(type(node)(**{**vars(node), "names": [alias]}))
             for node in ast.parse(imported).body
@@ -124,8 +124,8 @@ class Bundle:
 
     def _define(self, module: str, name: str) -> None:
         ours = module.startswith("shardcheck.") and not module.startswith(CASES)
-        if name not in _definitions(module) or (ours and name in _definitions(miniature.__name__)):
-            module, ours = miniature.__name__, True
+        if name not in _definitions(module) or (ours and name in _definitions(script_harness.__name__)):
+            module, ours = script_harness.__name__, True
         for node in _definitions(module).get(name, ()):
             if isinstance(node, ast.Import | ast.ImportFrom):
                 self._import(module, node, name)

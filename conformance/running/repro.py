@@ -23,7 +23,7 @@ from ..suite.on import On
 from ..suite.properties import MESH
 from ..suite.variants import RUN_COMMAND, as_written, is_property
 from ..verdicts.outcomes import describe_error
-from . import miniature
+from . import script_harness
 from .bundle import Bundle, module_tree
 
 Example = Sequence[tuple[str, str]]
@@ -100,7 +100,9 @@ def _case_class(variant: Variant, draws_from: str) -> tuple[str, str]:
     while needed := [name for name in helpers if name.startswith("setUp") or f".{name}" in "".join(texts)]:
         texts += [helpers.pop(name) for name in needed]
     body = textwrap.indent("\n".join(texts).replace("\n\n", "\n"), "    ")
-    foreign = {name for name in _ASSERT.findall(body) if hasattr(Suite, name) and not hasattr(miniature.Asserts, name)}
+    foreign = {
+        name for name in _ASSERT.findall(body) if hasattr(Suite, name) and not hasattr(script_harness.Asserts, name)
+    }
     opening = (
         "class Case(Asserts, TestCase):"
         if foreign or re.search(r"self\.(fail|addCl)|super", body)

@@ -22,9 +22,9 @@ from ..support.text import first_line
 from ..verdicts.expectations import Expectation
 from ..verdicts.faults import Fault, known_faults
 from ..verdicts.judging import Judge, Verdict
+from ..verdicts.occurrences import faults_seen_in, where_it_shows
 from ..verdicts.outcomes import Outcome
 from ..verdicts.results import LIBRARIES, Environment, Picture, Result, RunResults, Shard
-from ..verdicts.sightings import faults_seen_in, where_it_shows
 from .pytest_tests import PytestTests
 from .repro import reproducer
 from .surface import names_not_listed

@@ -10,14 +10,16 @@ import jax
 
 from shardcheck.meshes import MeshSpec
 
+from ..calls.call import Call
 from ..compat.collectives import read_collectives
 from ..compat.logs import rematerialization_warnings, warnings_are_silenced
+from ..compat.pickling import callers_options
 from ..compat.sources import HloSources
+from ..isolation.sending import received, send
 from ..isolation.target import Target
 from ..isolation.worker import RemoteError, Worker, WorkerDied
 from .audit_report import CPU_LIMITS, Audit, AuditFinding
 from .boundary import Layouts, donation_notes, moved_state
-from .calls import Call, received, send
 from .compiling import compile_step, shape_of
 from .constraints import find_constraints, result_lines
 from .intermediates import Intermediates
@@ -28,6 +30,11 @@ _UNSEEN = AuditFinding(
     "rematerialization",
     "TF_CPP_MIN_LOG_LEVEL",
     "it hides XLA's warnings, so none can be seen: unset it, or set it to 1",
+)
+_NO_DUMP = AuditFinding(
+    "whole-intermediate",
+    "the compiler's dump",
+    "none was written, so intermediates and gathers were not checked: take any --xla_dump option out of XLA_FLAGS",
 )
 
 
@@ -66,7 +73,7 @@ def audit(fn: Callable, *args: Any, large: int = 2**20, target: str | None = Non
 
 def _audit_in_worker(call: Call, large: int, target: Target) -> Audit:
     with Worker(target, flags=(), preload=[__name__], recycle_bytes=math.inf, runaway_bytes=math.inf) as worker:
-        send(worker, call if target.runs else call.without_values(shape_of))
+        send(worker, call if target.runs else call.without_values(shape_of), callers_options(), "the step")
         try:
             return worker.call(_audit_received, large, timeout=COMPILE_SECONDS)
         except (WorkerDied, RemoteError) as error:
@@ -74,8 +81,8 @@ def _audit_in_worker(call: Call, large: int, target: Target) -> Audit:
 
 
 def _audit_received(large: int) -> Audit:
-    with received[0].contexts.entered():
-        return _audit(received[0], large)
+    with received.value.contexts.entered():
+        return _audit(received.value, large)
 
 
 def _mesh(shardings: list[Any]) -> jax.sharding.Mesh:
@@ -110,6 +117,8 @@ def _audit(call: Call, large: int) -> Audit:
     findings = [AuditFinding("uneven", c.source, c.describe_problem()) for c, _ in constraints if c.problem]
     findings += [finding for value in values if (finding := layouts.waste(value, large))]
     findings += moved_state(state, layouts, dict(zip(out_paths, result_lines(step.jaxpr))))
+    if not step.dump:
+        findings.append(_NO_DUMP)
     findings += inside.held_whole(arguments, [value.shape for value in values if layouts.is_whole(value)])
     findings += inside.large_gathers(collectives, sources, arguments)
     findings += [inside.rematerialization(warning, sources) for warning in rematerialization_warnings(step.log)]

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 
 from shardcheck.meshes import MeshSpec
 
+from ..calls.call import UPDATED
 from ..comparing.shards import ShardingError
 from ..comparing.snapshots import assert_snapshot
 from ..compat.collectives import Collective
 from ..support.text import show_bytes, table, wildcard
-from .calls import UPDATED
 from .constraints import Constraint
 
 KINDS = (

@@ -7,12 +7,12 @@ from typing import Any
 
 import jax
 
+from ..calls.call import Call, Keys, arrays_in
 from ..comparing.shards import subtrees
 from ..compat import configured
 from ..compat.jaxprs import donated_arguments, donated_to_jit, opened
 from ..compat.logs import copy_of_stderr
 from ..compat.propagation import dump_options, read_dump
-from .calls import Call, Keys, arrays_in
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ def _trace(call: Call) -> tuple[Any, list[Keys], list[bool]]:
     arrays = [leaf if has_mesh(leaf) else shape_of(leaf) for _, leaf in call.inputs]
     if call.has_own_jit:
         args, kwargs = call.with_arrays(arrays)
-        traced = call.step.trace(*args, **kwargs)  # type: ignore[attr-defined]
+        traced = call.function.trace(*args, **kwargs)  # type: ignore[attr-defined]
         return (
             traced,
             [keys for keys, _ in arrays_in("out", traced.out_info, lambda leaf: True)],

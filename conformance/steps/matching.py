@@ -1,40 +1,39 @@
 """`shardcheck.assert_matches_unsharded`."""
 
-import math
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import jax
-import psutil
 
+from ..calls.call import Call
+from ..calls.comparison import Reason, Standing
+from ..calls.session import Comparison, Session, new_worker
 from ..comparing.shards import ShardingError
-from ..isolation.target import Target
-from ..isolation.worker import Worker, WorkerDied
+from ..compat.pickling import callers_options
+from ..diagnosis.search import Culprit, NoCulprit, diagnose, named_by_message
+from ..errors import CouldNotTell, UsageError
+from ..isolation.worker import Cause, Worker, WorkerDied
 from ..support.text import first_line, warn
-from ..verdicts.diagnosis.search import Culprit, Diagnosis
-from ..verdicts.faults import ANYTHING, Fault
-from ..verdicts.judging import Judge
-from ..verdicts.outcomes import Outcome, outcome_in
-from ..verdicts.results import Environment
-from . import trial
-from .calls import Call, send
-from .trial import Leaf
+from ..verdicts.outcomes import outcome_of
+from .memory import most_for_a_worker, require_room_for
+from .trial import Prepared, Step
+from .wording import ENDINGS, about_widening, how_unclear, how_wrong, listed
 
 REFERENCE_SECONDS = 3600.0
 LEAST_PATIENCE = 20.0
-SHOWN_LEAVES = 12
-_ENDINGS = {"crash": "aborts", "timeout": "hangs", "error": "fails"}
 
 
 class StepIsWrong(ShardingError):
-    """The sharded step does not give what it gives on one device."""
+    """The sharded step does not give what it gives on one device. `fault` names the known one behind it, if any."""
+
+    fault = ""
+    status = "fail"
 
 
 @dataclass(frozen=True)
 class Match:
-    """`leaves` counts the results. `unclear` names those that rounding alone moves too far to tell."""
+    """`leaves` counts the results. `unclear` names those that could not be told."""
 
     leaves: int
     unclear: list[str]
@@ -44,54 +43,81 @@ class Match:
         return self.text
 
 
-def _listed(leaves: list[Leaf], describe: Callable[[Leaf], str]) -> str:
-    lines = [f"  {leaf.path}: {describe(leaf)}" for leaf in leaves[:SHOWN_LEAVES]]
-    if len(leaves) > SHOWN_LEAVES:
-        lines.append(f"  and {', '.join(leaf.path for leaf in leaves[SHOWN_LEAVES:])}")
-    return "\n".join(lines)
+def worker_for_steps(devices: int) -> Worker:
+    return new_worker(devices, Step.__module__, most_for_a_worker())
 
 
-def _how_wrong(leaf: Leaf) -> str:
-    detail = leaf.detail.partition(" (wrong values")[0]
-    return f"off by {leaf.share:.1%}; {detail}" if 0.001 <= leaf.share < math.inf else detail
+def prepare(session: Session, method: Callable[..., Prepared]) -> Prepared:
+    """Has the reference made, and sets the session's patience by the time that took."""
+    try:
+        prepared = session.prepare(method, REFERENCE_SECONDS)
+    except WorkerDied as death:
+        raise UsageError(f"the step cannot be run on one device ({death}): use a smaller model or batch") from None
+    session.patience = LEAST_PATIENCE + (5 + 2 * prepared.mesh.size) * session.seconds_preparing
+    return prepared
 
 
-def _how_unclear(leaf: Leaf) -> str:
-    if leaf.share == math.inf:
-        return "it is zero or not finite on one device"
-    return f"rounding alone can move it by {leaf.share:.0%}"
+def compared(session: Session, layout: Any) -> Comparison:
+    comparison = session.compare(layout)
+    if comparison.outcome.cause is Cause.OUT_OF_MEMORY:
+        raise UsageError(
+            f"the step is too large to run here, and was {comparison.outcome.message}: use a smaller model"
+        )
+    return comparison
 
 
-def _failure_text(name: str, outcome: Outcome, wrong: list[Leaf], total: int) -> str:
-    if outcome.status != "fail":
+def _what_is_wrong(name: str, comparison: Comparison) -> str:
+    outcome = comparison.outcome
+    if outcome.status in ENDINGS:
         words = first_line(outcome.message, 600)
-        return f"{name} {_ENDINGS[outcome.status]} when sharded, and works on one device:\n  {words}"
-    return f"{name} is wrong when sharded, in {len(wrong)} of {total} results:\n{_listed(wrong, _how_wrong)}"
+        return f"{name} {ENDINGS[outcome.status]} when sharded, and works on one device:\n  {words}"
+    wrong = comparison.having(Standing.WRONG) or comparison.having(Standing.UNCLEAR)
+    text = f"{name} is wrong when sharded, in {len(wrong)} of {len(comparison.leaves)} results:\n"
+    text += listed(wrong, how_wrong)
+    return f"{text}\n  hint: {comparison.hint}" if comparison.hint else text
 
 
-def _require_room(call: Call) -> None:
-    held = 0
-    for _, leaf in call.inputs:
-        sharding = getattr(leaf, "sharding", None)
-        on_devices = math.prod(sharding.shard_shape(leaf.shape)) * len(sharding.device_set) if sharding else 0
-        held += (on_devices + 4 * math.prod(leaf.shape)) * leaf.dtype.itemsize  # Copies, results and their noise.
-    trial.require_room(held, "its arguments and results")
+def step_is_wrong(name: str, session: Session, comparison: Comparison, culprit: Culprit | NoCulprit) -> StepIsWrong:
+    if isinstance(culprit, Culprit):
+        fault = culprit.fault
+        blame = culprit.describe(session.environment)
+    else:
+        fault = named_by_message(session, comparison.outcome)
+        blame = f"No single op could be blamed: {culprit.why}."
+        if fault:
+            blame += f"\nThe message is that of jax's known fault {fault.name}. {fault.reason}"
+    error = StepIsWrong(f"{_what_is_wrong(name, comparison)}\n\n{blame}")
+    error.fault = fault.name if fault else ""
+    if comparison.outcome.failed:
+        error.status = comparison.outcome.status
+    return error
 
 
-def _culprit(diagnosis: Diagnosis, outcome: Outcome, leaves: list[Leaf]) -> Culprit | None:
-    """Where the results cannot decide, an op that is wrong alone still can."""
-    standings = {leaf.standing for leaf in leaves}
-    if outcome.failed:
-        return diagnosis.culprit(outcome, thorough=not leaves or "wrong" in standings)
-    return diagnosis.hidden_culprit() if "unclear" in standings else None
-
-
-def _without_culprit(outcome: Outcome, known: list[Fault]) -> str:
-    text = "No single op could be blamed: each is right alone."
-    for fault in known:
-        if ANYTHING in fault.trigger and fault.has_symptom(outcome):
-            return f"{text}\nThe message is that of jax's known fault {fault.name}. {fault.reason}"
-    return text
+def match_in(worker: Worker, call: Call) -> tuple[Match, list[str]]:
+    """Raises as `assert_matches_unsharded` does. Returns what that would warn of, too."""
+    __tracebackhide__ = True
+    session = Session(worker, Step(call), callers_options(), "the step")
+    prepare(session, Step.prepare)
+    comparison = compared(session, None)
+    if comparison.outcome.failed:
+        raise step_is_wrong(call.name, session, comparison, diagnose(session, None, comparison.outcome))
+    unclear = comparison.having(Standing.UNCLEAR)
+    for leaf in unclear:
+        if leaf.reason in (Reason.RARE_ROUNDING, Reason.DEPENDS_ON_DTYPE) and leaf.error:  # An op alone can decide.
+            culprit = diagnose(session, None, outcome_of(leaf.error), thorough=False)
+            if isinstance(culprit, Culprit):
+                raise step_is_wrong(call.name, session, comparison, culprit)
+            break
+    total = len(comparison.leaves)
+    if len(unclear) == total:
+        raise CouldNotTell(f"no result of {call.name} could be confirmed:\n{listed(unclear, how_unclear)}")
+    text = f"{call.name} matches its unsharded run in {total - len(unclear)} of {total} results."
+    text += about_widening(comparison.leaves)
+    warnings = []
+    if unclear:
+        text += f" It cannot be told for:\n{listed(unclear, how_unclear)}"
+        warnings.append(text)
+    return Match(total, [leaf.path for leaf in unclear], text), warnings
 
 
 def assert_matches_unsharded(step: Callable, /, *args: Any, **kwargs: Any) -> Match:
@@ -106,48 +132,22 @@ def assert_matches_unsharded(step: Callable, /, *args: Any, **kwargs: Any) -> Ma
             for which data are made up. What the step changes in place (refs, NNX objects) is compared too.
 
     Returns:
-        A summary. Its `unclear` names the results that rounding alone moves too far to tell; these also warn.
+        A summary. Its `unclear` names the results that could not be told; these also warn.
 
     Raises:
         AssertionError: The sharded step is wrong, aborts or hangs.
-        TypeError, ValueError: The step cannot be sent or traced, has no sharding, or is too large to run.
+        TypeError, ValueError: The step cannot be sent or traced, has no sharding or is too large to run, or none
+            of its results could be told.
 
     Example:
         >>> with jax.set_mesh(mesh):
         ...     shardcheck.assert_matches_unsharded(train_step, params, optimizer_state, batch)
     """
     __tracebackhide__ = True
-    call, name = Call(step, args, kwargs), getattr(step, "__name__", "the step")
-    _require_room(call)
-    limits = {"recycle_bytes": math.inf, "runaway_bytes": 0.9 * psutil.virtual_memory().available}
-    with Worker(Target(devices=jax.device_count()), preload=[trial.__name__], **limits) as worker:
-        send(worker, call)
-        started = time.monotonic()
-        try:
-            mesh = worker.call(trial.run_on_one_device, timeout=REFERENCE_SECONDS)
-        except WorkerDied as death:
-            raise ValueError(f"the step cannot be run on one device ({death}): use a smaller model or batch") from None
-        patience = LEAST_PATIENCE + (5 + 2 * mesh.size) * (time.monotonic() - started)  # A slow step is no hang.
-        outcome = outcome_in(worker, trial.run_sharded, timeout=patience)
-        leaves: list[Leaf] = getattr(outcome, "leaves", [])
-        if outcome.message.startswith("ended for using"):
-            raise ValueError(f"the step is too large to run here, and was {outcome.message}: use a smaller model")
-        environment = Environment.of(worker)
-        known = Judge(environment).live_faults
-        culprit = _culprit(Diagnosis(worker, trial.subject, mesh, known, patience), outcome, leaves)
-
-    having = lambda *standings: [leaf for leaf in leaves if leaf.standing in standings]
-    if culprit or having("wrong") or (outcome.failed and not leaves):
-        if outcome.failed:
-            opening = _failure_text(name, outcome, having("wrong", "doubtful"), len(leaves))
-        else:
-            hidden = _listed(having("unclear"), _how_unclear)
-            opening = f"{name} has an op that is wrong when sharded. Rounding hides it in:\n{hidden}"
-        ending = culprit.describe(environment) if culprit else _without_culprit(outcome, known)
-        raise StepIsWrong(f"{opening}\n\n{ending}")
-    unclear = having("unclear", "doubtful")
-    text = f"{name} matches its unsharded run in {len(leaves) - len(unclear)} of {len(leaves)} results."
-    if unclear:
-        text += f" It cannot be told for:\n{_listed(unclear, _how_unclear)}"
+    call = Call(step, args, kwargs)
+    require_room_for(call)
+    with worker_for_steps(jax.device_count()) as worker:
+        match, warnings = match_in(worker, call)
+    for text in warnings:
         warn(text)
-    return Match(len(leaves), [leaf.path for leaf in unclear], text)
+    return match

@@ -12,7 +12,7 @@ from ..comparing.shards import Misplaced, blocks_of, is_key, show_block
 
 
 @dataclass(frozen=True)
-class Leaf:
+class NamedArray:
     """`keys` is a pytree path. A Keras variable has none: its `name` is its own path."""
 
     name: str
@@ -21,22 +21,22 @@ class Leaf:
     sharding: Any
 
 
-def _leaves(tree: Any) -> list[Leaf]:
+def _leaves(tree: Any) -> list[NamedArray]:
     is_variable = lambda node: hasattr(node, "path") and hasattr(node, "trainable")
     if hasattr(tree, "get_config"):  # A Keras model or optimizer.
         tree = getattr(tree, "trainable_variables", None) or tree.variables
     leaves = []
     for path, leaf in jax.tree_util.tree_flatten_with_path(tree, is_leaf=is_variable)[0]:
         if is_variable(leaf):
-            leaves.append(Leaf(leaf.path, None, tuple(leaf.shape), leaf.value.sharding))
+            leaves.append(NamedArray(leaf.path, None, tuple(leaf.shape), leaf.value.sharding))
         elif hasattr(leaf, "shape") and hasattr(leaf, "dtype") and not is_key(leaf):
             # An NNX model has attributes where its optimizer's state has keys, so only the names count.
             keys = tuple(str(key).strip(".[]'") for key in path)
-            leaves.append(Leaf(jax.tree_util.keystr(path), keys, leaf.shape, getattr(leaf, "sharding", None)))
+            leaves.append(NamedArray(jax.tree_util.keystr(path), keys, leaf.shape, getattr(leaf, "sharding", None)))
     return leaves
 
 
-def _kinship(parameter: Leaf, leaf: Leaf) -> tuple[int, int] | None:
+def _kinship(parameter: NamedArray, leaf: NamedArray) -> tuple[int, int] | None:
     """How well the names agree: higher is closer, and None is unrelated."""
     if parameter.keys is None or leaf.keys is None:
         own, flattened = leaf.name.rpartition("/")[2], parameter.name.replace("/", "_")
@@ -48,7 +48,7 @@ def _kinship(parameter: Leaf, leaf: Leaf) -> tuple[int, int] | None:
     return (ends[-1], length) if ends else None
 
 
-def _dim_pairs(parameter: Leaf, leaf: Leaf) -> list[list[tuple[int, int]]]:
+def _dim_pairs(parameter: NamedArray, leaf: NamedArray) -> list[list[tuple[int, int]]]:
     """Each way in which the leaf's dims can stand for the parameter's, as (leaf dim, parameter dim)."""
     rank, extra = len(parameter.shape), len(leaf.shape) - len(parameter.shape)
     if extra >= 0:  # A history of values has more dims in front.
@@ -64,7 +64,7 @@ def _dim_pairs(parameter: Leaf, leaf: Leaf) -> list[list[tuple[int, int]]]:
     return [list(enumerate(kept)) for kept in choices]
 
 
-def _differences(parameter: Leaf, leaf: Leaf) -> Iterator[str]:
+def _differences(parameter: NamedArray, leaf: NamedArray) -> Iterator[str]:
     """For each pairing of dims, how the leaf departs from the parameter: empty where it does not."""
     for source in (parameter, leaf):
         if source.sharding is None:

@@ -1,143 +1,164 @@
 """The worker's side of `assert_matches_unsharded`."""
 
 import functools
-import math
-import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import psutil
 
 from shardcheck.meshes import MeshSpec
 
-from ..comparing.shards import is_key
+from ..calls.call import Call, arrays_in
+from ..calls.comparison import LeafResult, Reason, Standing, compare
+from ..calls.hints import hint
+from ..calls.reference import Reference
+from ..calls.session import Comparison
+from ..calls.traced import TracedCall, on_host
+from ..comparing.shards import bits_of
 from ..comparing.tolerances import is_float, widen
-from ..compat.jaxprs import donated_arguments, jaxpr_of, meshes_in, size_in_bytes, walk
+from ..compat.dataflow import Dependence
+from ..compat.jaxprs import donated_arguments, jaxpr_of, meshes_in, name_of, size_in_bytes, walk
 from ..compat.logs import authors_error
-from ..compat.spellings import key_like
-from ..errors import UsageError
-from ..support.text import first_line, show_bytes
-from ..verdicts.diagnosis.subject import Subject
-from ..verdicts.outcomes import Outcome, outcome_of
-from .calls import Keys, arrays_in, received
-
-_NEVER_NEGATIVE = re.compile(r"\b(nu|v|v_row|v_col|var|variance|sum_of_squares)\b")
+from ..compat.sources import line_that_raised
+from ..compat.unsharding import stays_sharded
+from ..errors import CouldNotTell, UsageError
+from ..support.text import first_line
+from ..verdicts.outcomes import outcome_of
+from .made_up import arguments_of
+from .memory import require_room
 
 
 @dataclass(frozen=True)
-class Leaf:
-    path: str
-    standing: str
-    share: float
-    detail: str
+class Prepared:
+    mesh: MeshSpec
+    has_manual_region: bool
 
 
-@dataclass
-class Compared(Outcome):
-    leaves: list[Leaf] = field(default_factory=list)
+def _fresh(array: Any) -> Any:
+    return jax.device_put(jnp.copy(array), array.sharding) if isinstance(array, jax.Array) else array
 
 
-def require_room(needed: int, what: str) -> None:
-    if needed > (available := psutil.virtual_memory().available):
-        raise UsageError(
-            f"the step is too large to run here: {what} would take {show_bytes(needed)}, and {show_bytes(available)} "
-            "are free. Use fewer layers or a smaller batch on the same mesh; shardcheck.audit needs no memory."
-        )
+class Step:
+    """It has one layout, `None`: the one that its arguments have."""
 
+    def __init__(self, call: Call):
+        self.call = call
 
-def _made_up(keys: Keys, leaf: Any, rng: np.random.Generator, bound: int) -> Any:
-    """Floats are scaled as weights are. Integers stay below every dim, so that they are valid indices."""
-    if is_key(leaf):
-        return key_like(leaf)
-    if not is_float(leaf.dtype):
-        return (rng.integers(0, bound, leaf.shape) if leaf.shape else np.array(1)).astype(leaf.dtype)
-    values = np.asarray(rng.standard_normal(leaf.shape) / math.sqrt(leaf.shape[-2] if len(leaf.shape) > 1 else 1))
-    return (np.abs(values) if _NEVER_NEGATIVE.search("".join(keys)) else values).astype(leaf.dtype)
+    @functools.cached_property
+    def arguments(self) -> list[Any]:
+        return arguments_of(self.call)
 
+    @functools.cached_property
+    def paths(self) -> list[str]:
+        self.traced()
+        return ["".join(keys) for keys in self.call.out_keys]
 
-def _arguments() -> list[Any]:
-    inputs, rng = received[0].inputs, np.random.default_rng(0)
-    bound = min((size for _, leaf in inputs for size in leaf.shape if size > 1), default=2)
-    arguments = []
-    for keys, leaf in inputs:
-        if isinstance(leaf, jax.ShapeDtypeStruct):
-            values = _made_up(keys, leaf, rng, bound)
-            leaf = values if leaf.sharding is None else jax.device_put(values, leaf.sharding)
-        arguments.append(leaf)
-    return arguments
+    @functools.cached_property
+    def _staged(self) -> Any:
+        try:
+            with self.call.contexts.entered():
+                return jax.jit(self.call.flat).trace(*self.arguments)
+        except Exception as error:
+            raise UsageError(self._why_not_traced(error)) from None
 
+    def _why_not_traced(self, error: Exception) -> str:
+        details = f"\n  {line_that_raised(error)}\n  {first_line(authors_error(error), 600)}"
+        if self._traced_without_sharding():
+            return f"jax refuses the step when it is sharded, and takes it unsharded:{details}"
+        if isinstance(error, jax.errors.JAXTypeError | jax.errors.JAXIndexError):
+            details += "\nGive what is no array as a Python value, and move printing and saving out of the step."
+        return f"the step cannot be traced, but must work under jax.jit with these arguments:{details}"
 
-@functools.cache
-def _traced() -> tuple[Any, list[Any]]:
-    call, arguments = received[0], _arguments()
-    try:
-        with call.contexts.entered():
-            return jax.jit(call.flat).trace(*arguments), arguments
-    except Exception as error:
-        raise UsageError(
-            f"the step cannot be traced ({first_line(authors_error(error), 400)}): it must work under jax.jit with "
-            "these arguments. Give what is no array as a Python value, and move printing and saving out of it."
-        ) from None
+    def _traced_without_sharding(self) -> TracedCall | None:
+        """With plain arguments and no mesh in context. None if the step brings its own sharding, or fails so."""
+        values = list(map(on_host, self.arguments))
+        try:
+            jaxpr = jaxpr_of(jax.jit(lambda *arrays: self.call.flat(*arrays)).trace(*values))
+        except Exception:
+            return None
+        return None if meshes_in(jaxpr) else TracedCall(jaxpr, values, None)
 
+    @functools.cached_property
+    def _traced(self) -> TracedCall:
+        jaxpr, contexts = jaxpr_of(self._staged), self.call.contexts
+        meshes = [getattr(getattr(value, "sharding", None), "mesh", None) for value in (*self.arguments, *jaxpr.consts)]
+        if inside := meshes_in(jaxpr):
+            meshes += [*inside, contexts.mesh, contexts.legacy_mesh]
+        if not jaxpr.out_avals:
+            raise UsageError("the step returns no array and changes none in place, so there is nothing to compare")
+        concrete = [mesh for mesh in meshes if isinstance(mesh, jax.sharding.Mesh)]
+        largest = max(concrete, key=lambda mesh: mesh.size, default=None)
+        return TracedCall(jaxpr, self.arguments, largest, contexts.entered)
 
-@functools.cache
-def subject() -> Subject:
-    (traced, arguments), contexts = _traced(), received[0].contexts
-    jaxpr = jaxpr_of(traced)
-    meshes = [getattr(getattr(value, "sharding", None), "mesh", None) for value in (*arguments, *jaxpr.consts)]
-    inside = meshes_in(jaxpr)
-    meshes += [*inside, contexts.mesh, contexts.legacy_mesh] if inside else []
-    mesh = next((mesh for mesh in meshes if isinstance(mesh, jax.sharding.Mesh) and mesh.size > 1), None)
-    if mesh is None:
-        raise UsageError(
-            "nothing in this step is on a mesh of several devices, so there is nothing to compare: pass arguments "
-            "placed with a NamedSharding, or shapes with one, or put a constraint in the step"
-        )
-    if not jaxpr.out_avals:
-        raise UsageError("the step returns no array and changes none in place, so there is nothing to compare")
-    return Subject(jaxpr, arguments, mesh, contexts.entered)
+    def traced(self, layout: None = None) -> TracedCall:
+        return self._traced
 
+    @functools.cached_property
+    def reference(self) -> Reference:
+        try:
+            return Reference.of(self.traced())
+        except Exception as error:
+            problem = authors_error(error)
+        try:
+            if plain := self._traced_without_sharding():
+                return Reference.of(plain)
+            self.run()
+        except Exception as error:
+            raise UsageError(f"the step fails, and not only when it is sharded: {authors_error(error)}") from None
+        raise CouldNotTell(f"the step runs, but its sharding could not be taken out for a reference: {problem}")
 
-def run_on_one_device() -> MeshSpec:
-    sizes = [size_in_bytes(variable) for *_, equation in walk(subject().jaxpr) for variable in equation.outvars]
-    require_room(max(sizes, default=0), "its largest value")
-    try:
-        values = subject().reference.values
-    except Exception as error:
-        raise UsageError(
-            f"the step fails on one device, so sharding is not the cause: {authors_error(error)}"
-        ) from None
-    floats = [value for value in values if is_float(value.dtype) and value.size] or values
-    if not any(np.isfinite(widen(value)).any() for value in floats):
-        raise UsageError("on one device the step gives only NaN, infinity or nothing: pass data on which it is defined")
-    return subject().mesh_spec
+    def require_mesh(self) -> Prepared:
+        traced = self.traced()
+        if traced.mesh is None or traced.mesh.size == 1:
+            raise UsageError(
+                "nothing in this step is on a mesh of several devices, so there is nothing to compare: pass arguments "
+                "placed with a NamedSharding, or shapes with one, or put a constraint in the step"
+            )
+        equations = [place[-1] for place in walk(traced.jaxpr)]
+        sizes = [size_in_bytes(variable) for equation in equations for variable in equation.outvars]
+        require_room(max(sizes, default=0), "its largest value")
+        return Prepared(traced.mesh_spec, any(name_of(equation) == "shard_map" for equation in equations))
 
+    def require_defined(self) -> None:
+        values = self.reference.values
+        floats = [value for value in values if is_float(value.dtype) and value.size] or values
+        if not any(np.isfinite(widen(value)).any() for value in floats):
+            raise UsageError(
+                "on one device the step gives only NaN, infinity or nothing: pass data on which it is defined"
+            )
 
-def _run_as_given() -> list[Any]:
-    call, (traced, arguments) = received[0], _traced()
-    donated = donated_arguments(subject().jaxpr)
-    fresh = lambda array: jax.device_put(jnp.copy(array), array.sharding) if isinstance(array, jax.Array) else array
-    arguments = [fresh(array) if position in donated else array for position, array in enumerate(arguments)]
-    with call.contexts.entered():
-        if call.has_own_jit:
-            args, kwargs = call.with_arrays(arguments)
-            return [leaf for _, leaf in arrays_in("out", call.step(*args, **kwargs))]
-        return traced.lower().compile()(*arguments)
+    def prepare(self) -> Prepared:
+        prepared = self.require_mesh()
+        self.require_defined()
+        return prepared
 
+    def run(self) -> list[Any]:
+        """As the user would, with the step's own jit if it has one."""
+        donated = donated_arguments(self.traced().jaxpr)
+        arguments = [_fresh(array) if at in donated else array for at, array in enumerate(self.arguments)]
+        with self.call.contexts.entered():
+            if not self.call.has_own_jit:
+                return jax.block_until_ready(self._staged.lower().compile()(*arguments))
+            args, kwargs = self.call.with_arrays(arguments)
+            return jax.block_until_ready([leaf for _, leaf in arrays_in("out", self.call.function(*args, **kwargs))])
 
-def run_sharded() -> Outcome:
-    reference = subject().reference
-    try:
-        results = jax.block_until_ready(_run_as_given())
-    except Exception as error:
-        return outcome_of(error)
-    leaves, first_error = [], None
-    for number, (keys, result) in enumerate(zip(received[0].out_keys, results, strict=True)):
-        comparison = reference.compare(number, result)
-        leaves.append(Leaf("".join(keys), comparison.standing, comparison.share, str(comparison.error or "")))
-        first_error = first_error or comparison.error
-    outcome = outcome_of(first_error) if first_error else Outcome("pass")
-    return Compared(outcome.status, outcome.message, outcome.error_type, leaves=leaves)
+    def compare(self, layout: None = None) -> Comparison:
+        reference = self.reference
+        try:
+            results = self.run()
+        except Exception as error:
+            return Comparison(outcome_of(error))
+        leaves = compare(results, reference, self.traced)
+        if reference.calls[0] is self.traced():
+            for number, is_marked in enumerate(Dependence(self.traced().jaxpr, stays_sharded).results):
+                if is_marked and leaves[number].standing is not Standing.WRONG:
+                    leaves[number] = LeafResult(Standing.UNCLEAR, Reason.UNKNOWN_CALL)
+        return self.named(leaves, results, reference)
+
+    def named(self, leaves: list[LeafResult], results: list[Any], reference: Reference) -> Comparison:
+        """With each result's path, and a hint from the first that is wrong."""
+        wrong = next((at for at, leaf in enumerate(leaves) if leaf.standing is Standing.WRONG), None)
+        words = "" if wrong is None else hint(bits_of(results[wrong]), reference.values[wrong], self.traced().mesh_spec)
+        return Comparison.of([replace(leaf, path=path) for leaf, path in zip(leaves, self.paths, strict=True)], words)

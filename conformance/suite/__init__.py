@@ -4,7 +4,7 @@ from shardcheck.meshes import CATALOGUE, MeshSpec, parse_mesh
 
 from .asserts import Asserts as Checks
 from .cases import BARE, EAGER, JIT, NAMED, StrictSuite, Suite, case, program_case, several_axes, several_devices
-from .relay import run_for_test_runner, selection
+from .runners import run_for_test_runner, selection
 from .variants import MODES, CaseOptions, Variant
 
 __all__ = [

@@ -15,7 +15,7 @@ from shardcheck.meshes import CATALOGUE, MeshSpec, parse_mesh
 
 from .asserts import Asserts
 from .labels import Parameterized, method_under, rows_of_parameters
-from .relay import run_for_test_runner, selection
+from .runners import run_for_test_runner, selection
 from .variants import MODES, CaseOptions, Variant, as_written, is_property
 
 JIT = ("jit", "jit-bare")
@@ -164,7 +164,7 @@ class Suite(Asserts, parameterized.TestCase, metaclass=_CasesApart):
     def __init__(self, methodName: str = "runTest"):
         super().__init__(methodName)
         self.refusals = []
-        if "[" in methodName:  # This instance only relays: the worker's instance is the one to set up.
+        if "[" in methodName:  # This instance only passes the case on: the worker's instance is the one to set up.
             vars(self).update(setUp=lambda: None, tearDown=lambda: None)
 
     @classmethod

@@ -1,5 +1,6 @@
 """`shardcheck.isolated`."""
 
+import atexit
 import functools
 import inspect
 from collections.abc import Callable
@@ -9,23 +10,36 @@ from unittest import SkipTest
 import hypothesis
 
 from ..compat import configured
-from ..compat.pickling import Parcel, callers_options
-from ..isolation.sending import packed_for
-from ..isolation.target import Target
+from ..compat.pickling import callers_options
+from ..isolation.sending import received, send
+from ..isolation.worker import Worker
 from ..verdicts.outcomes import Outcome, outcome_of
 from .dispatch import CASE_SECONDS
 from .examples import Examples
-from .relay import shared_worker
 from .variants import is_property
 
 
-def _call(parcel: Parcel, options: dict[str, Any], drawn: dict[str, Any]) -> Outcome:
+def _call(options: dict[str, Any], drawn: dict[str, Any]) -> Outcome:
     try:
         with configured(**options):
-            parcel.open()(**drawn)
+            received.value(**drawn)
     except BaseException as error:  # pytest's skip and fail are no `Exception`s.
         return outcome_of(error)
     return Outcome("pass")
+
+
+@functools.cache
+def _worker() -> Worker:
+    """Not the one that runs cases, which must not take on a test's options."""
+    worker = Worker(preload=[__package__])
+    atexit.register(worker.close)
+    return worker
+
+
+@functools.lru_cache(maxsize=1)
+def _worker_with(test: Callable) -> Worker:
+    send(_worker(), test, callers_options(), "the test")
+    return _worker()
 
 
 def isolated(test: Callable | None = None, *, timeout: float = CASE_SECONDS) -> Any:
@@ -51,14 +65,13 @@ def isolated(test: Callable | None = None, *, timeout: float = CASE_SECONDS) -> 
     function = given.hypothesis.inner_test if is_property(test) else test
     if inspect.iscoroutinefunction(function) or inspect.isgeneratorfunction(function):
         raise TypeError(f"the body of {function.__name__} would never run: write it without async and yield")
-    parcel = functools.cache(lambda: packed_for(shared_worker(Target()), function, callers_options(), "the test"))
 
     @functools.wraps(function)
     def in_worker(*args: Any, **kwargs: Any) -> None:
         __tracebackhide__ = True
         drawn = inspect.signature(function).bind(*args, **kwargs).arguments
-        call = functools.partial(_call, parcel(), callers_options())
-        outcome = Examples(shared_worker(Target()), call, timeout).outcome(drawn)
+        call = functools.partial(_call, callers_options())
+        outcome = Examples(_worker_with(function), call, timeout).outcome(drawn)
         if outcome.status == "skip":
             raise SkipTest(outcome.message)
         if outcome.failed:

@@ -9,9 +9,9 @@ from packaging.specifiers import SpecifierSet
 from ..compat.logs import is_runtime_error
 from .expectations import Expectation, has_library, matches
 from .faults import ANYTHING, Fault, known_faults
+from .occurrences import Neighbours, Occurrence, in_span, shipped_occurrences
 from .outcomes import Outcome
 from .results import Environment, family_of
-from .sightings import Neighbours, Sighting, in_span, shipped_sightings
 
 # Picks, from faults that have a failure's symptom, one that its program really triggers.
 Picker = Callable[[list[Fault]], Fault | None]
@@ -26,7 +26,7 @@ class Verdict:
 
 
 def _is_shipped(case_id: str) -> bool:
-    return family_of(case_id) in shipped_sightings().measured.get("cpu", ())
+    return family_of(case_id) in shipped_occurrences().measured.get("cpu", ())
 
 
 class Judge:
@@ -38,17 +38,17 @@ class Judge:
         usable = lambda fault: excuse_known and has_library(fault.library, environment)
         self._faults = {name: fault for name, fault in known_faults().items() if usable(fault)}
         self._neighbours = functools.cache(self._find_neighbours)
-        self.sightings = [
-            sighting
-            for sighting in shipped_sightings().sightings
-            if sighting.fault in self._faults and self._shows_on(sighting, self._neighbours(sighting.family))
+        self.occurrences = [
+            occurrence
+            for occurrence in shipped_occurrences().occurrences
+            if occurrence.fault in self._faults and self._shows_on(occurrence, self._neighbours(occurrence.family))
         ]
-        seen = {sighting.fault for sighting in self.sightings}
+        seen = {occurrence.fault for occurrence in self.occurrences}
         self.live_faults = [fault for name, fault in self._faults.items() if name in seen]
 
     def _find_neighbours(self, family: str) -> list[Neighbours]:
         """Where this setting was not measured on this release, every setting that is like it may speak for it."""
-        seen, environment = shipped_sightings(), self.environment
+        seen, environment = shipped_occurrences(), self.environment
         own = seen.neighbours(environment.setting, family, environment.jax)
         if own.releases == (environment.jax,) or environment.setting == "cpu":
             return [own]
@@ -57,13 +57,15 @@ class Judge:
         return [Neighbours(s, seen.neighbours(s, family, environment.jax).releases, False) for s in alike]
 
     @staticmethod
-    def _shows_on(sighting: Sighting, neighbours: list[Neighbours]) -> list[str]:
-        releases = [release for group in neighbours if group.setting == sighting.setting for release in group.releases]
-        return [release for release in releases if in_span(sighting.span, release)]
+    def _shows_on(occurrence: Occurrence, neighbours: list[Neighbours]) -> list[str]:
+        releases = [
+            release for group in neighbours if group.setting == occurrence.setting for release in group.releases
+        ]
+        return [release for release in releases if in_span(occurrence.span, release)]
 
-    def _sighted(self, case_id: str) -> list[Sighting]:
+    def _recorded(self, case_id: str) -> list[Occurrence]:
         family = family_of(case_id)
-        return [s for s in self.sightings if s.family == family and matches(s.patterns, case_id)]
+        return [s for s in self.occurrences if s.family == family and matches(s.patterns, case_id)]
 
     def _is_measured(self, case_id: str) -> bool:
         return self._neighbours(family_of(case_id))[0].certain
@@ -92,9 +94,9 @@ class Judge:
         if beyond_default or not self._is_measured(case_id):
             return None
         neighbours = self._neighbours(family_of(case_id))
-        sighted = [sighting for sighting in self._sighted(case_id) if sighting.status != "sometimes"]
-        failing = {release for sighting in sighted for release in self._shows_on(sighting, neighbours)}
-        return self._faults[sighted[0].fault] if failing == set(neighbours[0].releases) else None
+        recorded = [occurrence for occurrence in self._recorded(case_id) if occurrence.status != "sometimes"]
+        failing = {release for occurrence in recorded for release in self._shows_on(occurrence, neighbours)}
+        return self._faults[recorded[0].fault] if failing == set(neighbours[0].releases) else None
 
     def _excuse(
         self, case_id: str, outcome: Outcome, beyond_default: bool, pick: Picker | None
@@ -103,9 +105,9 @@ class Judge:
             covered = matches(entry.id, case_id) or (beyond_default and matches(entry.may_also, case_id))
             if covered and entry.explains(outcome):
                 return entry
-        for sighting in () if beyond_default else self._sighted(case_id):
-            fault = self._faults[sighting.fault]
-            if fault.has_symptom(outcome) and (fault.varies or sighting.status in (outcome.status, "sometimes")):
+        for occurrence in () if beyond_default else self._recorded(case_id):
+            fault = self._faults[occurrence.fault]
+            if fault.has_symptom(outcome) and (fault.varies or occurrence.status in (outcome.status, "sometimes")):
                 return fault
         for fault in self.live_faults:  # One run cannot have seen every id that a flaky fault touches.
             if fault.flaky and fault.has_symptom(outcome) and matches(fault.scope, case_id):

@@ -8,7 +8,7 @@ from typing import Any
 from unittest import SkipTest
 
 from ..compat.logs import is_deadlock, is_runtime_error, raised_by_jax
-from ..isolation.worker import Worker, WorkerDied
+from ..isolation.worker import Cause, Worker, WorkerDied
 
 FAILURES = ("fail", "error", "crash", "timeout")
 # The most harmful first.
@@ -36,6 +36,7 @@ class Outcome:
     example: list[tuple[str, str]] = field(default_factory=list)
     faults_met: dict[str, int] = field(default_factory=dict)
     error_classes: list[str] = field(default_factory=list)
+    cause: Cause | None = None
 
     @property
     def failed(self) -> bool:
@@ -76,7 +77,7 @@ def outcome_in(worker: Worker, function: Callable[..., Outcome], *arguments: Any
     try:
         outcomes = worker.call_each(function, *arguments, gave_up=gave_up, **options)
     except WorkerDied as death:
-        return Outcome(death.status, str(death))
+        return Outcome(death.status, str(death), cause=death.cause)
     outcome = min(outcomes, key=lambda outcome: (not outcome.failed, not gave_up(outcome)))
     if is_runtime_error(outcome.error_type):
         worker.make_sure_it_works()

@@ -19,7 +19,8 @@ from typing import Any
 from shardcheck.meshes import MeshSpec
 from shardcheck.meshes.placement import Spec, divides, ways
 
-from ..compat.jaxprs import Place, is_backward, is_call, is_fully_manual, name_of, opened, varying_axes
+from ..compat.jaxprs import Place, is_backward, is_call, name_of, opened, varying_axes
+from ..compat.manual import is_fully_manual
 from ..compat.unsharding import COLLECTIVES
 from .faults import Traits
 

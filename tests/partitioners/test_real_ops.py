@@ -15,13 +15,16 @@ from shardcheck.meshes import parse_mesh
 def test_an_explicit_mesh_stays_explicit(shardcheck_devices):
     def doubled(x):
         spec = jax.typeof(x).sharding.spec
-        assert not any(spec) or jax.sharding.get_abstract_mesh().explicit_axes
+        mesh = jax.sharding.get_abstract_mesh()
+        assert mesh.explicit_axes == mesh.axis_names, "an axis is Auto"
         return jax.shard_map(lambda block: 2 * block, in_specs=spec, out_specs=spec)(x)
 
     mesh = parse_mesh("2x3").build(axis_types=(AxisType.Explicit,) * 2)
     options = {"reference": lambda x: 2 * x, "budget": 3}
     assert check(doubled, MATRIX, axis_types="explicit", **options).passed == 3
     assert check(doubled, MATRIX, specs=NamedSharding(mesh, P("x", "y")), **options).passed == 1
+    with pytest.raises((AssertionError, ValueError), match="an axis is Auto"):
+        check(doubled, MATRIX, axis_types="auto", **options)
 
 
 def test_an_abstract_key_and_mixed_precision():
@@ -59,3 +62,30 @@ def test_plain_jax_is_not_blamed_for_a_known_fault():
 def test_data_that_could_show_no_mistake_is_an_error():
     with pytest.raises(ValueError, match="a wrong op would pass"):
         check(lambda x: x.sum(1), np.zeros((24, 48), "float32"), budget=2)
+
+
+def test_a_mask_excuses_nothing_beside_it():
+    def partition(mesh, args, result):
+        columns = axes_by_dim(mesh, args[0])[1]
+        return mesh, lambda q: lax.pmean(q @ q.T, columns), on(mesh), (on(mesh, (), columns),)
+
+    scores = partitioned(lambda q: q @ q.T, partition, "i k -> i j")
+    with pytest.raises(AssertionError, match="wrong value"):
+        check(lambda q: jnp.where(np.tri(24, dtype=bool), scores(q), -1e9), MATRIX, meshes=["x=2"], specs=P(None, "x"))
+
+
+def test_an_op_that_gathers_its_weights_is_told_from_one_that_sums_its_results():
+    def gathering(x, w):
+        body = lambda x, w: lax.all_gather(x, "x", axis=1, tiled=True) @ lax.all_gather(w, "x", tiled=True)
+        return jax.shard_map(body, in_specs=(P(None, "x"), P("x")), out_specs=P(), check_vma=False)(x, w)
+
+    def summing(x, w):
+        return jax.shard_map(lambda x, w: lax.psum(x @ w, "x"), in_specs=(P(None, "x"), P("x")), out_specs=P())(x, w)
+
+    shapes = shape(2, 48), shape(48, 24)
+    options = {"reference": jnp.matmul, "meshes": ["x=2"], "specs": (P(None, "x"), P("x"))}
+    assert check(summing, *shapes, communication="reference-bytes", **options).passed == 1
+    with pytest.warns(RuntimeWarning, match="26 times the reference's"):
+        check(gathering, *shapes, communication="like-reference", **options)
+    with pytest.raises(AssertionError, match="26 times the reference's"):
+        check(gathering, *shapes, communication="reference-bytes", **options)

@@ -113,7 +113,7 @@ def test_an_op_is_blamed_even_where_rounding_hides_it():
 
     mesh = parse_mesh("2").build()
     report = report_on(step, put(mesh, np.arange(12.0, dtype="float32"), "x"), put(mesh, normal(64, 64), "x"))
-    assert_blames(report, test_an_op_is_blamed_even_where_rounding_hides_it, "Rounding hides it", "max-pool-gradient")
+    assert_blames(report, test_an_op_is_blamed_even_where_rounding_hides_it, "max-pool-gradient")
 
 
 def test_a_clamped_update_inside_a_scan():
@@ -175,7 +175,8 @@ def test_a_right_transformer_with_adam_passes_and_its_audit_is_clean(dtype):
         match = assert_matches_unsharded(step, *arguments)
     assert "out[2]" not in match.unclear
     # A key's bias has no effect on attention, so its gradient is nothing but rounding.
-    assert dtype == "bfloat16" or all("['key']['bias']" in path for path in match.unclear)
+    assert all("['key']['bias']" in path for path in match.unclear)
+    assert dtype == "float32" or (len(match.unclear) <= match.leaves / 20 and "widened to float32" in match.text)
     assert not jax.tree.leaves(arguments)[0].is_deleted()
     kinds = {finding.kind for finding in audit(step, *arguments, large=2**14).findings}
     assert not kinds & {"whole-intermediate", "large-gather", "state-moved"}
@@ -229,3 +230,46 @@ def test_bad_input(step, words):
 def test_a_step_with_no_sharding_is_refused():
     with pytest.raises(ValueError, match="nothing to compare"):
         assert_matches_unsharded(jnp.sin, normal(4))
+
+
+def test_a_step_of_which_nothing_can_be_confirmed_does_not_pass():
+    def step(x):  # It is nothing but rounding, in any dtype.
+        x = x / 3
+        return jnp.sign((x @ x).sum(1) - x @ x.sum(1))
+
+    with pytest.raises(ValueError, match="no result of step could be confirmed"):
+        assert_matches_unsharded(step, put(parse_mesh("2").build(), normal(64, 64), None, "x"))
+
+
+def test_a_pmap_and_a_step_that_is_itself_a_shard_map():
+    gradient = jax.grad(lambda w, x: jnp.mean((x @ w) ** 2))
+    step = jax.pmap(lambda w, x: w - lax.pmean(gradient(w, x), "b"), "b")
+    assert assert_matches_unsharded(step, np.ones((4, 3), "float32"), normal(4, 2, 3)).leaves == 1
+    mesh = parse_mesh("2").build()
+
+    @jax.jit
+    @jax.shard_map(mesh=mesh, in_specs=(P(), P("x")), out_specs=P(), check_vma=False)
+    def forgetful(w, x):
+        return w - gradient(w, x)  # guilty
+
+    report = report_on(forgetful, put(mesh, normal(3)), put(mesh, normal(4, 3), "x"))
+    assert_blames(report, test_a_pmap_and_a_step_that_is_itself_a_shard_map, "replicas disagree")
+
+
+def test_a_refusal_of_the_sharding_gets_its_line_and_no_other_advice():
+    mesh = parse_mesh("2").build(axis_types=(AxisType.Explicit,))
+    step = lambda x: x.T @ x
+    with jax.set_mesh(mesh), pytest.raises(ValueError, match="refuses the step when it is sharded") as caught:
+        assert_matches_unsharded(step, put(mesh, normal(4, 4), "x"))
+    assert "step = lambda x: x.T @ x" in str(caught.value) and "printing" not in str(caught.value)
+
+
+@pytest.mark.slow
+def test_code_that_our_flags_make_slow_is_no_hang():
+    assert assert_matches_unsharded(jnp.cumsum, put(parse_mesh("4").build(), normal(131072), "x")).leaves == 1
+
+
+def test_a_dump_that_was_not_written_is_said(monkeypatch):
+    monkeypatch.setattr("shardcheck.steps.compiling.read_dump", lambda folder: "")
+    with pytest.raises(AssertionError, match="none was written"):
+        audit(jnp.sin, put(parse_mesh("2").build(), normal(4), "x")).assert_clean()

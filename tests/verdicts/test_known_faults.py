@@ -16,9 +16,9 @@ from shardcheck.running.surface import listed_names, sharding_names
 from shardcheck.verdicts.expectations import matches
 from shardcheck.verdicts.faults import known_faults
 from shardcheck.verdicts.judging import Judge
+from shardcheck.verdicts.occurrences import Seen, shipped_occurrences
 from shardcheck.verdicts.outcomes import Outcome, outcome_of_call
 from shardcheck.verdicts.results import Environment, Result, RunResults, case_of
-from shardcheck.verdicts.sightings import Seen, shipped_sightings
 from shardcheck.verdicts.triggers import program_traits, triggered
 
 WRONG = Outcome("fail", "device 0 holds [1.0], but should hold [38.0] (wrong values on devices [0])", "WrongValue")
@@ -113,9 +113,9 @@ def test_between_two_releases_either_neighbours_outcome_is_expected():
 
 def test_a_target_that_was_measured_on_one_release_does_not_spread_a_fault_to_the_others():
     entry = Entry(known_faults()["reshard-slice-abort"])
-    assert "cpu, 2 processes" in entry.settings and entry.sightings_on("0.12.1")
-    assert not entry.sightings_on("0.10.2") and not entry.sightings_on("0.10.2.dev1")
-    assert Entry(known_faults()["gloo-reduce-scatter"]).sightings_on("0.10.2")
+    assert "cpu, 2 processes" in entry.settings and entry.occurrences_on("0.12.1")
+    assert not entry.occurrences_on("0.10.2") and not entry.occurrences_on("0.10.2.dev1")
+    assert Entry(known_faults()["gloo-reduce-scatter"]).occurrences_on("0.10.2")
 
 
 def test_the_recorder_files_a_failure_by_its_trigger_and_touches_only_what_ran(shardcheck_devices, recorder):
@@ -133,7 +133,7 @@ def test_the_recorder_files_a_failure_by_its_trigger_and_touches_only_what_ran(s
     ledger = recorder.Ledger(ledger.seen(), variants)
     ledger.add(run_with("0.9.1", read))
     ledger.add(run_with("0.9.2"))
-    assert [(s.fault, s.span, s.patterns) for s in ledger.seen().sightings] == [
+    assert [(s.fault, s.span, s.patterns) for s in ledger.seen().occurrences] == [
         ("clamped-read-wrong", "0.9.0-0.9.1", (read,))
     ]
 
@@ -145,11 +145,11 @@ def test_a_default_run_does_not_record_that_a_case_under_full_has_been_mended(sh
     ledger = recorder.Ledger(Seen(), variants)
     ledger.add(RunResults(environment=on("0.9.0"), results=passed + hung))
     ledger.add(RunResults(environment=on("0.9.1"), results=passed))
-    assert [(s.fault, s.span) for s in ledger.seen().sightings] == [("equinox-error-if-hangs", "0.9.0-0.9.1")]
+    assert [(s.fault, s.span) for s in ledger.seen().occurrences] == [("equinox-error-if-hangs", "0.9.0-0.9.1")]
 
     ledger.add(RunResults(environment=on("0.9.1"), results=[Result(r.id, "pass", False, "") for r in hung]))
     ledger.add(RunResults(environment=on("0.9.1"), results=passed))
-    assert [s.span for s in ledger.seen().sightings] == ["0.9.0"]
+    assert [s.span for s in ledger.seen().occurrences] == ["0.9.0"]
 
 
 @pytest.mark.parametrize(
@@ -177,17 +177,17 @@ def test_a_flaky_fault_covers_the_releases_on_which_it_was_missed(recorder):
     ledger = recorder.Ledger(Seen(), [variant for variant in all_variants() if variant.id == case_id])
     for release, status in [("0.9.0", "fail"), ("0.9.1", "pass"), ("0.9.2", "fail"), ("0.9.2", "pass"), ("1", "pass")]:
         ledger.add(RunResults(environment=on(release), results=[Result(case_id, status, False, WRONG.message)]))
-    assert [(s.fault, s.span) for s in ledger.seen().sightings] == [("gloo-reduce-scatter", "0.9.0-0.9.2")]
+    assert [(s.fault, s.span) for s in ledger.seen().occurrences] == [("gloo-reduce-scatter", "0.9.0-0.9.2")]
 
 
 def test_every_recorded_pattern_matches_a_variant_and_every_fault_has_been_seen():
     ids = {}
     for variant in all_variants():
         ids.setdefault(variant.case, []).append(variant.id)
-    sightings = shipped_sightings().sightings
-    for pattern in {pattern for sighting in sightings for pattern in sighting.patterns}:
+    occurrences = shipped_occurrences().occurrences
+    for pattern in {pattern for occurrence in occurrences for pattern in occurrence.patterns}:
         assert any(matches(pattern, case_id) for case_id in ids[case_of(pattern)]), pattern
-    assert {sighting.fault for sighting in sightings} == {
+    assert {occurrence.fault for occurrence in occurrences} == {
         name for name, f in known_faults().items() if not f.when_retried
     }
 

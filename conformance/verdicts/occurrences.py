@@ -17,7 +17,7 @@ from .results import family_of
 PATH = cases_folder() / "known" / "seen.json"
 
 
-class Sighting(msgspec.Struct, array_like=True, frozen=True):
+class Occurrence(msgspec.Struct, array_like=True, frozen=True):
     """On the releases of `span`, the ids that match `patterns` fail with `status`. They are all of one family."""
 
     setting: str
@@ -59,15 +59,15 @@ class Seen(msgspec.Struct):
 
     releases: list[str] = []
     measured: dict[str, dict[str, str]] = {}
-    sightings: list[Sighting] = []
+    occurrences: list[Occurrence] = []
 
     def releases_measured(self, setting: str, family: str) -> list[str]:
         span = self.measured.get(setting, {}).get(family, "")
         return [release for release in self.releases if in_span(span, release)]
 
-    def releases_with(self, sighting: Sighting) -> list[str]:
-        measured = self.releases_measured(sighting.setting, sighting.family)
-        return [release for release in measured if in_span(sighting.span, release)]
+    def releases_with(self, occurrence: Occurrence) -> list[str]:
+        measured = self.releases_measured(occurrence.setting, occurrence.family)
+        return [release for release in measured if in_span(occurrence.span, release)]
 
     def neighbours(self, setting: str, family: str, release: str) -> Neighbours:
         around = nearest(self.releases_measured(setting, family), release)
@@ -75,21 +75,23 @@ class Seen(msgspec.Struct):
 
 
 @functools.cache
-def shipped_sightings() -> Seen:
+def shipped_occurrences() -> Seen:
     return msgspec.json.decode(PATH.read_bytes(), type=Seen)
 
 
 def faults_seen_in(case_id: str) -> list[str]:
     """On any release and target."""
-    own_family = [sighting for sighting in shipped_sightings().sightings if sighting.family == family_of(case_id)]
-    return sorted({sighting.fault for sighting in own_family if matches(sighting.patterns, case_id)})
+    own_family = [
+        occurrence for occurrence in shipped_occurrences().occurrences if occurrence.family == family_of(case_id)
+    ]
+    return sorted({occurrence.fault for occurrence in own_family if matches(occurrence.patterns, case_id)})
 
 
 def releases_tried(fault: Fault) -> list[str]:
     """Those on which it was looked for, in order."""
-    seen = shipped_sightings()
-    own = [sighting for sighting in seen.sightings if sighting.fault == fault.name]
-    tried = {release for sighting in own for release in seen.releases_measured(sighting.setting, sighting.family)}
+    seen = shipped_occurrences()
+    own = [occurrence for occurrence in seen.occurrences if occurrence.fault == fault.name]
+    tried = {release for occurrence in own for release in seen.releases_measured(occurrence.setting, occurrence.family)}
     return [release for release in seen.releases if release in tried]
 
 
@@ -109,11 +111,11 @@ def releases_of(fault: Fault) -> str:
 
     A release on which its families were not measured breaks no stretch.
     """
-    seen = shipped_sightings()
+    seen = shipped_occurrences()
     settings: dict[str, set[str]] = defaultdict(set)
-    for sighting in seen.sightings:
-        for release in seen.releases_with(sighting) if sighting.fault == fault.name else ():
-            settings[release].add(sighting.setting)
+    for occurrence in seen.occurrences:
+        for release in seen.releases_with(occurrence) if occurrence.fault == fault.name else ():
+            settings[release].add(occurrence.setting)
     stretches = defaultdict(list)
     for limit, group in itertools.groupby(releases_tried(fault), lambda release: _limit(settings[release])):
         first, *rest = group

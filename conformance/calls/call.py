@@ -1,4 +1,4 @@
-"""A step and its arguments as the user has them, seen as a function from arrays to arrays."""
+"""A function and its arguments as the user has them, seen as a function from arrays to arrays."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -7,12 +7,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from ..compat.contexts import Contexts, leave_global_mesh
+from ..compat.contexts import Contexts
 from ..compat.jaxprs import is_plain_jit
-from ..compat.pickling import Parcel, callers_options
 from ..compat.spellings import is_ref, new_ref, ref_contents
-from ..isolation.sending import packed_for
-from ..isolation.worker import START_SECONDS, Worker
 
 Keys = tuple[str, ...]  # A pytree path that starts with `args`, `kwargs` or `out`.
 UPDATED = " (updated)"  # Ends the path of the new value of an argument that the step changes in place.
@@ -49,15 +46,22 @@ def _inputs(args: tuple, kwargs: dict[str, Any], keep: Callable[[Any], bool] = i
 class Call:
     """`out_keys` is known once `flat` has been traced."""
 
-    step: Callable
+    function: Callable
     args: tuple
     kwargs: dict[str, Any]
     contexts: Contexts = field(default_factory=Contexts.current)
     out_keys: list[Keys] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        if not callable(self.step):
-            raise TypeError(f"the step must be a function, got {self.step!r:.80}")
+        if not callable(self.function):
+            raise TypeError(f"the step must be a function, got {self.function!r:.80}")
+
+    @property
+    def name(self) -> str:
+        function = self.function
+        while not hasattr(function, "__name__") and (hasattr(function, "func") or hasattr(function, "fun")):
+            function = getattr(function, "func", None) or function.fun  # type: ignore[attr-defined]
+        return getattr(function, "__name__", "the function")
 
     @property
     def inputs(self) -> list[tuple[Keys, Any]]:
@@ -67,7 +71,7 @@ class Call:
     @property
     def has_own_jit(self) -> bool:
         """Whether the step can be compiled as it is, with its own shardings, donations and static arguments."""
-        return is_plain_jit(self.step) and not any(_is_ref(leaf) for _, leaf in _inputs(self.args, self.kwargs))
+        return is_plain_jit(self.function) and not any(_is_ref(leaf) for _, leaf in _inputs(self.args, self.kwargs))
 
     def with_arrays(self, arrays: Sequence[Any]) -> tuple[tuple, dict[str, Any]]:
         given = iter(arrays)
@@ -95,28 +99,9 @@ class Call:
         refs = {keys for keys, leaf in _inputs(self.args, self.kwargs) if _is_ref(leaf)}
         traced_inputs = lambda: _inputs(args, kwargs, lambda leaf: is_array(leaf) or hasattr(leaf, "aval"))
         before = dict(traced_inputs())
-        results = arrays_in("out", self.step(*args, **kwargs))
+        results = arrays_in("out", self.function(*args, **kwargs))
         for keys, leaf in traced_inputs():
             if keys in refs or leaf is not before.get(keys):
                 results.append(((*keys, UPDATED), leaf[...] if keys in refs else leaf))
         self.out_keys = [keys for keys, _ in results]
         return [result for _, result in results]
-
-
-# In a worker: the call that it was sent.
-received: list[Call] = []
-
-
-def _receive(parcel: Parcel, options: dict[str, Any]) -> None:
-    for name, value in options.items():
-        jax.config.update(name, value)
-    received[:] = [parcel.open()]
-    leave_global_mesh()
-
-
-def send(worker: Worker, call: Call) -> None:
-    """Puts the call in `received`, in this child of the worker and in every later one."""
-    options = callers_options()
-    arguments = packed_for(worker, call, options, "the step"), options
-    worker.call(_receive, *arguments, timeout=START_SECONDS)
-    worker.prepare = (_receive, arguments)

@@ -5,7 +5,8 @@ Looking at an intermediate of the whole function would change what the compiler 
 
 import contextlib
 import functools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -15,21 +16,21 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from shardcheck.meshes.placement import Spec, divides, used_axes
 
-from ...comparing.reference import Reference
-from ...comparing.shards import check_values, is_key
-from ...comparing.tolerances import is_float
-from ...compat.jaxprs import Equation, bind, is_literal, jaxpr_of, name_of, uses_refs, walk
-from ...compat.partitioned import can_stop_early, compile_if
-from ...compat.propagation import Numbering, OpLayouts, dump_options, in_whole_axes, number_of, op_numbers, read_layouts
-from ...compat.spellings import axis_kinds
-from ...compat.unsharding import HAND_PARTITIONED, Unsharded
-from ...isolation.server import ask
-from ..faults import Fault
-from ..outcomes import Outcome, outcome_of, outcome_of_call
-from .subject import Subject, SubjectMaker
-from .suspects import Specs, Suspect, suspect_at, traits_as_laid_out, with_parts_as_axes
+from ..calls.comparison import Reason, Standing, compare
+from ..calls.reference import Reference
+from ..calls.session import traced
+from ..calls.traced import TracedCall
+from ..comparing.shards import bits_of, check_replicas, check_values, is_key
+from ..comparing.tolerances import rounding_share, typical, widen
+from ..compat.jaxprs import Equation, bind, jaxpr_of, name_of, uses_refs
+from ..compat.partitioned import can_stop_early, compile_if
+from ..compat.propagation import Numbering, OpLayouts, dump_options, in_whole_axes, number_of, op_numbers, read_layouts
+from ..compat.spellings import axis_kinds
+from ..compat.unsharding import HAND_PARTITIONED, Unsharded
+from ..isolation.server import ask
+from ..verdicts.outcomes import Outcome, outcome_of, outcome_of_call
+from .suspects import Specs, Suspect, suspect_at, with_parts_as_axes
 
-REPLICAS_DISAGREE = "ReplicasDisagree"
 # An op with no other parameters than these treats every element alike.
 _ELEMENTWISE_PARAMS = {
     "accuracy",
@@ -43,11 +44,11 @@ _ELEMENTWISE_PARAMS = {
 }
 
 
-def observe_layouts(make: SubjectMaker, folder: str) -> Outcome:
-    """Has the compiler write its choices to `folder`. Whatever the partitioner does next is of no interest."""
-    subject = make()
-    with subject.context(), contextlib.suppress(Exception):
-        lowered = Numbering(subject.jaxpr).jitted(subject.jaxpr).lower(*subject.arguments)
+def observe_layouts(layout: Any, folder: str) -> Outcome:
+    """Has the compiler write its choices to `folder`. The caller sees if it did: what comes next is of no interest."""
+    call = traced(layout)
+    with call.context(), contextlib.suppress(Exception):
+        lowered = Numbering(call.jaxpr).jitted(call.jaxpr).lower(*call.arguments)
         compile_now = lambda: lowered.compile(dump_options(folder))
         compile_if(lambda text: False, compile_now) if can_stop_early() else compile_now()
     return Outcome("pass")
@@ -66,11 +67,13 @@ def _needs_partitioning(equation: Equation, specs: tuple[Specs, Specs]) -> bool:
     return any(used_axes(spec) for _, spec in laid_out) and not is_elementwise
 
 
-def _replicas_disagree(result: Any) -> bool:
-    copies: dict[str, set[bytes]] = {}
-    for shard in result.addressable_shards:
-        copies.setdefault(str(shard.index), set()).add(np.asarray(shard.data).tobytes())
-    return any(len(distinct) > 1 for distinct in copies.values())
+def _is_plainly_right(result: Any, want: Any) -> bool:
+    """Spares most ops the compile of a reference."""
+    result, want = bits_of(result), np.asarray(bits_of(want))
+    if result.shape != want.shape or outcome_of_call(check_replicas, result).failed:
+        return False
+    allowed = rounding_share(want.dtype) * (np.abs(widen(want)) + typical(want))
+    return not outcome_of_call(check_values, result, want, allowed).failed
 
 
 def _key_of(equation: Equation) -> str:
@@ -84,10 +87,10 @@ class _Found(BaseException):
 class _Replay(Unsharded):
     """Runs the function on one device, an op at a time, and beside each op its sharded twin."""
 
-    def __init__(self, subject: Subject, layouts: dict[int, OpLayouts], cleared: Collection[int]):
+    def __init__(self, call: TracedCall, layouts: dict[int, OpLayouts], cleared: Collection[int]):
         super().__init__()
-        self.subject, self.layouts, self.cleared = subject, layouts, cleared
-        self.numbers = op_numbers(subject.jaxpr)
+        self.call, self.layouts, self.cleared = call, layouts, cleared
+        self.numbers = op_numbers(call.jaxpr)
         self._compiled: dict[str, Any] = {}  # Layers repeat their ops, so each distinct one is compiled once.
 
     def _once(self, key: str, make: Callable[[], Any]) -> Any:
@@ -110,14 +113,14 @@ class _Replay(Unsharded):
         return results
 
     def _twin(self, equation: Equation, specs: tuple[Specs, Specs]) -> Callable:
-        subject = self.subject
+        call = self.call
         context: Callable[[], Any]
-        mesh_spec, specs = with_parts_as_axes(subject.mesh_spec, specs)
+        mesh_spec, specs = with_parts_as_axes(call.mesh_spec, specs)
         if name_of(equation) not in HAND_PARTITIONED:
             apply, context, mesh = Unsharded().apply, contextlib.nullcontext, mesh_spec.build()
         else:
-            apply, context, mesh = bind, subject.context, subject.mesh
-            specs = in_whole_axes(subject.mesh_spec, specs[0]), in_whole_axes(subject.mesh_spec, specs[1])
+            apply, context, mesh = bind, call.context, call.mesh
+            specs = in_whole_axes(call.mesh_spec, specs[0]), in_whole_axes(call.mesh_spec, specs[1])
         typed = "Explicit" in axis_kinds(mesh)
 
         def twin(*values: Any) -> list[Any]:
@@ -145,70 +148,29 @@ class _Replay(Unsharded):
 
     def _try_twin(self, number: int, key: str, specs: Any, operands: list[Any], plain: Any, wanted: list[Any]) -> None:
         equation = self.place[-1]
-        describe = functools.partial(suspect_at, self.place, number, self.subject.mesh_spec, specs, operands)
+        describe = functools.partial(suspect_at, self.place, number, self.call.mesh_spec, specs, operands)
         if key not in self._compiled or name_of(equation) in HAND_PARTITIONED:
             ask(describe())  # In case this is the worker's last act.
         try:
             results = self._once(key, lambda: self._twin(equation, specs))(operands)
         except Exception as error:
             raise _Found(describe(), outcome_of(error)) from None
-        if all(outcome_of_call(check_values, got, want).status == "pass" for got, want in zip(results, wanted)):
+        if all(map(_is_plainly_right, results, wanted)):
             return
-        reference = Reference(jaxpr_of(plain.trace(*operands)), operands)
-        for position, result in enumerate(results):
-            comparison = reference.compare(position, result)
-            if comparison.standing in ("wrong", "doubtful") and comparison.error:
-                outcome = outcome_of(comparison.error)
-                if name_of(equation) in HAND_PARTITIONED and _replicas_disagree(result):
-                    outcome.error_type = REPLICAS_DISAGREE
-                raise _Found(describe(), outcome)
+        alone = TracedCall(jaxpr_of(plain.trace(*operands)), operands, None)
+        for leaf in compare(results, Reference.of(alone), traced=None):
+            if leaf.error and (leaf.standing is Standing.WRONG or leaf.reason is Reason.RARE_ROUNDING):
+                is_authors = name_of(equation) in HAND_PARTITIONED and leaf.reason is Reason.REPLICAS
+                raise _Found(replace(describe(), replicas_disagree=is_authors), outcome_of(leaf.error))
 
 
-def first_wrong_op(make: SubjectMaker, folder: str, cleared: Collection[int]) -> tuple[Suspect, Outcome] | None:
+def first_wrong_op(layout: Any, folder: str, cleared: Collection[int]) -> tuple[Suspect, Outcome] | None:
     """Asks its owner with each op that it is about to compile. The ops in `cleared` are passed over."""
-    subject = make()
-    replay = _Replay(subject, read_layouts(folder, subject.mesh_spec), cleared)
+    call = traced(layout)
+    replay = _Replay(call, read_layouts(folder, call.mesh_spec), cleared)
     try:
         with jax.disable_jit():  # Loops and branches then run in Python, so every trip is seen.
-            replay.run(subject.jaxpr, subject.values)
+            replay.run(call.jaxpr, call.values)
     except _Found as found:
         return found.args[0], found.args[1]
-    return None
-
-
-def _made_up_operands(equation: Equation) -> list[Any] | None:
-    """None for an op whose integer operands must keep a promise, such as being unique."""
-    avals, rng = [variable.aval for variable in equation.invars], np.random.default_rng(0)
-    promises = equation.params.get("unique_indices") or equation.params.get("indices_are_sorted")
-    takes_any_index = name_of(equation) in ("gather", "scatter-add") and not promises
-    if not takes_any_index and not all(is_float(aval.dtype) for aval in avals):
-        return None
-    bound = min(avals[0].shape, default=1)
-    draw = lambda aval: rng.standard_normal(aval.shape) if is_float(aval.dtype) else rng.integers(0, bound, aval.shape)
-    given = zip(equation.invars, avals)
-    return [np.asarray(variable.val if is_literal(variable) else draw(aval), aval.dtype) for variable, aval in given]
-
-
-def wrong_op_with_trigger(make: SubjectMaker, folder: str, faults: Sequence[Fault]) -> tuple[Suspect, Outcome] | None:
-    """Much cheaper than `first_wrong_op`: it tries only ops that trigger one of `faults`, and on made-up data."""
-    subject = make()
-    layouts = read_layouts(folder, subject.mesh_spec)
-    replay, tried = _Replay(subject, layouts, ()), set()
-    for number, place in enumerate(walk(subject.jaxpr)):
-        if number not in layouts:
-            continue
-        equation, specs = place[-1], layouts[number].of(place[-1])
-        key = _key_of(equation), repr(specs)
-        if key in tried or not any(
-            fault.is_triggered_by([traits_as_laid_out(place, subject.mesh_spec, specs)]) for fault in faults
-        ):
-            continue
-        tried.add(key)
-        if operands := _made_up_operands(equation):
-            replay.place = place
-            try:
-                replay.apply(equation, operands)
-            except _Found as found:
-                if found.args[1].status == "fail":
-                    return found.args[0], found.args[1]
     return None

@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import jax
@@ -11,11 +11,14 @@ import numpy as np
 
 from shardcheck.meshes import MeshSpec
 
+from ..calls.call import Call, arrays_in
+from ..calls.layouts import Layout
+from ..calls.traced import TracedCall
 from ..comparing.shards import is_key
+from ..compat.contexts import Contexts
 from ..compat.jaxprs import jaxpr_of
 from ..compat.spellings import axis_kinds, key_like, mesh_context, typed_mesh_context
 from .axis_kinds import AxisKinds
-from .layouts import Layout
 
 
 def one_device(names: tuple[str, ...]) -> MeshSpec:
@@ -44,23 +47,28 @@ class Argument:
 
 
 @dataclass(frozen=True)
-class Subject:
-    """`leaves` holds every leaf of the arguments; those that are no `Argument` reach the op as they are."""
+class Op:
+    """`arguments` describes the arrays of `call` that get a spec. Keys reach the op as they are."""
 
-    fn: Callable
+    call: Call
+    arguments: list[Argument]
     reference: Callable | None
     context: Callable | None
-    structure: Any
-    leaves: Sequence[Any]
-    kinds: AxisKinds = field(default_factory=AxisKinds)
+    kinds: AxisKinds
 
     @classmethod
     def of(
         cls, fn: Callable, args: tuple, reference: Callable | None, context: Callable | None, kinds: AxisKinds
     ) -> Self:
-        pairs, structure = jax.tree_util.tree_flatten_with_path(args)
-        leaves = [Argument.of(f"args{jax.tree_util.keystr(p)}", leaf) if is_array(leaf) else leaf for p, leaf in pairs]
-        return cls(fn, reference, context, structure, leaves, kinds)
+        arguments = [Argument.of("".join(keys), leaf) for keys, leaf in arrays_in("args", args, is_array)]
+        # The data travel in `arguments`, and off the author's own devices.
+        as_shape = lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) if is_array(leaf) else leaf
+        call = Call(fn, jax.tree.map(as_shape, args), {}, Contexts(None, None, ()))
+        return cls(call, arguments, reference, context, kinds)
+
+    @property
+    def fn(self) -> Callable:
+        return self.call.function
 
     @property
     def reference_sees_layout(self) -> bool:
@@ -79,26 +87,28 @@ class Subject:
         return Layout(one_device(names), tuple((None,) * len(argument.shape) for argument in self.arguments))
 
     @property
-    def arguments(self) -> list[Argument]:
-        return [leaf for leaf in self.leaves if isinstance(leaf, Argument)]
-
-    @property
     def shapes(self) -> list[jax.ShapeDtypeStruct]:
         return [jax.ShapeDtypeStruct(argument.shape, argument.dtype) for argument in self.arguments]
 
-    def traced(self, function: Callable, names: tuple[str, ...]) -> Any:
-        """Its jaxpr on a mesh with these axis names, or None if jax cannot trace it there."""
+    def traced(self, function: Callable, names: tuple[str, ...], shapes: Sequence[Any]) -> TracedCall | None:
+        """A flat function on one device with these axis names, or None if jax cannot trace it there."""
+        mesh = self.kinds.build(one_device(names))
         try:
-            with self.entered(self.kinds.build(one_device(names))):
-                return jaxpr_of(jax.jit(self.flat(function)).trace(*self.shapes))
+            with self.entered(mesh):
+                jaxpr = jaxpr_of(jax.jit(function).trace(*shapes))
         except Exception:
             return None
+        return TracedCall(jaxpr, shapes, mesh, lambda: self.entered(mesh))
 
     def apply(self, function: Callable, arrays: Sequence[Any]) -> Any:
         remaining = iter(arrays)
-        filled = lambda leaf: key_like(leaf) if isinstance(leaf, jax.ShapeDtypeStruct) else leaf
-        leaves = [next(remaining) if isinstance(leaf, Argument) else filled(leaf) for leaf in self.leaves]
-        return function(*jax.tree.unflatten(self.structure, leaves))
+
+        def filled(leaf: Any) -> Any:
+            if is_array(leaf):
+                return next(remaining)
+            return key_like(leaf) if isinstance(leaf, jax.ShapeDtypeStruct) else leaf
+
+        return function(*jax.tree.map(filled, self.call.args))
 
     def flat(self, function: Callable) -> Callable[..., list[Any]]:
         """A fresh function from arrays to arrays: jax must not reuse a trace made under another context."""

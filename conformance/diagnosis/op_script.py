@@ -10,7 +10,7 @@ from jax.extend.core import Primitive
 
 from shardcheck.meshes.placement import Spec
 
-from ...compat.jaxprs import CONSTRAINTS, Equation, name_of
+from ..compat.jaxprs import CONSTRAINTS, Equation, name_of
 
 _BODY = """\
 def data(seed, shape, dtype):

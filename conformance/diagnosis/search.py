@@ -7,21 +7,25 @@ import textwrap
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from shardcheck.meshes import MeshSpec
 
-from ...compat.jaxprs import walk
-from ...errors import UsageError
-from ...isolation.scripts import mesh_source, script_opening
-from ...isolation.worker import RemoteError, Worker, WorkerDied
-from ...support.files import make_folder, write_text
-from ...support.text import first_line
-from ..faults import ANYTHING, Fault
-from ..outcomes import Outcome, kind_of, outcome_in, symptom
-from ..results import Environment
-from ..traits import traits_of
-from . import company, replay
-from .subject import SubjectMaker
+from ..calls.session import Session, traced
+from ..compat.jaxprs import walk
+from ..compat.propagation import read_dump
+from ..compat.sources import with_code
+from ..errors import UsageError
+from ..isolation.scripts import mesh_source, script_opening
+from ..isolation.worker import RemoteError, WorkerDied
+from ..support.files import make_folder, write_text
+from ..support.text import first_line
+from ..verdicts.faults import ANYTHING, Fault
+from ..verdicts.occurrences import where_it_shows
+from ..verdicts.outcomes import Outcome, kind_of, outcome_in, symptom
+from ..verdicts.results import Environment
+from ..verdicts.traits import traits_of
+from . import bisection, replay
 from .suspects import Suspect
 
 SCRIPTS_FOLDER = "shardcheck-findings"
@@ -47,7 +51,7 @@ class Culprit:
             return "the op's partition rule does not compute what its body does"
         if any("diverging" in traits for traits in self.suspect.traits):
             return "a collective stands in a branch or loop that not all of its devices enter"
-        if self.outcome.error_type == replay.REPLICAS_DISAGREE:
+        if self.suspect.replicas_disagree:
             return "replicas disagree. out_specs leaves out an axis over which the result differs: is a psum missing?"
         return ""
 
@@ -59,7 +63,9 @@ class Culprit:
         lines = [f"whose fault: jax's, the known fault {self.fault.name}. {self.fault.reason}"]
         if self.fault.workaround:
             lines.append(f"workaround: {self.fault.workaround}")
-        return [*lines, f"report: {self.fault.link}"] if self.fault.link else lines
+        if self.fault.link:
+            lines.append(f"report: {self.fault.link}")
+        return lines
 
     def _script(self, environment: Environment) -> str:
         """Writes it, and says where."""
@@ -67,7 +73,12 @@ class Culprit:
             return f"`shardcheck repro {self.fault.name}` prints one" if self.fault else ""
         versions = f"jax {environment.jax} with jaxlib {environment.jaxlib}"
         title = f"{self.suspect.primitive} goes wrong when sharded, on {versions}."
-        opening = script_opening(f"{title}\n{first_line(self.outcome.message)}", self.mesh)
+        title += f"\n{first_line(self.outcome.message)}"
+        if self.fault:
+            title += f"\n{where_it_shows(self.fault)}"
+        opening = script_opening(title, self.mesh)
+        if self.suspect.needs_x64:
+            opening += 'jax.config.update("jax_enable_x64", True)\n'
         text = f"{opening}mesh = {mesh_source(self.suspect.source_mesh)}\n\n{self.suspect.source}"
         path = Path(SCRIPTS_FOLDER, f"{self.suspect.primitive}-{hashlib.sha256(text.encode()).hexdigest()[:8]}.py")
         try:
@@ -79,7 +90,7 @@ class Culprit:
 
     def describe(self, environment: Environment) -> str:
         suspect = self.suspect
-        lines = [f"{suspect.lines[0] or 'unknown line'}: {suspect.code}".removesuffix(": ")]
+        lines = [with_code(suspect.lines[0])]
         lines += [f"called from {line}" for line in suspect.lines[1:3]]
         lines += [
             ", ".join([f"op: {suspect.primitive}", *suspect.circumstances, f"on mesh {self.mesh.sizes}"]),
@@ -95,10 +106,10 @@ class Culprit:
         return "The first op that goes wrong:\n" + textwrap.indent("\n".join(lines), "  ")
 
 
-def may_trigger(make: SubjectMaker, faults: Sequence[Fault]) -> bool:
+def may_trigger(layout: Any, faults: Sequence[Fault]) -> bool:
     """In a worker: whether some op would have the trigger of one of these faults, in some layout and on some data."""
-    subject = make()
-    operations = [traits_of(place, subject.mesh_spec, lambda _: None) | {"clamped"} for place in walk(subject.jaxpr)]
+    call = traced(layout)
+    operations = [traits_of(place, call.mesh_spec, lambda _: None) | {"clamped"} for place in walk(call.jaxpr)]
     return any(fault.is_triggered_by(operations) for fault in faults if ANYTHING not in fault.trigger)
 
 
@@ -109,79 +120,81 @@ def _is_like(outcome: Outcome, failure: Outcome) -> bool:
     return (outcome.status, symptom(outcome)) == (failure.status, symptom(failure))
 
 
+@dataclass(frozen=True)
+class NoCulprit:
+    """Why no op could be named."""
+
+    why: str
+
+
+def diagnose(session: Session, layout: Any, failure: Outcome, thorough: bool = True) -> Culprit | NoCulprit:
+    """Tries each op alone. If all are right, a `thorough` search bisects the whole function."""
+    with tempfile.TemporaryDirectory() as folder:
+        search = _Search(session, layout, failure, folder)
+        try:
+            return search.culprit(thorough)
+        except (RemoteError, WorkerDied) as error:
+            return NoCulprit(f"the search for it failed ({first_line(str(error), 200)})")
+
+
+def named_by_message(session: Session, failure: Outcome) -> Fault | None:
+    faults = (fault for fault in session.known_faults if ANYTHING in fault.trigger and fault.has_symptom(failure))
+    return next(faults, None)
+
+
 @dataclass
-class Diagnosis:
-    """`known` lists the faults of the worker's release."""
+class _Search:
+    session: Session
+    layout: Any
+    failure: Outcome
+    folder: str  # For the compiler's dump.
 
-    worker: Worker
-    make: SubjectMaker
-    mesh: MeshSpec
-    known: Sequence[Fault]
-    timeout: float
+    def _call(self, function: Callable, *arguments: Any, **options: Any) -> Any:
+        timeout = self.session.patience
+        return self.session.worker.call(function, self.layout, self.folder, *arguments, timeout=timeout, **options)
 
-    def culprit(self, failure: Outcome, thorough: bool = True) -> Culprit | None:
-        """Tries each op alone. If all are right, a `thorough` search bisects the whole function."""
+    def _outcome(self, function: Callable, *arguments: Any) -> Outcome:
+        timeout = self.session.patience
+        return outcome_in(self.session.worker, function, self.layout, self.folder, *arguments, timeout=timeout)
 
-        def search(folder: str) -> Culprit | None:
-            if found := self._alone(folder, failure):
-                return self._blamed(*found, alone=True)
-            for pinned in (True, False) if thorough else ():
-                if found := self._in_company(folder, failure, pinned):
-                    return self._blamed(*found, alone=False)
-            return None
-
-        return self._with_layouts(search)
-
-    def hidden_culprit(self) -> Culprit | None:
-        """For results that rounding moves too far to tell: an op that triggers a known fault, and is wrong alone."""
-        silent = [fault for fault in self.known if fault.kind == "wrong-value"]
-        if not self.worker.call(may_trigger, self.make, silent, timeout=self.timeout):
-            return None
-
-        def search(folder: str) -> Culprit | None:
-            found = self.worker.call(replay.wrong_op_with_trigger, self.make, folder, silent, timeout=self.timeout)
-            return self._blamed(*found, alone=True) if found else None
-
-        return self._with_layouts(search)
-
-    def _with_layouts(self, search: Callable[[str], Culprit | None]) -> Culprit | None:
-        with tempfile.TemporaryDirectory() as folder:
-            try:
-                outcome_in(self.worker, replay.observe_layouts, self.make, folder, timeout=self.timeout)
-                return search(folder)
-            except (RemoteError, WorkerDied):  # The failure itself is still reported.
-                return None
+    def culprit(self, thorough: bool) -> Culprit | NoCulprit:
+        self._outcome(replay.observe_layouts)
+        if not read_dump(self.folder):
+            return NoCulprit("the compiler wrote no dump of its layouts")
+        if found := self._alone():
+            return self._blamed(*found, alone=True)
+        for pinned in (True, False) if thorough else ():
+            if suspect := self._after_others(pinned):
+                return self._blamed(suspect, self.failure, alone=False)
+        return NoCulprit("each is right alone")
 
     def _blamed(self, suspect: Suspect, outcome: Outcome, *, alone: bool) -> Culprit:
         fits = lambda fault: fault.has_symptom(outcome) and fault.is_triggered_by(suspect.traits)
-        return Culprit(suspect, outcome, self.mesh, next(filter(fits, self.known), None), alone)
+        fault = next(filter(fits, self.session.known_faults), None)
+        return Culprit(suspect, outcome, self.session.mesh_of(self.layout), fault, alone)
 
-    def _alone(self, folder: str, failure: Outcome) -> tuple[Suspect, Outcome] | None:
+    def _alone(self) -> tuple[Suspect, Outcome] | None:
         cleared: list[int] = []
         for _ in range(MOST_FALSE_LEADS):
             tried: list[Suspect] = []
             try:
-                found = self.worker.call(
-                    replay.first_wrong_op, self.make, folder, cleared, timeout=self.timeout, answer=tried.append
-                )
+                found = self._call(replay.first_wrong_op, cleared, answer=tried.append)
             except WorkerDied as death:
                 found = (tried[-1], Outcome(death.status, str(death))) if tried else None
-            if found is None or _is_like(found[1], failure):
+            if found is None or _is_like(found[1], self.failure):
                 return found
-            self.worker.make_sure_it_works()
+            self.session.worker.make_sure_it_works()
             cleared.append(found[0].number)
         return None
 
-    def _in_company(self, folder: str, failure: Outcome, pinned: bool) -> tuple[Suspect, Outcome] | None:
-        numbers = self.worker.call(company.compiled_ops, self.make, folder, timeout=self.timeout)
+    def _after_others(self, pinned: bool) -> Suspect | None:
+        numbers = self._call(bisection.compiled_ops)
 
         def fails_with(number: int) -> bool:
-            outcome = outcome_in(
-                self.worker, company.try_sharded_up_to, self.make, folder, number + 1, pinned, timeout=self.timeout
-            )
-            return outcome.failed and _is_like(outcome, failure)
+            outcome = self._outcome(bisection.try_sharded_up_to, number + 1, pinned)
+            return outcome.failed and _is_like(outcome, self.failure)
 
         if not numbers or not fails_with(numbers[-1]) or fails_with(-1):
             return None
         first = numbers[bisect.bisect_left(numbers, True, hi=len(numbers) - 1, key=fails_with)]
-        return self.worker.call(company.describe_op, self.make, folder, first, timeout=self.timeout), failure
+        return self._call(bisection.describe_op, first)

@@ -1,6 +1,5 @@
-"""One op of a subject, described so that the owner of a worker can report it even after an abort."""
+"""One op of a traced call, described so that the owner of a worker can report it even after an abort."""
 
-import linecache
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,14 +9,15 @@ import numpy as np
 from shardcheck.meshes import MeshSpec
 from shardcheck.meshes.placement import Spec, show_spec
 
-from ...compat.jaxprs import Place, inner_jaxprs, is_backward, is_call, name_of, walk
-from ...compat.propagation import in_whole_axes, on_finer_mesh
-from ...compat.sources import lines_of
-from ..faults import ANYTHING, Traits
-from ..traits import diverging_guard, loses_varying, traits_of
+from ..compat.jaxprs import Place, inner_jaxprs, is_backward, is_call, name_of, walk
+from ..compat.propagation import in_whole_axes, on_finer_mesh
+from ..compat.sources import lines_of
+from ..verdicts.faults import ANYTHING, Traits
+from ..verdicts.traits import diverging_guard, loses_varying, traits_of
 from .op_script import op_source
 
 Specs = Sequence[Spec | None]
+_X64 = ("float64", "complex128", "int64", "uint64")
 
 
 @dataclass(frozen=True)
@@ -27,13 +27,14 @@ class Suspect:
     number: int
     primitive: str
     lines: list[str]
-    code: str
     circumstances: list[str]
     operands: list[str]
     results: list[str]
     traits: list[Traits]
     source: str
     source_mesh: MeshSpec
+    needs_x64: bool
+    replicas_disagree: bool = False
 
 
 def _described(variables: Sequence[Any], specs: Specs) -> list[str]:
@@ -48,11 +49,6 @@ def _is_clamped(place: Place, operands: Sequence[Any]) -> bool:
     whole = np.shape(operands[0])
     part = equation.params.get("slice_sizes") or np.shape(operands[1])
     return any(not 0 <= int(at) <= size - length for at, size, length in zip(operands[-len(whole) :], whole, part))
-
-
-def _code_at(line: str) -> str:
-    file, _, number = line.rpartition(":")
-    return linecache.getline(file, int(number)).strip() if number.isdigit() else ""
 
 
 def with_parts_as_axes(mesh: MeshSpec, specs: tuple[Specs, Specs]) -> tuple[MeshSpec, tuple[Specs, Specs]]:
@@ -90,11 +86,11 @@ def suspect_at(
         number,
         name_of(shown[-1]),
         lines,
-        _code_at(lines[0]),
         circumstances,
         _described(equation.invars, specs[0]),
         _described(equation.outvars, specs[1]),
         traits,
         op_source(equation, finer_specs, operands),
         finer,
+        any(str(getattr(variable.aval, "dtype", "")) in _X64 for variable in (*equation.invars, *equation.outvars)),
     )

@@ -1,0 +1,54 @@
+"""The parameters of a `shard_map` equation, in one spelling."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from jax.sharding import PartitionSpec
+
+from shardcheck.meshes.placement import axes_of
+
+from .jaxprs import Equation, context_of, name_of
+from .spellings import shard_map
+
+Cuts = dict[int, tuple[str, ...]]  # For each dim of one value, the manual axes that cut it.
+
+
+def manual_axes(equation: Equation) -> dict[str, int]:
+    """With their sizes."""
+    params = equation.params
+    sizes = dict(params["mesh"].shape)
+    manual = params.get("newly_manual_axes", params.get("manual_axes", set(sizes) - set(params.get("auto", ()))))
+    return {name: size for name, size in sizes.items() if name in manual}
+
+
+def cuts_of(equation: Equation, side: str) -> list[Cuts]:
+    """For each argument (`in`) or result (`out`)."""
+    params, manual = equation.params, manual_axes(equation)
+    if f"{side}_names" in params:
+        return list(params[f"{side}_names"])
+    entries = [getattr(spec, "partitions", spec) for spec in params[f"{side}_specs"]]
+    return [
+        {dim: tuple(a for a in axes_of(entry) if a in manual) for dim, entry in enumerate(spec)} for spec in entries
+    ]
+
+
+def _specs(equation: Equation, side: str) -> tuple[PartitionSpec, ...]:
+    if f"{side}_specs" in equation.params:
+        return tuple(equation.params[f"{side}_specs"])
+    return tuple(PartitionSpec(*map(cuts.get, range(max(cuts, default=-1) + 1))) for cuts in cuts_of(equation, side))
+
+
+def with_other_body(equation: Equation, body: Callable[..., list[Any]], operands: Sequence[Any]) -> list[Any]:
+    specs = _specs(equation, "in"), _specs(equation, "out")
+    # Where the check is the older rewrite of the body, it has been made already.
+    check = equation.params.get("check_vma", False)
+    mapped = shard_map(
+        lambda *blocks: tuple(body(*blocks)), equation.params["mesh"], *specs, manual_axes(equation), check
+    )
+    with context_of(equation):
+        return list(mapped(*operands))
+
+
+def is_fully_manual(equation: Equation) -> bool:
+    """A `shard_map` that leaves the partitioner no axis to split its body over."""
+    return name_of(equation) == "shard_map" and set(manual_axes(equation)) == set(equation.params["mesh"].axis_names)

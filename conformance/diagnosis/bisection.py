@@ -1,0 +1,95 @@
+"""The worker's side of a bisection, for a fault that needs several ops: only the first ops are sharded."""
+
+import contextlib
+import functools
+from typing import Any
+
+import jax
+from jax.sharding import NamedSharding, PartitionSpec
+
+from shardcheck.meshes.placement import spec_of
+
+from ..calls.comparison import Standing, compare
+from ..calls.reference import Reference
+from ..calls.session import traced
+from ..calls.traced import TracedCall
+from ..comparing.shards import ShardingError, blocks_of
+from ..compat.jaxprs import Equation, Interpreter, uses_refs, walk
+from ..compat.propagation import OpLayouts, in_whole_axes, number_of, op_numbers, read_layouts
+from ..compat.unsharding import Unsharded
+from ..verdicts.outcomes import Outcome, outcome_of_call
+from .replay import pinned_to
+from .suspects import Suspect, suspect_at
+
+
+class _ReplicatedFrom(Interpreter):
+    """The function as it was written, but for the ops from number `end` on."""
+
+    def __init__(self, call: TracedCall, end: int):
+        super().__init__()
+        self.end, self.numbers, self.mesh = end, op_numbers(call.jaxpr), call.mesh
+
+    def apply(self, equation: Equation, operands: list[Any]) -> list[Any]:
+        if number_of(self.place, self.numbers) < self.end or uses_refs(equation):
+            return super().apply(equation, operands)
+        results = super().apply(equation, [pinned_to(operand, (), self.mesh) for operand in operands])
+        return [pinned_to(result, (), self.mesh) for result in results]
+
+
+class _PartlySharded(Unsharded):
+    def __init__(self, call: TracedCall, layouts: dict[int, OpLayouts], end: int):
+        super().__init__()
+        self.layouts, self.end, self.mesh_spec = layouts, end, call.mesh_spec
+        self.numbers, self.mesh = op_numbers(call.jaxpr), call.mesh_spec.build()
+
+    def apply(self, equation: Equation, operands: list[Any]) -> list[Any]:
+        number = number_of(self.place, self.numbers)
+        if number not in self.layouts or uses_refs(equation) or self._manual:
+            return super().apply(equation, operands)
+        specs: list[Any] = in_whole_axes(self.mesh_spec, self.layouts[number].of(equation)[1])
+        if number >= self.end:
+            operands, specs = [pinned_to(operand, (), self.mesh) for operand in operands], [()] * len(specs)
+        return [pinned_to(result, spec, self.mesh) for result, spec in zip(super().apply(equation, operands), specs)]
+
+
+_reference = functools.lru_cache(maxsize=1)(Reference.of)
+
+
+def compiled_ops(layout: Any, folder: str) -> list[int]:
+    return sorted(read_layouts(folder, traced(layout).mesh_spec))
+
+
+def try_sharded_up_to(layout: Any, folder: str, end: int, pinned: bool) -> Outcome:
+    """Runs the whole function with the ops before number `end` in their layouts, and the others replicated.
+
+    Unless they are `pinned` to those layouts, the compiler chooses them anew.
+    """
+    call = traced(layout)
+    interpreter: _PartlySharded | _ReplicatedFrom = _ReplicatedFrom(call, end)
+    if pinned:
+        interpreter = _PartlySharded(call, read_layouts(folder, call.mesh_spec), end)
+
+    def placed(argument: Any, value: Any) -> Any:
+        sharding = getattr(argument, "sharding", None)
+        spec = sharding and spec_of(call.mesh_spec, value.shape, blocks_of(sharding, value.shape))
+        return jax.device_put(value, NamedSharding(interpreter.mesh, PartitionSpec(*spec or ())))
+
+    def check() -> None:
+        step = (
+            jax.jit(lambda *values: interpreter.run(call.jaxpr, values)) if pinned else interpreter.jitted(call.jaxpr)
+        )
+        arguments = list(map(placed, call.arguments, call.values))
+        with contextlib.nullcontext() if pinned else call.context():
+            results = step(*arguments)
+        for leaf in compare(results, _reference(call), traced=None):
+            if leaf.standing is Standing.WRONG:
+                raise leaf.error or ShardingError("wrong values")
+
+    return outcome_of_call(check)
+
+
+def describe_op(layout: Any, folder: str, number: int) -> Suspect:
+    call = traced(layout)
+    place = list(walk(call.jaxpr))[number]
+    specs = read_layouts(folder, call.mesh_spec)[number].of(place[-1])
+    return suspect_at(place, number, call.mesh_spec, specs, ())
