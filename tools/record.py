@@ -25,7 +25,15 @@ from shardcheck.support.files import write_text
 from shardcheck.verdicts.expectations import matches
 from shardcheck.verdicts.faults import Fault, Traits, known_faults
 from shardcheck.verdicts.judging import Judge
-from shardcheck.verdicts.occurrences import PATH, Occurrence, Seen, nearest, shipped_occurrences
+from shardcheck.verdicts.occurrences import (
+    PATH,
+    REFUSED,
+    REFUSING_FAMILIES,
+    Occurrence,
+    Seen,
+    nearest,
+    shipped_occurrences,
+)
 from shardcheck.verdicts.outcomes import Outcome
 from shardcheck.verdicts.results import Result, RunResults, case_of, family_of, read_results
 from shardcheck.verdicts.retry import WRONG_ONCE
@@ -96,9 +104,10 @@ class Ledger:
             for family in families:
                 self.measured[setting, family] = set(seen.releases_measured(setting, family))
         for occurrence in seen.occurrences:
-            if occurrence.fault not in known_faults():
+            fault = known_faults().get(occurrence.fault)
+            if fault is None and occurrence.fault != REFUSED:
                 continue
-            status = "sometimes" if known_faults()[occurrence.fault].flaky else occurrence.status
+            status = "sometimes" if fault and fault.flaky else occurrence.status
             entries = dict.fromkeys(seen.releases_with(occurrence), (occurrence.fault, status))
             for pattern in occurrence.patterns:
                 for case_id in self.ids_of_case[case_of(pattern)]:
@@ -133,6 +142,8 @@ class Ledger:
             if release in recorded and recorded[release][1] != "sometimes":  # One pass does not clear a flaky fault.
                 del recorded[release]
             variant = self.variants[result.id]
+            if result.answer == REFUSED and setting == "cpu" and variant.family in REFUSING_FAMILIES:
+                recorded[release] = REFUSED, REFUSED
             if not result.failed:
                 continue
             if result.message.startswith(WRONG_ONCE):  # What a fresh worker does not repeat belongs to no id.

@@ -9,6 +9,7 @@ from collections import Counter
 
 from ..errors import NothingTested
 from ..releases.matrix import RERUN_VARIABLE
+from ..reports.changes import TITLES
 from ..reports.junit import junit_xml
 from ..reports.page import html_page
 from ..reports.review import Review
@@ -20,6 +21,7 @@ from ..suite.properties import Effort
 from ..suite.variants import RUN_COMMAND
 from ..support.files import json_text, require_writable, write_each
 from ..support.signals import uninterrupted
+from ..support.text import one_and_more
 from ..verdicts.expectations import load_expectations
 from ..verdicts.results import Environment, case_of, family_of
 from . import options
@@ -146,6 +148,8 @@ def execute(arguments: argparse.Namespace) -> int:
 
     tally = Counter(result.standing for result in record.results)
     lines = [f"... and {n - SHOWN_PER_CASE} more of {case}" for case, n in shown.items() if n > SHOWN_PER_CASE]
+    for answer, ids in run.changed_answers().items():
+        lines.append(f"{TITLES[f'now-{answer}']}, unlike on the recorded release: {one_and_more(ids)}")
     if run.new_names:
         lines.append(f"This release adds to jax's sharding API, with no case yet: {', '.join(run.new_names)}")
     lines += ["", run_summary(record), "", *_footer(run, record.environment)]

@@ -29,7 +29,9 @@ def fault_of(result: Result | None) -> str:
     """Older files give a fault's reason, and not its name."""
     if result is None or not result.failed:
         return ""
-    return result.fault or next((name for name, fault in known_faults().items() if fault.reason == result.reason), "")
+    return result.fault or next(
+        (name for name, fault in known_faults().items() if result.reason.startswith(fault.reason.rstrip("."))), ""
+    )
 
 
 @dataclass(frozen=True)

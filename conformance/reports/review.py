@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from ..errors import UsageError
 from ..verdicts.expectations import matches
-from ..verdicts.faults import fault_named
+from ..verdicts.faults import fault_named, names_of
 from ..verdicts.results import FuzzResults, Result, RunResults
 from .changes import Change, compare, fault_of, successive
 
@@ -45,7 +45,7 @@ class Review:
         self.needless = [entry for entry in accept if entry not in self._needed]
 
     def _accepts(self, result: Result | None) -> bool:
-        entries = [e for e in self._accept if result and (e == fault_of(result) or matches(e, result.id))]
+        entries = [e for e in self._accept if result and (e in names_of(fault_of(result)) or matches(e, result.id))]
         self._needed.update(entries)
         return bool(entries)
 

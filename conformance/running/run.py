@@ -22,7 +22,7 @@ from ..support.text import first_line
 from ..verdicts.expectations import Expectation
 from ..verdicts.faults import Fault, known_faults
 from ..verdicts.judging import Judge, Verdict
-from ..verdicts.occurrences import faults_seen_in, where_it_shows
+from ..verdicts.occurrences import faults_seen_in, recorded_answer, where_it_shows
 from ..verdicts.outcomes import Outcome
 from ..verdicts.results import LIBRARIES, Environment, Picture, Result, RunResults, Shard
 from .pytest_tests import PytestTests
@@ -145,6 +145,18 @@ class Run:
         if first := ruling.in_a_used_worker:
             result.in_a_used_worker = f"{first.status}: {first.message}"
         return _judged(result, ruling.verdict)
+
+    def changed_answers(self) -> dict[str, list[str]]:
+        """By jax's answer now, the ids to which the recorded release gives the other one."""
+        assert self.environment is not None
+        changed: dict[str, list[str]] = {}
+        for variant in self.variants:
+            answer = self.results[variant.id].answer if variant.id in self.results else ""
+            if answer and not variant.beyond_default:
+                recorded = recorded_answer(self.environment.setting, self.environment.jax, variant.id)
+                if recorded not in ("", answer):
+                    changed.setdefault(answer, []).append(variant.id)
+        return changed
 
     def script_for(self, variant: Variant) -> str:
         assert self.environment is not None

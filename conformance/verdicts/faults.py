@@ -33,6 +33,7 @@ class Fault(Struct, forbid_unknown_fields=True, frozen=True):
     flaky: bool = False
     hangs: bool = False
     when_retried: str = ""
+    formerly: str = ""
 
     def has_symptom(self, outcome: Outcome) -> bool:
         return any(status == outcome.status and words in outcome.message for status, words in self.symptoms)
@@ -48,6 +49,12 @@ def known_faults() -> dict[str, Fault]:
     path = cases_folder() / "known" / "faults.toml"
     tables = read_toml(path).items()
     return {name: as_record({**table, "name": name}, Fault, f"{path}, [{name}]") for name, table in tables}
+
+
+def names_of(name: str) -> set[str]:
+    """A fault that was split off another still answers to the old name."""
+    fault = known_faults().get(name)
+    return {name, fault.formerly} - {""} if fault else {name}
 
 
 def fault_named(name: str) -> Fault:

@@ -15,6 +15,8 @@ from .faults import Fault
 from .results import family_of
 
 PATH = cases_folder() / "known" / "seen.json"
+REFUSED = "refused"  # The fault and the status of an occurrence that is a refusal in words, and no fault.
+REFUSING_FAMILIES = ("explicit", "layers", "library", "modes")  # Those whose refusals are recorded.
 
 
 class Occurrence(msgspec.Struct, array_like=True, frozen=True):
@@ -84,7 +86,7 @@ def faults_seen_in(case_id: str) -> list[str]:
     own_family = [
         occurrence for occurrence in shipped_occurrences().occurrences if occurrence.family == family_of(case_id)
     ]
-    return sorted({occurrence.fault for occurrence in own_family if matches(occurrence.patterns, case_id)})
+    return sorted({occurrence.fault for occurrence in own_family if matches(occurrence.patterns, case_id)} - {REFUSED})
 
 
 def releases_tried(fault: Fault) -> list[str]:
@@ -127,3 +129,16 @@ def releases_of(fault: Fault) -> str:
 def where_it_shows(fault: Fault) -> str:
     """For the head of a script."""
     return f"The known fault {fault.name} shows on jax {releases_of(fault)}."
+
+
+def recorded_answer(setting: str, release: str, case_id: str) -> str:
+    """`works` or `refused`, on this release or on those around it. Empty where that is not known."""
+    seen, family = shipped_occurrences(), family_of(case_id)
+    if family not in REFUSING_FAMILIES or setting != "cpu":
+        return ""
+    refusals = [
+        o for o in seen.occurrences if o.fault == REFUSED and o.family == family and matches(o.patterns, case_id)
+    ]
+    around = seen.neighbours(setting, family, release).releases
+    answers = {REFUSED if any(in_span(o.span, other) for o in refusals) else "works" for other in around}
+    return answers.pop() if len(answers) == 1 else ""

@@ -22,6 +22,7 @@ from shardcheck import assert_matches_unsharded, audit
 from shardcheck.cases.test_workarounds import FAULTY
 from shardcheck.meshes import parse_mesh
 from shardcheck.programs.execute import loaded
+from shardcheck.verdicts.faults import names_of
 
 
 @pytest.fixture(autouse=True)
@@ -102,7 +103,8 @@ def test_each_live_wrong_value_between_other_layers(fault):
         return {"features": faulty(*hidden), "untouched": inputs[0] * 2}
 
     report = report_on(jax.jit(model, out_shardings={"features": out, "untouched": None}), *arguments)
-    assert f"the known fault {fault}." in report and "goes wrong:\n  <program>:" in report, report
+    named = re.search(r"the known fault ([\w-]+)", report)[1]
+    assert fault in names_of(named) and "goes wrong:\n  <program>:" in report, report
     assert "untouched" not in report
 
 
@@ -273,3 +275,11 @@ def test_a_dump_that_was_not_written_is_said(monkeypatch):
     monkeypatch.setattr("shardcheck.steps.compiling.read_dump", lambda folder: "")
     with pytest.raises(AssertionError, match="none was written"):
         audit(jnp.sin, put(parse_mesh("2").build(), normal(4), "x")).assert_clean()
+
+
+def test_the_script_of_a_float64_fault_turns_x64_on():
+    with jax.enable_x64(True):
+        x = put(parse_mesh("2").build(), np.arange(2.0), "x")
+        report = report_on(lambda x: lax.slice(x, [1], [2], [3]), x)
+    script = run([sys.executable, re.search(r"script: (.*)", report)[1]])
+    assert script.returncode == 1 and "but should hold" in script.stderr and "truncated" not in script.stderr

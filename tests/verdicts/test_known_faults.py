@@ -3,7 +3,7 @@ import importlib.util
 from dataclasses import replace
 
 import pytest
-from helpers import ROOT, cli_here
+from helpers import ROOT, cli, cli_here, planting, results_file
 
 from shardcheck.cases import test_workarounds as workarounds
 from shardcheck.isolation.worker import Worker
@@ -187,7 +187,7 @@ def test_every_recorded_pattern_matches_a_variant_and_every_fault_has_been_seen(
     occurrences = shipped_occurrences().occurrences
     for pattern in {pattern for occurrence in occurrences for pattern in occurrence.patterns}:
         assert any(matches(pattern, case_id) for case_id in ids[case_of(pattern)]), pattern
-    assert {occurrence.fault for occurrence in occurrences} == {
+    assert {occurrence.fault for occurrence in occurrences} - {"refused"} == {
         name for name, f in known_faults().items() if not f.when_retried
     }
 
@@ -222,3 +222,17 @@ def test_every_public_name_about_sharding_has_a_case_or_a_reason():
 
 def test_every_case_has_a_promise():
     assert all(variant.promise() for variant in {variant.case: variant for variant in all_variants()}.values())
+
+
+def test_a_refusal_that_comes_is_seen_against_the_record(tmp_path):
+    refusing = "def refuse(*args, **options): raise ValueError('no longer')\njax.sharding.reshard = refuse\n"
+    options = "run", "-k", "modes/explicit[ and 4x2", "--jobs", "1"
+    assert "unlike on the recorded release" not in cli(*options).stdout
+    assert "Worked, and now refused, unlike on" in cli(*options, **planting(tmp_path, refusing)).stdout
+
+
+def test_a_fault_that_was_split_off_answers_to_its_old_name(tmp_path):
+    old = results_file(tmp_path / "old.json", "0.10.0", {"a/b[2]": "pass"})
+    new = results_file(tmp_path / "new.json", "0.10.1", {"a/b[2]": {"status": "error", "fault": "scatter-invalid-hlo"}})
+    assert cli_here("diff", old, new).returncode == 1
+    assert cli_here("diff", old, new, "--accept", "gather-scatter-wrong").returncode == 0
