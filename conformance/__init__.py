@@ -8,7 +8,9 @@ if TYPE_CHECKING:
     from .comparing.shards import assert_sharded
     from .partitioners.check import check
     from .steps.audit import audit
+    from .steps.audit_on_mesh import audit_on_mesh
     from .steps.matching import assert_matches_unsharded
+    from .steps.meshes import assert_same_on_meshes
     from .steps.state import assert_state_follows
     from .suite import Suite, case
     from .suite.isolated import isolated
@@ -17,9 +19,11 @@ __version__ = "0.2.0"
 __all__ = [
     "Suite",
     "assert_matches_unsharded",
+    "assert_same_on_meshes",
     "assert_sharded",
     "assert_state_follows",
     "audit",
+    "audit_on_mesh",
     "case",
     "check",
     "isolated",
@@ -29,9 +33,11 @@ __all__ = [
 _HOMES = {
     "Suite": ".suite",
     "assert_matches_unsharded": ".steps.matching",
+    "assert_same_on_meshes": ".steps.meshes",
     "assert_sharded": ".comparing.shards",
     "assert_state_follows": ".steps.state",
     "audit": ".steps.audit",
+    "audit_on_mesh": ".steps.audit_on_mesh",
     "case": ".suite",
     "check": ".partitioners.check",
     "isolated": ".suite.isolated",

@@ -79,11 +79,11 @@ class Session:
         """Calls a method of the front, in the worker."""
         return self.worker.call(_on_received, method.__name__, *arguments, timeout=timeout or self.patience)
 
-    def prepare(self, method: Callable[..., Value], timeout: float) -> Value:
+    def prepare(self, method: Callable[..., Value], *arguments: Any, timeout: float) -> Value:
         """Like `ask`, for the work on one device, whose time tells a slow call from a hang."""
         started = time.monotonic()
-        value = self.ask(method, timeout=timeout)
-        self.seconds_preparing = time.monotonic() - started
+        value = self.ask(method, *arguments, timeout=timeout)
+        self.seconds_preparing += time.monotonic() - started
         return value
 
     def compare(self, layout: Any) -> Comparison:

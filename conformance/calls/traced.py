@@ -62,7 +62,7 @@ class TracedCall:
         """The dtypes of those that it computes."""
         return set(filter(is_float, dtypes_in(self.jaxpr)))
 
-    def _options(self) -> Any:
+    def options(self) -> Any:
         return configured(jax_enable_x64=True) if self.needs_x64 else contextlib.nullcontext()
 
     @functools.cached_property
@@ -71,7 +71,7 @@ class TracedCall:
 
     def on_one_device(self, values: Sequence[Any], noise: Noise) -> list[np.ndarray]:
         """Keys come back as their bits."""
-        with self._options():
+        with self.options():
             return [np.asarray(result) for result in self._noisy(noise, list(values))]
 
     def can_be_unsharded(self) -> bool:
@@ -84,13 +84,13 @@ class TracedCall:
         return True
 
     def run(self) -> list[Any]:
-        with self._options(), self.context():
+        with self.options(), self.context():
             return jax.block_until_ready(Interpreter().jitted(self.jaxpr)(*self.arguments))
 
     def rewritten(self, interpreter: Interpreter, arguments: Sequence[Any], needs_x64: bool = False) -> "TracedCall":
         """The call that `interpreter` makes of this one."""
         other = TracedCall(None, arguments, self.mesh, self.context, needs_x64 or self.needs_x64)
-        with other._options(), self.context(), jax.numpy_dtype_promotion("standard"):
+        with other.options(), self.context(), jax.numpy_dtype_promotion("standard"):
             jitted = interpreter.jitted(self.jaxpr)
             other.jaxpr = jaxpr_of(jax.jit(lambda *values: jitted(*values)).trace(*arguments))
         return other

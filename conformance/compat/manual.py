@@ -3,11 +3,13 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 from jax.sharding import PartitionSpec
 
 from shardcheck.meshes.placement import axes_of
 
-from .jaxprs import Equation, context_of, name_of
+from .jaxprs import Equation, context_of, name_of, opened, walk
+from .sources import lines_of
 from .spellings import shard_map
 
 Cuts = dict[int, tuple[str, ...]]  # For each dim of one value, the manual axes that cut it.
@@ -52,3 +54,29 @@ def with_other_body(equation: Equation, body: Callable[..., list[Any]], operands
 def is_fully_manual(equation: Equation) -> bool:
     """A `shard_map` that leaves the partitioner no axis to split its body over."""
     return name_of(equation) == "shard_map" and set(manual_axes(equation)) == set(equation.params["mesh"].axis_names)
+
+
+def first_rows_taken(on_one_device: Any, on_its_mesh: Any) -> list[str]:
+    """The lines at which a body takes `block[0]` for the whole of a block that is one row on its own mesh.
+
+    Such a step, like a pipeline with one stage for each device, means nothing on another mesh.
+    """
+    regions = [[place for place in walk(j) if name_of(place[-1]) == "shard_map"] for j in (on_one_device, on_its_mesh)]
+    lines = []
+    for place, other in zip(*regions):
+        body = opened(place[-1].params["jaxpr"])
+        blocks = zip(body.invars, opened(other[-1].params["jaxpr"]).invars, cuts_of(place[-1], "in"))
+        stacks = [
+            whole for whole, own, cuts in blocks if cuts.get(0) and own.aval.shape[:1] == (1,) != whole.aval.shape[:1]
+        ]
+        for stack in stacks:
+            readers = [equation for equation in body.eqns if any(operand is stack for operand in equation.invars)]
+            takes_first = lambda equation: name_of(equation) == "slice" and equation.params["limit_indices"][0] == 1
+            if readers and all(map(takes_first, readers)) and not is_keys(stack.aval):
+                lines.append(lines_of((*place, readers[0]))[0])
+    return lines
+
+
+def is_keys(aval: Any) -> bool:
+    is_raw = aval.dtype == "uint32" and aval.shape[-1:] == (2,)
+    return is_raw or jax.dtypes.issubdtype(aval.dtype, jax.dtypes.prng_key)

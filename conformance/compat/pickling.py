@@ -30,11 +30,19 @@ def _device(number: int) -> Any:
     return Devices.current.with_ids([number])[0]
 
 
-def _mesh(ids: np.ndarray, names: tuple[str, ...], options: dict[str, Any]) -> Any:
+def rebuild_mesh(ids: np.ndarray, names: tuple[str, ...], options: dict[str, Any]) -> Any:
     numbers = ids.ravel()
     if compiles_only():  # The topology has the mesh's devices and no others.
         numbers = numbers.argsort().argsort()
     return jax.sharding.Mesh(np.array(Devices.current.with_ids(numbers.tolist())).reshape(ids.shape), names, **options)
+
+
+def rebuild_abstract_mesh(data: bytes) -> Any:
+    return pickle.loads(data)
+
+
+def mesh_options(mesh: Any) -> dict[str, Any]:
+    return {"axis_types": mesh.axis_types} if isinstance(getattr(mesh, "axis_types", None), tuple) else {}
 
 
 def _array(values: Any, key_impl: Any, weak: bool, sharding: Any) -> Any:
@@ -106,8 +114,9 @@ class _Pickler(cloudpickle.Pickler):
         if isinstance(value, jax.Device):
             return _device, (id_of(value),)
         if isinstance(value, jax.sharding.Mesh) and not value.empty:
-            types_given = {"axis_types": value.axis_types} if isinstance(getattr(value, "axis_types", 0), tuple) else {}
-            return _mesh, (np.vectorize(id_of)(value.devices), value.axis_names, types_given)
+            return rebuild_mesh, (np.vectorize(id_of)(value.devices), value.axis_names, mesh_options(value))
+        if kind.__name__ == "AbstractMesh" and value.axis_names:  # So that moving.py can step in.
+            return rebuild_abstract_mesh, (pickle.dumps(value),)
         if is_ref(value):
             return new_ref, (value[...],)
         if isinstance(value, jax.Array):

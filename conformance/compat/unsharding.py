@@ -111,7 +111,7 @@ class Unsharded(Interpreter):
             rank = rank * self._manual[axis][0] + self._manual[axis][1]
         return rank
 
-    def _block(self, value: Any, cuts: Cuts) -> Any:
+    def block(self, value: Any, cuts: Cuts) -> Any:
         for dim, axes in cuts.items():
             if axes:
                 size = value.shape[dim] // math.prod(self._manual[axis][0] for axis in axes)
@@ -128,7 +128,7 @@ class Unsharded(Interpreter):
 
         def over(axes: list[str]) -> list[Any]:
             if not axes:
-                blocks = list(map(self._block, operands, cuts_of(equation, "in")))
+                blocks = list(map(self.block, operands, cuts_of(equation, "in")))
                 return [jnp.asarray(result) for result in self.body(equation, blocks)]
 
             def on_device(place: Any) -> list[Any]:

@@ -8,6 +8,7 @@ from typing import Any
 from shardcheck.meshes.catalogue import devices_needed
 
 from ..calls.layouts import Layout
+from ..calls.meshes import read_mesh
 from ..calls.session import Session, new_worker
 from ..comparing.shards import ShardingError
 from ..comparing.snapshots import assert_snapshot, read_snapshot
@@ -99,7 +100,7 @@ def check(
     free_results = isinstance(out_specs, str) and out_specs == "free"
     out_specs = None if free_results else out_specs
     chosen = None if only is None else Layout.parse(only)
-    fixed_meshes = [chosen.mesh] if chosen else settings.read_meshes(meshes)
+    fixed_meshes = [chosen.mesh] if chosen else list(map(read_mesh, meshes))
     fixed_specs = [] if chosen else settings.read_specs(specs, args)
     name_sets = settings.name_sets(axis_names, fixed_meshes, None if chosen else [specs, out_specs])
     name_sets, explicit = settings.fitting(name_sets, op.kinds), op.kinds.any_explicit
@@ -109,7 +110,7 @@ def check(
     with new_worker(devices_needed(fixed_meshes), Check.__module__) as worker:
         try:
             session = Session(worker, Check(op, needs, name_sets, seed, tolerance), _options_for(op), "the op")
-            survey = session.prepare(Check.survey, START_SECONDS)
+            survey = session.prepare(Check.survey, timeout=START_SECONDS)
         except WorkerDied as death:
             raise OpIsWrong(f"{death.status} on one device, before anything was sharded: {death}") from None
         session.patience = timeout + 3 * session.seconds_preparing  # A slow op is no hang.

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from shardcheck.meshes import MeshSpec, parse_mesh
+from shardcheck.meshes import MeshSpec
 from shardcheck.meshes.placement import Spec, axes_of, entry_of, used_axes
 
 from ..calls.layouts import Shapes
@@ -53,19 +53,6 @@ def fitting(sets: list[tuple[str, ...]], kinds: AxisKinds) -> list[tuple[str, ..
     if not kept:
         raise ValueError(f"axis_types= has {len(kinds.asked)} kinds, but no mesh has that many axes: give one for each")
     return kept
-
-
-def read_meshes(meshes: list[Any]) -> list[MeshSpec]:
-    def read(mesh: Any) -> MeshSpec:
-        if isinstance(mesh, str):
-            return parse_mesh(mesh)
-        if isinstance(mesh, dict):
-            return parse_mesh(",".join(f"{name}={size}" for name, size in mesh.items()))
-        if isinstance(mesh, MeshSpec | jax.sharding.Mesh):
-            return MeshSpec.of(mesh)
-        raise TypeError(f"meshes= takes a list of meshes such as 'x=2,y=3', got {mesh!r}")
-
-    return [read(mesh) for mesh in meshes]
 
 
 def _full_rank(spec: Any, shape: tuple[int, ...], option: str) -> Spec:

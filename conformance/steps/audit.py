@@ -61,28 +61,29 @@ def audit(fn: Callable, *args: Any, large: int = 2**20, target: str | None = Non
     """
     call = Call(fn, args, kwargs)
     if target is not None:
-        return _audit_in_worker(call, large, Target(target, devices=jax.device_count()))
+        return audit_in_worker(call, Target(target, devices=jax.device_count()), _audit_received, large)
     if not warnings_are_silenced():
-        return _audit(call, large)
+        return audit_here(call, large)
     if jax.default_backend() == "cpu":  # A worker's warnings are not silenced.
         with contextlib.suppress(TypeError, ValueError):
-            return _audit_in_worker(call, large, Target(devices=jax.device_count()))
-    report = _audit(call, large)
+            return audit_in_worker(call, Target(devices=jax.device_count()), _audit_received, large)
+    report = audit_here(call, large)
     return dataclasses.replace(report, findings=[*report.findings, _UNSEEN])
 
 
-def _audit_in_worker(call: Call, large: int, target: Target) -> Audit:
+def audit_in_worker(call: Call, target: Target, work: Callable, *arguments: Any, by_value: bool = False) -> Audit:
+    """`work` finds the call in `received`."""
     with Worker(target, flags=(), preload=[__name__], recycle_bytes=math.inf, runaway_bytes=math.inf) as worker:
-        send(worker, call if target.runs else call.without_values(shape_of), callers_options(), "the step")
+        send(worker, call if target.runs else call.without_values(shape_of), callers_options(), "the step", by_value)
         try:
-            return worker.call(_audit_received, large, timeout=COMPILE_SECONDS)
+            return worker.call(work, *arguments, timeout=COMPILE_SECONDS)
         except (WorkerDied, RemoteError) as error:
             raise ValueError(f"the step cannot be audited for {target.platform}: {error}") from None
 
 
 def _audit_received(large: int) -> Audit:
     with received.value.contexts.entered():
-        return _audit(received.value, large)
+        return audit_here(received.value, large)
 
 
 def _mesh(shardings: list[Any]) -> jax.sharding.Mesh:
@@ -102,7 +103,7 @@ def _platform_note(mesh: jax.sharding.Mesh) -> str:
     return f"This was compiled for {mesh.size} {device.device_kind} devices, and not run: values were not checked."
 
 
-def _audit(call: Call, large: int) -> Audit:
+def audit_here(call: Call, large: int) -> Audit:
     step = compile_step(call)
     in_paths = [value.path for value in step.inputs] if len(step.inputs) == len(step.jaxpr.invars) else []
     out_paths = [value.path for value in step.outputs]

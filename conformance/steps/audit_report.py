@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from shardcheck.meshes import MeshSpec
 
-from ..calls.call import UPDATED
+from ..calls.call import is_below
 from ..comparing.shards import ShardingError
 from ..comparing.snapshots import assert_snapshot
 from ..compat.collectives import Collective
@@ -68,12 +68,12 @@ class Audit:
         rules = [(path, {kinds} if isinstance(kinds, str) else set(kinds)) for path, kinds in given.items()]
         if unknown := set().union(*(kinds for _, kinds in rules)) - set(KINDS):
             raise ValueError(f"allow= names the kinds {sorted(unknown)}: use some of {KINDS}")
-        below = lambda path: wildcard(
-            (path, path + ".*", path + "[*", path + ":*", path + UPDATED, f"*/{path}", f"*/{path}:*")
-        )
-        left = [
-            f for f in self.findings if not any(f.kind in kinds and below(p).fullmatch(f.where) for p, kinds in rules)
-        ]
+
+        def is_allowed(finding: AuditFinding, place: str) -> bool:
+            as_line = wildcard((f"{place}:*", f"*/{place}", f"*/{place}:*"))
+            return is_below(finding.where, place) or bool(as_line.fullmatch(finding.where))
+
+        left = [f for f in self.findings if not any(f.kind in kinds and is_allowed(f, p) for p, kinds in rules)]
         if left:
             raise ShardingError(
                 f"{len(left)} finding(s); mend them, or pass their paths to allow=\n{_findings_table(left)}"

@@ -152,7 +152,8 @@ class Step:
             return Comparison(outcome_of(error))
         leaves = compare(results, reference, self.traced)
         if reference.calls[0] is self.traced():
-            for number, is_marked in enumerate(Dependence(self.traced().jaxpr, stays_sharded).results):
+            unknown = Dependence(self.traced().jaxpr, lambda place: stays_sharded(place[-1]))
+            for number, is_marked in enumerate(unknown.results):
                 if is_marked and leaves[number].standing is not Standing.WRONG:
                     leaves[number] = LeafResult(Standing.UNCLEAR, Reason.UNKNOWN_CALL)
         return self.named(leaves, results, reference)
