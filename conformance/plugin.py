@@ -17,6 +17,23 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add("--shardcheck-expect", action="append", default=[], metavar="FILE", help="add your own expectations")
     add("--shardcheck-full", action="store_true", help="add the exhaustive and the slow variants of Suite cases")
     add("--shardcheck-strict", action="store_true", help="fail a Suite case that is expected to fail but passes")
+    add("--shardcheck-watch", action="store_true", help="fail a test that makes a sharded call with a wrong result")
+    add("--shardcheck-max-mib", type=int, default=1024, metavar="N", help="the largest call that is copied for that")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    """A conftest.py may import the code under test, which makes its jitted functions then."""
+    options = early_config.known_args_namespace
+    if getattr(options, "shardcheck_watch", False):
+        _start_watching(early_config, options.shardcheck_max_mib)
+
+
+def _start_watching(config: pytest.Config, most_mib: int) -> None:
+    from .watching.under_pytest import WatchPlugin
+
+    if not config.pluginmanager.has_plugin("shardcheck-watch"):
+        config.pluginmanager.register(WatchPlugin(most_mib * 2**20), "shardcheck-watch")
 
 
 def _meshes(config: pytest.Config) -> list[Any]:
@@ -34,6 +51,8 @@ def _start_devices(config: pytest.Config, further_meshes: Sequence[Any] = ()) ->
 
 
 def pytest_configure(config: pytest.Config) -> None:
+    if config.getoption("shardcheck_watch"):
+        _start_watching(config, config.getoption("shardcheck_max_mib"))
     try:
         if config.getoption("shardcheck_mesh"):
             os.environ["SHARDCHECK_MESHES"] = " ".join(mesh.name for mesh in _meshes(config))

@@ -42,7 +42,7 @@ class Comparison:
 
 
 class Front(Protocol):
-    """What a session sends. It runs in the worker, and says what a layout is."""
+    """It runs in the worker, and says what a layout is."""
 
     def compare(self, layout: Any) -> Comparison: ...
 
@@ -59,13 +59,13 @@ def new_worker(devices: int, preload: str, runaway_bytes: float = math.inf) -> W
 
 
 class Session:
-    """`patience` is the time for one layout, in seconds."""
+    """In the worker, `front` is made of `call`. `patience` is the time for one layout, in seconds."""
 
-    def __init__(self, worker: Worker, front: Front, options: dict[str, Any], what: str, by_value: bool = False):
+    def __init__(self, worker: Worker, call: Any, front: Callable[[Any], Front], what: str, **sending: Any):
         self.worker = worker
         self.patience = math.inf
         self.seconds_preparing = 0.0
-        send(worker, front, options, what, by_value)
+        send(worker, call, what, wrap=front, **sending)
 
     @functools.cached_property
     def environment(self) -> Environment:

@@ -3,7 +3,7 @@
 import argparse
 
 from ..errors import NothingTested, UsageError
-from ..reports.review import Review
+from ..reports.review import Review, check_accepted
 from ..reports.terminal import describe_changes
 from ..verdicts.results import read_results
 from . import options
@@ -22,6 +22,7 @@ def execute(arguments: argparse.Namespace) -> int:
             f"{arguments.old} is for {old.environment.setting}, but {arguments.new} for {new.environment.setting}: "
             "compare runs for one target, or see them side by side with `shardcheck report`"
         )
+    check_accepted(arguments.accept, [old, new])
     review = Review([old, new], accept=arguments.accept)
     print(describe_changes(review))
     if review.has_regression or review.cut_short:

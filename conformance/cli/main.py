@@ -22,6 +22,7 @@ COMMANDS = {
     "repro": "print a standalone script for a case or a fault",
     "fuzz": "hunt partitioner faults with random programs",
     "check": "check your own op on many meshes and specs",
+    "watch": "check the sharded calls of a program as it is",
     "releases": "run the suite or your own tests on several jax releases, and compare them",
     "diff": "compare two results files",
     "bisect": "find the release that brought a fault",
@@ -43,12 +44,12 @@ def _execute(argv: list[str]) -> int:
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, summary in COMMANDS.items():
         commands.add_parser(name, help=summary)
-    command, own, passed_on = parser.parse_args(argv[:1]).command, argv[1:], []
-    if command == "releases" and "--" in own:
-        own, passed_on = own[: own.index("--")], own[own.index("--") + 1 :]
+    command = parser.parse_args(argv[:1]).command
+    module = importlib.import_module(f".{command}", __package__)
+    own, passed_on = module.split(argv[1:]) if hasattr(module, "split") else (argv[1:], [])
     arguments = parse_with_settings(command, own, _parser_for, list(COMMANDS))
     arguments.argv, arguments.passed_on = argv, passed_on
-    status = importlib.import_module(f".{command}", __package__).execute(arguments)
+    status = module.execute(arguments)
     sys.stdout.flush()
     return status
 

@@ -4,6 +4,7 @@ import argparse
 import re
 
 from shardcheck.meshes import MeshSpec, parse_mesh
+from shardcheck.meshes.catalogue import MAX_DEVICES
 
 from ..errors import UsageError
 from ..isolation.target import Target
@@ -22,6 +23,10 @@ def count(text: str, most: int = MAX_COUNT) -> int:
 
 def jobs(text: str) -> int:
     return count(text, MAX_JOBS)
+
+
+def devices(text: str) -> int:
+    return count(text, MAX_DEVICES)
 
 
 def seconds(text: str) -> float:
@@ -73,6 +78,7 @@ def add_no_suite(parser: argparse.ArgumentParser) -> None:
 
 def add_pytest(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--pytest", action="append", default=[], metavar="PATH", help="add your ordinary pytest tests")
+    parser.add_argument("--watch", action="store_true", help="check the sharded calls that those tests make, too")
 
 
 def add_accept(parser: argparse.ArgumentParser) -> None:

@@ -33,6 +33,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--clear-cache", action="store_true", help="remove the cached environments")
 
 
+def split(words: list[str]) -> tuple[list[str], list[str]]:
+    """Our options, and those of `run`."""
+    end = words.index("--") if "--" in words else len(words)
+    return words[:end], words[end + 1 :]
+
+
 def _manage_cache(clear: bool) -> None:
     folders = environments.cached_environments()
     size = lambda folder: sum(path.lstat().st_size for path in folder.rglob("*")) // 2**20
@@ -53,6 +59,8 @@ def _run_options(arguments: argparse.Namespace) -> list[str]:
         words = []
     if arguments.no_suite:
         words.append("--no-suite")
+    if arguments.watch:
+        words.append("--watch")
     return [*words, *arguments.passed_on]
 
 
@@ -65,6 +73,8 @@ def _checked_input(arguments: argparse.Namespace) -> argparse.Namespace:
         raise UsageError("each release would overwrite that output file: use --out, --html or --markdown before the --")
     options.target_of(passed_on)
     require_paths(passed_on.pytest)
+    if passed_on.watch and not passed_on.pytest:
+        raise UsageError(run.WATCH_NEEDS_TESTS)
     own_faults = {entry.fault for entry in load_expectations(passed_on.expect)}
     check_accepted([entry for entry in arguments.accept if entry not in own_faults])
     if arguments.python:

@@ -6,7 +6,7 @@ from ..errors import NothingTested, UsageError
 from ..reports.markdown import markdown_summary
 from ..reports.merging import whole_runs
 from ..reports.page import html_page
-from ..reports.review import Review
+from ..reports.review import Review, check_accepted
 from ..reports.terminal import describe_review
 from ..support.files import json_text, require_writable, write_each
 from ..verdicts.results import FuzzResults, RunResults, read_any_results
@@ -45,6 +45,7 @@ def execute(arguments: argparse.Namespace) -> int:
     runs = whole_runs([(path, record) for path, record in records if isinstance(record, RunResults)])
     if arguments.json and len(runs) != 1:
         raise UsageError(f"--json merges the shards of one run, but these files make {len(runs)} runs")
+    check_accepted(arguments.accept, runs)
     review = Review(runs, campaigns, arguments.accept)
     publish(review, arguments, arguments.json)
     if review.needs_a_look:

@@ -7,12 +7,12 @@ import shlex
 import time
 from collections import Counter
 
-from ..errors import NothingTested
+from ..errors import NothingTested, UsageError
 from ..releases.matrix import RERUN_VARIABLE
 from ..reports.changes import TITLES
 from ..reports.junit import junit_xml
 from ..reports.page import html_page
-from ..reports.review import Review
+from ..reports.review import Review, check_accepted
 from ..reports.terminal import describe_environment, describe_result, describe_versions, run_summary
 from ..running.pytest_plugin import FAMILY
 from ..running.pytest_tests import PytestTests, require_paths
@@ -29,6 +29,7 @@ from .console import Progress
 from .selection import add_selection, select
 
 SHOWN_PER_CASE = 3
+WATCH_NEEDS_TESTS = "--watch checks the calls of your own tests: add --pytest PATH, or use `shardcheck watch`"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -40,6 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--shard", type=options.shard, metavar="I/N", help="run part I of N; `report` merges the parts")
     parser.add_argument("--fail-fast", action="store_true", help="stop at the first unexpected failure")
     parser.add_argument("--expect", action="append", default=[], metavar="FILE", help="add your own expectations")
+    options.add_accept(parser)
     parser.add_argument("--no-known", action="store_true", help="do not excuse the known faults")
     parser.add_argument("--strict", action="store_true", help="exit 1 when a known fault is fixed")
     parser.add_argument("--timeout", type=options.seconds, metavar="SECONDS", help="for each case (default: 60)")
@@ -68,7 +70,10 @@ def _rerun_command(arguments: argparse.Namespace) -> list[str]:
 def _plan(arguments: argparse.Namespace) -> Run:
     require_writable(arguments.json, arguments.junit, arguments.html, sparing=arguments.expect + arguments.suite)
     require_paths(arguments.pytest)
+    if arguments.watch and not arguments.pytest:
+        raise UsageError(WATCH_NEEDS_TESTS)
     target, expectations = options.target_of(arguments), load_expectations(arguments.expect)
+    check_accepted([entry for entry in arguments.accept if entry not in {own.fault for own in expectations}])
     selection = select(arguments, may_be_empty=bool(arguments.pytest))
     run = Run(selection.variants, expectations, target, arguments.shard, arguments.partitioner, arguments.timeout)
     run.effort, run.excuse_known = Effort(arguments.examples, arguments.seed), not arguments.no_known
@@ -81,7 +86,8 @@ def _plan(arguments: argparse.Namespace) -> Run:
             arguments.timeout,
             selection.plain_files,
             arguments.partitioner,
-            [*rerun, "--no-suite"],
+            [*rerun, "--no-suite", "--watch"] if arguments.watch else [*rerun, "--no-suite"],
+            arguments.watch,
         )
     if not run.variants and not run.pytest_tests:
         raise NothingTested(f"this shard is empty, as only {len(run.selected)} variants are selected: use fewer shards")
@@ -161,7 +167,7 @@ def execute(arguments: argparse.Namespace) -> int:
         raise unwritten
     if interrupted:
         return 130
-    if tally["unexpected"] or (arguments.strict and tally["fixed"]):
+    if Review([record], accept=arguments.accept).unexpected[0][1] or (arguments.strict and tally["fixed"]):
         return 1
     if tally["skip"] == tally.total():
         raise NothingTested(

@@ -17,11 +17,13 @@ class Contexts:
     mesh: Any
     legacy_mesh: Any
     flax_rules: Any
+    keras_distribution: Any = None
 
     @classmethod
     def current(cls) -> Self:
         rules = sys.modules[_FLAX_RULES].get_logical_axis_rules() if _FLAX_RULES in sys.modules else ()
-        return cls(current_mesh(), current_legacy_mesh(), rules)
+        keras = getattr(sys.modules.get("keras"), "distribution", None)
+        return cls(current_mesh(), current_legacy_mesh(), rules, keras.distribution() if keras else None)
 
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
@@ -32,6 +34,8 @@ class Contexts:
                 stack.enter_context(typed_mesh_context(self.mesh))
             if self.flax_rules:
                 stack.enter_context(importlib.import_module(_FLAX_RULES).logical_axis_rules(self.flax_rules))
+            if self.keras_distribution is not None:
+                stack.enter_context(self.keras_distribution.scope())
             yield
 
 

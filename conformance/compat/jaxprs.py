@@ -58,7 +58,7 @@ def collective_axes(equation: Equation) -> tuple[str, ...]:
 
 def is_plain_jit(function: Any) -> bool:
     """Made by `jax.jit` itself, and not by a library's wrapper that looks like it."""
-    return type(function) is type(jax.jit(abs))
+    return hasattr(function, "_cache_size")
 
 
 def varying_axes(variable: Any) -> frozenset[str]:
@@ -95,6 +95,15 @@ def meshes_in(jaxpr: Any) -> list[Any]:
             value = equation.params.get(key)
             meshes += [item.mesh for item in (value if isinstance(value, tuple) else (value,)) if hasattr(item, "mesh")]
     return [mesh for mesh in meshes if not mesh.empty]
+
+
+def meshes_of_jit(traced: Any) -> list[Any]:
+    """Those of a traced `jax.jit`: in its body, in its own shardings, and of the arrays that it closes over."""
+    params = getattr(traced, "_params", None) or traced._lower_callable.keywords
+    shardings = [*params.get("in_shardings", ()), *params.get("out_shardings", ())]
+    constants = [*traced.jaxpr.consts, *getattr(traced, "_consts", ())]
+    shardings += [getattr(constant, "sharding", None) for constant in constants]
+    return [*meshes_in(traced.jaxpr), *(sharding.mesh for sharding in shardings if hasattr(sharding, "mesh"))]
 
 
 def dtypes_in(jaxpr: Any) -> set[Any]:

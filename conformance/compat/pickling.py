@@ -1,5 +1,6 @@
 """Pickles users' functions and arrays for a worker, with the rules that jax's own objects need."""
 
+import collections
 import contextlib
 import functools
 import io
@@ -63,19 +64,57 @@ def _reduce_array(array: Any) -> tuple:
     return _array, (np.asarray(array), None, array.weak_type, sharding)
 
 
+def _keras_base(kind: type) -> type | None:
+    """Keras saves a model as a file, which needs custom layers registered. Its lists cannot be filled while empty."""
+    if "keras" not in sys.modules:
+        return None
+    if kind.__module__.startswith("keras.") and issubclass(kind, list | dict | set):
+        return next(base for base in (collections.OrderedDict, list, dict, set) if issubclass(kind, base))
+    return object if any(base.__name__ == "KerasSaveable" for base in kind.__mro__) else None
+
+
+def _new(kind: Any, base: Any) -> Any:
+    return base.__new__(kind)
+
+
+def _fill(instance: Any, state: tuple[Any, Any, dict[str, Any]]) -> None:
+    base, items, attributes = state
+    vars(instance).update(attributes)
+    if base is not object:
+        base.__init__(instance, items)
+
+
+def _fill_jit(jitted: Any, state: tuple[Any, dict[str, Any]]) -> None:
+    jitted.__setstate__(state[0])
+    vars(jitted).update(state[1])
+
+
+def _is_sentinel(value: Any) -> bool:
+    """Its identity is all that it has."""
+    kind = type(value)
+    if kind.__base__ is not object or callable(value):
+        return kind is object
+    with contextlib.suppress(Exception):  # A proxy may raise anything.
+        return not object.__getattribute__(value, "__dict__")
+    return False
+
+
 class _HomelessPrimitive(Exception):
     pass
 
 
 def _import_names() -> dict[int, list[str]]:
-    """What has to go by name, by id: a copied primitive has no rules, and jax's own wrappers hold caches."""
+    """What has to go by name, by id: a copied primitive has no rules, and a copied sentinel is another."""
     names: dict[int, list[str]] = {}
     for home, module in list(sys.modules.items()):
         if home == "__main__":  # In the worker, that is another module.
             continue
-        for name, value in list(getattr(module, "__dict__", {}).items()):
+        members = getattr(module, "__dict__", {})
+        is_installed = "-packages" in str(members.get("__file__"))
+        for name, value in list(members.items()):
             is_wrapper = callable(value) and not issubclass(type(value), type | types.FunctionType)
-            if issubclass(type(value), Primitive) or (is_wrapper and home.startswith("jax.")):
+            is_librarys = (is_wrapper and home.startswith("jax.")) or (is_installed and _is_sentinel(value))
+            if issubclass(type(value), Primitive) or is_librarys:
                 names.setdefault(id(value), []).append(f"{home}:{name}")
     return names
 
@@ -95,7 +134,7 @@ class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
         is_wrapper = callable(value) and not isinstance(value, type | types.FunctionType | types.BuiltinFunctionType)
-        if (is_wrapper or isinstance(value, Primitive)) and id(value) in self._import_names:
+        if (is_wrapper or isinstance(value, Primitive) or _is_sentinel(value)) and id(value) in self._import_names:
             return _first_importable, (self._import_names[id(value)],)
         if isinstance(value, Primitive):
             raise _HomelessPrimitive(value.name)
@@ -117,11 +156,55 @@ class _Pickler(cloudpickle.Pickler):
             return rebuild_mesh, (np.vectorize(id_of)(value.devices), value.axis_names, mesh_options(value))
         if kind.__name__ == "AbstractMesh" and value.axis_names:  # So that moving.py can step in.
             return rebuild_abstract_mesh, (pickle.dumps(value),)
+        if base := _keras_base(kind):
+            return (
+                _new,
+                (kind, base),
+                (base, base(value) if base is not object else None, vars(value)),
+                None,
+                None,
+                _fill,
+            )
+        if kind.__name__ == "PjitFunction":  # Its own rule drops the attributes that `trace` needs.
+            return _new, (kind, kind), (value.__getstate__(), vars(value)), None, None, _fill_jit
         if is_ref(value):
             return new_ref, (value[...],)
         if isinstance(value, jax.Array):
             return _reduce_array(value)
         return super().reducer_override(value)
+
+
+class LeftBehind:
+    """Stands for an object that cannot be pickled, such as an open file, in a step that may well never use it."""
+
+    def __init__(self, kind: str):
+        self._kind = kind
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        raise TypeError(f"it uses a {self._kind}, which cannot be copied to another process")
+
+
+class _LenientPickler(_Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        kind = type(value)
+        if kind is type(threading.Lock()):
+            return threading.Lock, ()
+        if isinstance(value, io.IOBase) and not isinstance(value, io.BytesIO | io.StringIO) and _is_written_to(value):
+            return open, (os.devnull, "w" if isinstance(value, io.TextIOBase) else "wb")
+        reduced = super().reducer_override(value)
+        has_rule = isinstance(value, type | types.FunctionType) or kind in self.dispatch_table
+        if reduced is not NotImplemented or has_rule:
+            return reduced
+        try:
+            return value.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+        except (TypeError, RuntimeError, NotImplementedError, pickle.PicklingError):
+            return LeftBehind, (kind.__name__,)
+
+
+def _is_written_to(file: io.IOBase) -> bool:
+    return file.closed or file.writable()
 
 
 @dataclass(frozen=True)
@@ -154,14 +237,14 @@ def _authors_modules() -> list[Any]:
     ]
 
 
-def pack(value: Any, by_value: bool = False, what: str = "the op") -> Parcel:
-    """`by_value` copies the author's own modules, for those that a worker cannot import."""
+def pack(value: Any, by_value: bool = False, what: str = "the op", leave_behind: bool = False) -> Parcel:
+    """`by_value` copies the author's own modules. With `leave_behind`, what cannot be pickled fails only when used."""
     modules = _authors_modules() if by_value else []
     for module in modules:
         cloudpickle.register_pickle_by_value(module)
     try:
         buffer = io.BytesIO()
-        _Pickler(buffer).dump(value)
+        (_LenientPickler if leave_behind else _Pickler)(buffer).dump(value)
     except _HomelessPrimitive as error:
         raise TypeError(
             f"{what} cannot be sent to the worker process: the rules of its primitive '{error}' would be lost. "

@@ -4,7 +4,11 @@ import linecache
 import os
 import re
 import traceback
-from collections.abc import Iterable
+import types
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import jax
 
 from .jaxprs import Place, inner_jaxprs, walk
 
@@ -62,6 +66,28 @@ def line_that_raised(error: BaseException) -> str:
     """The user's, with its code."""
     frames = traceback.extract_tb(error.__traceback__)
     return with_code(users_line((frame.filename, frame.lineno or 0) for frame in reversed(frames)))
+
+
+def _codes_in(function: Any) -> Iterator[types.CodeType]:
+    """Those of a function, and of what it wraps."""
+    for _ in range(20):
+        if isinstance(function, types.FunctionType):
+            yield function.__code__
+        inner = (getattr(function, name, None) for name in ("__wrapped__", "__func__", "func", "fun"))
+        function = next(filter(callable, inner), None)
+
+
+def definition_of(function: Any, arguments: Any) -> tuple[str, str, int]:
+    """A name, a file and a line. A library's wrapper may get the user's function among its static `arguments`."""
+    codes = list(_codes_in(function))
+    name = getattr(function, "__name__", codes[-1].co_name if codes else type(function).__name__)
+    passed = [leaf for leaf in jax.tree.leaves(arguments) if isinstance(leaf, types.FunctionType)]
+    codes += [code for leaf in passed for code in _codes_in(leaf) if code.co_name == name]
+    for code in codes:
+        if _is_users(code.co_filename):
+            return name, code.co_filename, code.co_firstlineno
+    callers = [frame for frame in traceback.extract_stack() if _is_users(frame.filename)]
+    return name, callers[-1].filename if callers else "unknown", (callers[-1].lineno if callers else 0) or 0
 
 
 def with_code(line: str) -> str:

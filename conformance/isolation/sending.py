@@ -1,13 +1,32 @@
 """Gets a user's function into a worker, once for all the calls that follow."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import jax
 
 from ..compat.contexts import leave_global_mesh
-from ..compat.pickling import Parcel, pack
+from ..compat.pickling import Parcel, callers_options, pack
 from .worker import START_SECONDS, Worker
+
+
+@dataclass(frozen=True)
+class Packed:
+    """A value as it was at some moment, with the jax options of that moment. It stands for the value in `send`."""
+
+    name: str
+    parcel: Parcel
+    options: dict[str, Any]
+
+    @classmethod
+    def of(cls, value: Any, name: str) -> Self:
+        """For a value that nobody wrote to be sent: what cannot travel with it is left behind."""
+        try:
+            parcel = pack(value, by_value=True, what="it", leave_behind=True)
+        except TypeError:
+            parcel = pack(value, by_value=False, what="it", leave_behind=True)
+        return cls(name, parcel, callers_options())
 
 
 @dataclass
@@ -21,35 +40,46 @@ class Received:
 received = Received()
 
 
-def _receive(parcel: Parcel, options: dict[str, Any]) -> str:
+def _receive(parcel: Parcel, options: dict[str, Any], wrap: Callable | None) -> str:
     """Returns what went wrong, if anything did."""
     for name, value in options.items():
         jax.config.update(name, value)
     try:
-        received.value = parcel.open()
+        value = parcel.open()
     except Exception as error:
         return f"{type(error).__name__}: {error}"
     received.parcel = parcel
+    received.value = wrap(value) if wrap else value
     leave_global_mesh()
     return ""
 
 
-def send(worker: Worker, value: Any, options: dict[str, Any], what: str, by_value: bool = False) -> None:
-    """Puts `value` in `received`, under these jax options, in this child of the worker and in every later one.
+def send(
+    worker: Worker,
+    value: Any,
+    what: str,
+    options: dict[str, Any] | None = None,
+    wrap: Callable | None = None,
+    by_value: bool = False,
+) -> None:
+    """Puts `value`, or `wrap(value)`, in `received`, in this child of the worker and in every later one.
 
-    The user's own modules go by name, or else by value. `by_value` turns that order round.
+    The worker takes on this process's jax options, and then `options`. The user's own modules go by name, or else by
+    value. `by_value` turns that order round.
     """
     worker.prepare = None
+    is_packed = isinstance(value, Packed)
+    options = (value.options if is_packed else callers_options()) | (options or {})
     problem = ""
-    for copies_modules in (by_value, not by_value):
+    for copies_modules in (True,) if is_packed else (by_value, not by_value):
         try:
-            parcel = pack(value, copies_modules, what)
+            parcel = value.parcel if is_packed else pack(value, copies_modules, what)
         except TypeError as error:
             problem = problem or str(error)
             continue
-        complaint = worker.call(_receive, parcel, options, timeout=START_SECONDS)
+        complaint = worker.call(_receive, parcel, options, wrap, timeout=START_SECONDS)
         if not complaint:
-            worker.prepare = (_receive, (parcel, options))
+            worker.prepare = (_receive, (parcel, options, wrap))
             return
         problem = f"{what} cannot be loaded in the worker process ({complaint}): define it in an importable module"
     raise TypeError(problem)

@@ -49,8 +49,8 @@ class RemoteError(RuntimeError):
 class Worker:
     """One process for each of the target's, each with its own fake devices. A call goes to all of them.
 
-    `flags` are XLA flags, each used where the release has it. `prepare` runs in every fresh child, after its backend
-    starts. A child is replaced after an abort or a hang, and once it has used `recycle_bytes`.
+    `flags` are XLA flags, each used where the release has it. `set_up` and then `prepare` run in every fresh child,
+    after its backend starts. A child is replaced after an abort or a hang, and once it has used `recycle_bytes`.
     """
 
     def __init__(
@@ -65,6 +65,7 @@ class Worker:
     ):
         self.target, self.partitioner = target or Target(), partitioner
         self.recycle_bytes, self.runaway_bytes = recycle_bytes, runaway_bytes
+        self.set_up: Callable[[], None] | None = None
         self.prepare: tuple[Callable, tuple] | None = None
         self.peak_bytes = 0
         self._flags = list(flags)
@@ -162,6 +163,8 @@ class Worker:
                 f"jax {self._release['jax']} has no {self.partitioner} partitioner: it lowers for {used} "
                 "whatever it is asked. Drop --partitioner, or use another release."
             )
+        if self.set_up:
+            everywhere(self.set_up, ())
         if self.prepare:
             everywhere(*self.prepare)
 

@@ -1,5 +1,6 @@
 """`shardcheck.check`."""
 
+import functools
 import os
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
@@ -12,7 +13,6 @@ from ..calls.meshes import read_mesh
 from ..calls.session import Session, new_worker
 from ..comparing.shards import ShardingError
 from ..comparing.snapshots import assert_snapshot, read_snapshot
-from ..compat.pickling import callers_options
 from ..isolation.worker import START_SECONDS, WorkerDied
 from ..support.text import warn
 from . import settings
@@ -107,9 +107,10 @@ def check(
     aspects = [aspect for aspect, wanted in (("values", True), ("gradients", grad), ("vmap", vmap)) if wanted]
 
     needs = [*aspects, "plain"] if communication in ("like-reference", "reference-bytes") else aspects
+    front = functools.partial(Check, needs=needs, name_sets=name_sets, seed=seed, tolerance=tolerance)
     with new_worker(devices_needed(fixed_meshes), Check.__module__) as worker:
         try:
-            session = Session(worker, Check(op, needs, name_sets, seed, tolerance), _options_for(op), "the op")
+            session = Session(worker, op, front, "the op", options={"jax_enable_x64": True} if _needs_x64(op) else {})
             survey = session.prepare(Check.survey, timeout=START_SECONDS)
         except WorkerDied as death:
             raise OpIsWrong(f"{death.status} on one device, before anything was sharded: {death}") from None
@@ -158,11 +159,8 @@ def _validate(
         raise ValueError("budget and timeout must be above 0, and tolerance at least 0")
 
 
-def _options_for(op: Op) -> dict[str, Any]:
-    options = callers_options()
-    if any(argument.dtype.name in ("float64", "int64", "uint64", "complex128") for argument in op.arguments):
-        options["jax_enable_x64"] = True
-    return options
+def _needs_x64(op: Op) -> bool:
+    return any(argument.dtype.name in ("float64", "int64", "uint64", "complex128") for argument in op.arguments)
 
 
 def _layouts(plan: Plan, chosen: Layout | None, seed: int, op: Op) -> Iterable[Layout]:

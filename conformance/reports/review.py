@@ -33,7 +33,6 @@ class Review:
     """`accept` lists faults and id patterns that the user can live with."""
 
     def __init__(self, runs: Sequence[RunResults], campaigns: Sequence[FuzzResults] = (), accept: Sequence[str] = ()):
-        check_accepted(accept, runs)
         self.runs, self.campaigns, self._accept = runs, campaigns, accept
         self._needed: set[str] = set()
         self.comparisons = [self._comparison(old, new) for old, new in successive(runs)]

@@ -62,6 +62,7 @@ class PytestTests:
     suite_files: Sequence[str] = ()
     partitioner: str | None = None
     rerun: Sequence[str] = ("shardcheck", "run", "--no-suite")
+    watch: bool = False
 
     saw: Environment | None = None  # What jax was in the tests' own process, at their end.
     why_unseen: str = "pytest did not reach its end"
@@ -108,6 +109,8 @@ class PytestTests:
         # Our fixtures are loaded by name, since the environment of another release has no entry point for them.
         plugins = ["-p", f"no:{package}", "-p", f"{package}.plugin", "-p", pytest_plugin.__name__]
         options = ["-q", "--continue-on-collection-errors", "--maxfail=0"]
+        if self.watch:
+            options.append("--shardcheck-watch")
         options += [f"--ignore={path}" for path in self._not_importable()]
         paths = [f"./{path}" if path.startswith(("-", "@")) else path for path in self._paths_left()]
         return [sys.executable, "-m", "pytest", *plugins, *options, *paths]

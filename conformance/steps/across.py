@@ -8,9 +8,9 @@ from shardcheck.meshes import MeshSpec
 from ..calls.call import Call, is_below
 from ..calls.comparison import LeafResult, Reason, Standing
 from ..calls.session import Comparison, Session
-from ..compat.pickling import callers_options
 from ..diagnosis.search import diagnose
 from ..errors import CouldNotTell, UsageError
+from ..isolation.sending import Packed
 from ..isolation.worker import RemoteError, Worker, WorkerDied
 from ..support.text import first_line
 from .frozen_sizes import Guess
@@ -73,10 +73,10 @@ class _Tour:
 
 
 class _Across:
-    def __init__(self, worker: Worker, call: Call, allow: Sequence[str]):
+    def __init__(self, worker: Worker, call: Call | Packed, allow: Sequence[str]):
         self.name, self.allow = call.name, allow
         # By value, or a mesh that is a global of an imported module would stay behind.
-        self.session = Session(worker, StepOnMeshes(call), callers_options(), "the step", by_value=True)
+        self.session = Session(worker, call, StepOnMeshes, "the step", by_value=True)
         self.survey = prepare(self.session, StepOnMeshes.survey)
         self.given = self.survey.mesh
         for pattern in allow:
@@ -185,7 +185,7 @@ class _Across:
 
 
 def same_in(
-    worker: Worker, call: Call, meshes: Sequence[MeshSpec] | None, allow: Sequence[str]
+    worker: Worker, call: Call | Packed, meshes: Sequence[MeshSpec] | None, allow: Sequence[str]
 ) -> tuple[Match, list[str]]:
     """Raises as `assert_same_on_meshes` does. Returns what that would warn of, too."""
     __tracebackhide__ = True
@@ -197,7 +197,7 @@ def same_in(
     return match, [match.text] if meshes and tour.left_out else warnings
 
 
-def dependence_on_device_count(worker: Worker, call: Call) -> tuple[bool, str]:
+def dependence_on_device_count(worker: Worker, call: Call | Packed) -> tuple[bool, str]:
     """Whether the step is seen to differ between its own mesh and one device, and the words for that or for a doubt."""
     across = _Across(worker, call, ())
     tour = across.best_tour([[across.given]])

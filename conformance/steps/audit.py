@@ -13,9 +13,8 @@ from shardcheck.meshes import MeshSpec
 from ..calls.call import Call
 from ..compat.collectives import read_collectives
 from ..compat.logs import rematerialization_warnings, warnings_are_silenced
-from ..compat.pickling import callers_options
 from ..compat.sources import HloSources
-from ..isolation.sending import received, send
+from ..isolation.sending import Packed, received, send
 from ..isolation.target import Target
 from ..isolation.worker import RemoteError, Worker, WorkerDied
 from .audit_report import CPU_LIMITS, Audit, AuditFinding
@@ -26,6 +25,7 @@ from .intermediates import Intermediates
 from .pairing import carried_state
 
 COMPILE_SECONDS = 3600.0
+LARGE = 2**20
 _UNSEEN = AuditFinding(
     "rematerialization",
     "TF_CPP_MIN_LOG_LEVEL",
@@ -38,7 +38,7 @@ _NO_DUMP = AuditFinding(
 )
 
 
-def audit(fn: Callable, *args: Any, large: int = 2**20, target: str | None = None, **kwargs: Any) -> Audit:
+def audit(fn: Callable, *args: Any, large: int = LARGE, target: str | None = None, **kwargs: Any) -> Audit:
     """Compiles `fn(*args, **kwargs)` without running it, and reports where its sharding may not be what was meant.
 
     Args:
@@ -74,11 +74,17 @@ def audit(fn: Callable, *args: Any, large: int = 2**20, target: str | None = Non
 def audit_in_worker(call: Call, target: Target, work: Callable, *arguments: Any, by_value: bool = False) -> Audit:
     """`work` finds the call in `received`."""
     with Worker(target, flags=(), preload=[__name__], recycle_bytes=math.inf, runaway_bytes=math.inf) as worker:
-        send(worker, call if target.runs else call.without_values(shape_of), callers_options(), "the step", by_value)
+        send(worker, call if target.runs else call.without_values(shape_of), "the step", by_value=by_value)
         try:
             return worker.call(work, *arguments, timeout=COMPILE_SECONDS)
         except (WorkerDied, RemoteError) as error:
             raise ValueError(f"the step cannot be audited for {target.platform}: {error}") from None
+
+
+def audit_in(worker: Worker, packed: Packed) -> Audit:
+    worker.restart(flags=())  # Ours change what is compiled.
+    send(worker, packed, "the step")
+    return worker.call(_audit_received, LARGE, timeout=COMPILE_SECONDS)
 
 
 def _audit_received(large: int) -> Audit:

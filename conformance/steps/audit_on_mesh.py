@@ -18,7 +18,7 @@ from ..compat.pickling import mesh_options, rebuild_mesh
 from ..errors import UsageError
 from ..isolation.sending import received
 from ..isolation.target import Target
-from .audit import audit_here, audit_in_worker
+from .audit import LARGE, audit_here, audit_in_worker
 from .audit_report import Audit
 from .compiling import shape_of
 
@@ -64,7 +64,7 @@ def _audit_moved(large: int, mesh: MeshSpec) -> Audit:
 
 
 def audit_on_mesh(
-    mesh: Any, step: Callable, /, *args: Any, large: int = 2**20, target: str | None = None, **kwargs: Any
+    mesh: Any, step: Callable, /, *args: Any, large: int = LARGE, target: str | None = None, **kwargs: Any
 ) -> Audit:
     """Audits the step on the mesh that it will really run on, however few devices this process has. Nothing is run.
 

@@ -8,9 +8,9 @@ import jax
 from ..calls.call import Call
 from ..calls.comparison import Reason, Standing
 from ..calls.session import Session
-from ..compat.pickling import callers_options
 from ..diagnosis.search import Culprit, diagnose
 from ..errors import CouldNotTell
+from ..isolation.sending import Packed
 from ..isolation.worker import Worker
 from ..support.text import warn
 from ..verdicts.outcomes import outcome_of
@@ -21,10 +21,10 @@ from .trial import Step
 from .wording import about_widening, how_unclear, listed
 
 
-def match_in(worker: Worker, call: Call) -> tuple[Match, list[str]]:
+def match_in(worker: Worker, call: Call | Packed) -> tuple[Match, list[str]]:
     """Raises as `assert_matches_unsharded` does. Returns what that would warn of, too."""
     __tracebackhide__ = True
-    session = Session(worker, Step(call), callers_options(), "the step")
+    session = Session(worker, call, Step, "the step")
     prepared = prepare(session, Step.prepare)
     comparison = compared(session, None)
     if comparison.outcome.failed:

@@ -89,8 +89,7 @@ class StepOnMeshes:
         given = self._given()
         assert received.parcel is not None
         resize = lambda sizes: mesh.sizes if sizes == given.sizes != mesh.sizes else None
-        copy, objects = open_moved(received.parcel, resize)
-        return copy.call, objects
+        return open_moved(received.parcel, resize)
 
     def _step(self, move: Move) -> Step:
         """Traced at once: the copies of a class share their methods, and so the mesh of the latest copy."""

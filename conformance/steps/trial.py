@@ -60,6 +60,8 @@ class Step:
         try:
             with self.call.contexts.entered():
                 return jax.jit(self.call.flat).trace(*self.arguments)
+        except CouldNotTell:
+            raise
         except Exception as error:
             raise UsageError(self._why_not_traced(error)) from None
 

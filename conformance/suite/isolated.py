@@ -38,7 +38,7 @@ def _worker() -> Worker:
 
 @functools.lru_cache(maxsize=1)
 def _worker_with(test: Callable) -> Worker:
-    send(_worker(), test, callers_options(), "the test")
+    send(_worker(), test, "the test")
     return _worker()
 
 

@@ -5,7 +5,8 @@ from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
 from shardcheck.compat import shard_map
-from shardcheck.compat.jaxprs import is_fully_manual, name_of, walk
+from shardcheck.compat.jaxprs import name_of, walk
+from shardcheck.compat.manual import is_fully_manual
 
 
 @pytest.mark.parametrize(("manual", "expected"), [(("x", "y"), ["shard_map"]), (("x",), [])])

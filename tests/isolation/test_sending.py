@@ -18,7 +18,7 @@ def test_a_module_that_cannot_be_imported_goes_by_value(tmp_path, monkeypatch, w
     spec = importlib.util.spec_from_file_location("off_the_path", tmp_path / "off_the_path.py")
     spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
     monkeypatch.setitem(sys.modules, "off_the_path", module)
-    send(worker, module.answer, {}, "the op")
+    send(worker, module.answer, "the op")
     worker.restart()
     assert worker.call(eval, "__import__('shardcheck.isolation.sending').isolation.sending.received.value()") == 42
 
@@ -29,4 +29,4 @@ def test_what_opens_in_neither_way_is_refused_with_the_cause(worker):
             return int, ("no number",)
 
     with pytest.raises(TypeError, match=r"the step cannot be loaded .*ValueError.*importable module"):
-        send(worker, Fragile(), {}, "the step")
+        send(worker, Fragile(), "the step")

@@ -1,0 +1,1 @@
+"""Finds a program's sharded calls, and hands each to `steps`."""
