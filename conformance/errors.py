@@ -9,5 +9,9 @@ class CouldNotTell(UsageError):
     """No result could be confirmed, and none is wrong. That is not a pass."""
 
 
+class NotSharded(UsageError):
+    """A step has nothing on several devices."""
+
+
 class NothingTested(RuntimeError):
     """Nothing could be tested, or the environment is broken: exit 3."""

@@ -15,6 +15,7 @@ from ..comparing.shards import bits_of, is_key
 from ..comparing.tolerances import is_float
 from ..compat import configured
 from ..compat.jaxprs import Interpreter, dtypes_in, jaxpr_of
+from ..compat.spellings import reduced
 from ..compat.widening import Widening, wider
 from .rounding import NO_NOISE, Noise, run_noisily
 
@@ -24,6 +25,12 @@ def on_host(value: Any) -> Any:
         bits: Any = np.asarray(jax.random.key_data(value))
         return jax.random.wrap_key_data(bits, impl=jax.random.key_impl(value))
     return np.asarray(value)
+
+
+def as_results(values: Sequence[Any]) -> list[Any]:
+    """Finished, and with shards that can be read. jit may hand back a constant as it is."""
+    arrays = [value if isinstance(value, jax.Array) else jax.device_put(np.asarray(value)) for value in values]
+    return jax.block_until_ready(list(map(reduced, arrays)))
 
 
 def widened_value(value: Any, least: str) -> Any:
@@ -85,7 +92,7 @@ class TracedCall:
 
     def run(self) -> list[Any]:
         with self.options(), self.context():
-            return jax.block_until_ready(Interpreter().jitted(self.jaxpr)(*self.arguments))
+            return as_results(Interpreter().jitted(self.jaxpr)(*self.arguments))
 
     def rewritten(self, interpreter: Interpreter, arguments: Sequence[Any], needs_x64: bool = False) -> "TracedCall":
         """The call that `interpreter` makes of this one."""

@@ -10,7 +10,7 @@ from shardcheck.meshes.placement import axes_of
 
 from .jaxprs import Equation, context_of, name_of, opened, walk
 from .sources import lines_of
-from .spellings import shard_map
+from .spellings import entries_of, shard_map, unreduced_axes
 
 Cuts = dict[int, tuple[str, ...]]  # For each dim of one value, the manual axes that cut it.
 
@@ -28,10 +28,14 @@ def cuts_of(equation: Equation, side: str) -> list[Cuts]:
     params, manual = equation.params, manual_axes(equation)
     if f"{side}_names" in params:
         return list(params[f"{side}_names"])
-    entries = [getattr(spec, "partitions", spec) for spec in params[f"{side}_specs"]]
+    entries = map(entries_of, params[f"{side}_specs"])
     return [
         {dim: tuple(a for a in axes_of(entry) if a in manual) for dim, entry in enumerate(spec)} for spec in entries
     ]
+
+
+def unreduced_of(equation: Equation, side: str) -> list[frozenset[str]]:
+    return list(map(unreduced_axes, _specs(equation, side)))
 
 
 def _specs(equation: Equation, side: str) -> tuple[PartitionSpec, ...]:

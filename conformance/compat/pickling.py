@@ -24,7 +24,15 @@ from jax.extend.core import Primitive
 from shardcheck.meshes.devices import Devices, id_of
 
 from .backends import compiles_only
+from .pytrees import is_node_class, keeping_registration
 from .spellings import is_ref, new_ref
+
+_CACHED = type(functools.cache(abs))
+
+
+def _is_installed(function: Any) -> bool:
+    home = sys.modules.get(function.__module__)
+    return "-packages" in str(getattr(home, "__file__", "")) and vars(home).get(function.__qualname__) is function
 
 
 def _device(number: int) -> Any:
@@ -148,6 +156,8 @@ class _Pickler(cloudpickle.Pickler):
             return kind, ()
         if kind is type(threading.RLock()):
             return threading.RLock, ()
+        if kind is _CACHED and not _is_installed(value):  # It would go by a name that leads elsewhere in a worker.
+            return functools.cache, (value.__wrapped__,)
         if kind is weakref.ref and value() is not None:  # A pmap has one to its function, beside a strong one.
             return weakref.ref, (value(),)
         if isinstance(value, jax.Device):
@@ -166,12 +176,15 @@ class _Pickler(cloudpickle.Pickler):
                 _fill,
             )
         if kind.__name__ == "PjitFunction":  # Its own rule drops the attributes that `trace` needs.
-            return _new, (kind, kind), (value.__getstate__(), vars(value)), None, None, _fill_jit
+            kept = {name: member for name, member in vars(value).items() if name not in ("lower", "eval_shape")}
+            return _new, (kind, kind), (value.__getstate__(), kept), None, None, _fill_jit
         if is_ref(value):
             return new_ref, (value[...],)
         if isinstance(value, jax.Array):
             return _reduce_array(value)
-        return super().reducer_override(value)
+        reduced = super().reducer_override(value)
+        is_copied_class = isinstance(value, type) and isinstance(reduced, tuple) and len(reduced) == 6
+        return keeping_registration(value, reduced) if is_copied_class and is_node_class(value) else reduced
 
 
 class LeftBehind:
@@ -198,7 +211,10 @@ class _LenientPickler(_Pickler):
         if reduced is not NotImplemented or has_rule:
             return reduced
         try:
-            return value.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+            reduced = value.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+            if isinstance(reduced, str):  # A name, which must lead back to it.
+                pickle.dumps(value)
+            return reduced
         except (TypeError, RuntimeError, NotImplementedError, pickle.PicklingError):
             return LeftBehind, (kind.__name__,)
 

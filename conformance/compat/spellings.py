@@ -34,6 +34,25 @@ def reshard(value: Any, target: Any) -> Any:
     return need("jax.sharding.reshard", "jax.experimental.shard.reshard")(value, target)
 
 
+def entries_of(spec: Any) -> tuple:
+    """One for each dim. A spec with unreduced axes refuses to be iterated."""
+    return tuple(getattr(spec, "partitions", spec))
+
+
+def unreduced_axes(spec: Any) -> frozenset[str]:
+    return frozenset(getattr(spec, "unreduced", None) or ())
+
+
+def reduced(array: Any) -> Any:
+    """The devices of an unreduced array hold parts of a sum, and not replicas. It may be a tracer."""
+    is_traced = isinstance(array, jax.core.Tracer)
+    sharding: Any = getattr(array.aval if is_traced else array, "sharding", None)
+    if not unreduced_axes(getattr(sharding, "spec", None)):
+        return array
+    whole = NamedSharding(sharding.mesh, jax.sharding.PartitionSpec(*entries_of(sharding.spec)))
+    return reshard(array, whole) if is_traced else jax.jit(lambda parts: reshard(parts, whole))(array)
+
+
 def typed_like(value: Any, other: Any) -> Any:
     """With the dtype of a traced value, and with its layout on Explicit axes."""
     sharding = getattr(getattr(other, "aval", None), "sharding", None)

@@ -21,7 +21,7 @@ from .jaxprs import (
     name_of,
     walk,
 )
-from .manual import Cuts, cuts_of, manual_axes
+from .manual import Cuts, cuts_of, manual_axes, unreduced_of
 from .spellings import is_ref
 
 # They change where a value lives, or what its type says about that.
@@ -53,6 +53,11 @@ def stays_sharded(equation: Equation) -> bool:
         return False
     inside = [place[-1] for jaxpr in inner_jaxprs(equation) for place in walk(jaxpr)]
     return any(name_of(inner) in (*CONSTRAINTS, *HAND_PARTITIONED, "device_put") for inner in inside)
+
+
+def takes_parts_of_a_sum(equation: Equation) -> bool:
+    """Unchecked, its body may depend on how the sum was shared out, which one device does not know."""
+    return name_of(equation) == "shard_map" and any(unreduced_of(equation, "in"))
 
 
 def _joined(stacked: Any, cuts: Cuts, summed: Any, manual: Sequence[str]) -> Any:
@@ -118,6 +123,11 @@ class Unsharded(Interpreter):
                 value = lax.dynamic_slice_in_dim(value, self._rank(axes) * size, size, dim)
         return value
 
+    def _part_of_sum(self, value: Any, unreduced: frozenset[str]) -> Any:
+        """One of many ways to share it out: the first device has it all."""
+        axes = [axis for axis in self._manual if axis in unreduced]
+        return jnp.where(self._rank(axes) == 0, value, jnp.zeros_like(value)) if axes else value
+
     def body(self, equation: Equation, blocks: list[Any]) -> list[Any]:
         """What one device does in a `shard_map`."""
         return self.run(equation.params["jaxpr"], blocks)
@@ -129,6 +139,7 @@ class Unsharded(Interpreter):
         def over(axes: list[str]) -> list[Any]:
             if not axes:
                 blocks = list(map(self.block, operands, cuts_of(equation, "in")))
+                blocks = list(map(self._part_of_sum, blocks, unreduced_of(equation, "in")))
                 return [jnp.asarray(result) for result in self.body(equation, blocks)]
 
             def on_device(place: Any) -> list[Any]:
@@ -143,7 +154,7 @@ class Unsharded(Interpreter):
 
     def _shard_map(self, equation: Equation, operands: list[Any]) -> list[Any]:
         stacked, manual = self.on_every_device(equation, operands), list(manual_axes(equation))
-        summed = [getattr(spec, "unreduced", None) or () for spec in equation.params.get("out_specs", stacked)]
+        summed = unreduced_of(equation, "out")
         return [_joined(*parts, manual) for parts in zip(stacked, cuts_of(equation, "out"), summed)]
 
     def _group(self, equation: Equation, value: Any) -> tuple[Any, Any]:

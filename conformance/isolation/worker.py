@@ -11,7 +11,7 @@ from multiprocessing.connection import wait
 from typing import Any, NoReturn, Self
 
 from ..compat.backends import FAST_FLAGS, TPU_VARIABLES, describe_release
-from ..errors import CouldNotTell, NothingTested, UsageError
+from ..errors import CouldNotTell, NothingTested, NotSharded, UsageError
 from . import boot
 from .process import Process
 from .target import Target
@@ -239,7 +239,7 @@ def _receive(process: Process) -> tuple:
 
 
 def _raise_here(error_type: str, message: str, traceback: str) -> NoReturn:
-    for kind in (UsageError, CouldNotTell):
+    for kind in (UsageError, CouldNotTell, NotSharded):
         if error_type == kind.__name__:
             raise kind(message)
     error = RemoteError(f"{error_type}: {message}")

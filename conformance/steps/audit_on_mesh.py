@@ -15,6 +15,7 @@ from ..calls.call import Call
 from ..calls.meshes import read_mesh
 from ..compat.moving import open_moved
 from ..compat.pickling import mesh_options, rebuild_mesh
+from ..compat.spellings import entries_of
 from ..errors import UsageError
 from ..isolation.sending import received
 from ..isolation.target import Target
@@ -33,7 +34,7 @@ def _require_fit(call: Call, mesh: MeshSpec) -> None:
                 f"{''.join(keys)} is on a mesh with the axes {sharding.mesh.axis_names}, and the mesh to audit on has "
                 f"{mesh.names}: give it the same names"
             )
-        for dim, (size, entry) in enumerate(zip(leaf.shape, sharding.spec)):
+        for dim, (size, entry) in enumerate(zip(leaf.shape, entries_of(sharding.spec))):
             ways = math.prod(mesh.sizes[axis] for axis in axes_of(entry))
             if size % ways:
                 raise UsageError(

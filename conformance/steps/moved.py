@@ -19,6 +19,7 @@ from ..compat.logs import authors_error
 from ..compat.manual import cuts_of, first_rows_taken
 from ..compat.moving import open_moved
 from ..compat.noise import HoldingStill, PerDeviceNoise
+from ..compat.spellings import entries_of
 from ..diagnosis.dependence import first_dependent_value
 from ..errors import UsageError
 from ..isolation.sending import received
@@ -63,7 +64,7 @@ class OnMesh(Comparison):
 def _split_dims(call: TracedCall) -> dict[str, set[int]]:
     dims = defaultdict(set)
     for argument in call.arguments:
-        for size, entry in zip(argument.shape, getattr(getattr(argument, "sharding", None), "spec", ())):
+        for size, entry in zip(argument.shape, entries_of(getattr(getattr(argument, "sharding", None), "spec", ()))):
             for axis in axes_of(entry):
                 dims[axis].add(size)
     # Later regions may take what an earlier one made for each device, such as a gradient's residuals.

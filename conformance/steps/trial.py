@@ -15,15 +15,16 @@ from ..calls.comparison import LeafResult, Reason, Standing, compare
 from ..calls.hints import hint
 from ..calls.reference import Reference
 from ..calls.session import Comparison
-from ..calls.traced import TracedCall, on_host
+from ..calls.traced import TracedCall, as_results, on_host
 from ..comparing.shards import bits_of
 from ..comparing.tolerances import is_float, widen
 from ..compat.dataflow import Dependence
 from ..compat.jaxprs import donated_arguments, jaxpr_of, meshes_in, name_of, size_in_bytes, walk
 from ..compat.logs import authors_error
 from ..compat.sources import line_that_raised
-from ..compat.unsharding import stays_sharded
-from ..errors import CouldNotTell, UsageError
+from ..compat.spellings import reduced
+from ..compat.unsharding import stays_sharded, takes_parts_of_a_sum
+from ..errors import CouldNotTell, NotSharded, UsageError
 from ..support.text import first_line
 from ..verdicts.outcomes import outcome_of
 from .made_up import arguments_of
@@ -59,7 +60,7 @@ class Step:
     def _staged(self) -> Any:
         try:
             with self.call.contexts.entered():
-                return jax.jit(self.call.flat).trace(*self.arguments)
+                return jax.jit(lambda *arrays: list(map(reduced, self.call.flat(*arrays)))).trace(*self.arguments)
         except CouldNotTell:
             raise
         except Exception as error:
@@ -114,7 +115,7 @@ class Step:
     def require_mesh(self) -> Prepared:
         traced = self.traced()
         if traced.mesh is None or traced.mesh.size == 1:
-            raise UsageError(
+            raise NotSharded(
                 "nothing in this step is on a mesh of several devices, so there is nothing to compare: pass arguments "
                 "placed with a NamedSharding, or shapes with one, or put a constraint in the step"
             )
@@ -141,10 +142,12 @@ class Step:
         donated = donated_arguments(self.traced().jaxpr)
         arguments = [_fresh(array) if at in donated else array for at, array in enumerate(self.arguments)]
         with self.call.contexts.entered():
-            if not self.call.has_own_jit:
-                return jax.block_until_ready(self._staged.lower().compile()(*arguments))
-            args, kwargs = self.call.with_arrays(arguments)
-            return jax.block_until_ready([leaf for _, leaf in arrays_in("out", self.call.function(*args, **kwargs))])
+            if self.call.has_own_jit:
+                args, kwargs = self.call.with_arrays(arguments)
+                results = [leaf for _, leaf in arrays_in("out", self.call.function(*args, **kwargs))]
+            else:
+                results = self._staged.lower().compile()(*arguments)
+        return as_results(results)
 
     def compare(self, layout: None = None) -> Comparison:
         reference = self.reference
@@ -153,11 +156,13 @@ class Step:
         except Exception as error:
             return Comparison(outcome_of(error))
         leaves = compare(results, reference, self.traced)
-        if reference.calls[0] is self.traced():
-            unknown = Dependence(self.traced().jaxpr, lambda place: stays_sharded(place[-1]))
-            for number, is_marked in enumerate(unknown.results):
-                if is_marked and leaves[number].standing is not Standing.WRONG:
-                    leaves[number] = LeafResult(Standing.UNCLEAR, Reason.UNKNOWN_CALL)
+        jaxpr = self.traced().jaxpr
+        unknown = Dependence(jaxpr, lambda place: reference.calls[0] is self.traced() and stays_sharded(place[-1]))
+        from_parts = Dependence(jaxpr, lambda place: takes_parts_of_a_sum(place[-1]))
+        for number, leaf in enumerate(leaves):
+            proves_nothing = unknown.results[number] and leaf.standing is not Standing.WRONG
+            if proves_nothing or (from_parts.results[number] and leaf.reason is Reason.VALUES):
+                leaves[number] = LeafResult(Standing.UNCLEAR, Reason.UNKNOWN_CALL)
         return self.named(leaves, results, reference)
 
     def named(self, leaves: list[LeafResult], results: list[Any], reference: Reference) -> Comparison:

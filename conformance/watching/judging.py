@@ -11,7 +11,7 @@ from typing import Self
 from shardcheck.meshes import MeshSpec
 
 from ..compat.interception import silence_callbacks
-from ..errors import NothingTested
+from ..errors import NothingTested, NotSharded
 from ..isolation.sending import Packed
 from ..isolation.worker import RemoteError, Worker, WorkerDied
 from ..steps.across import MOST_DEVICES, same_in
@@ -113,12 +113,20 @@ class CallJudge:
             try:
                 _, warnings = check(worker, caught.packed)
             except AssertionError as error:
-                row.wrong.append(error)
+                if getattr(error, "status", "") == "error":  # In the program it did not raise.
+                    row.not_checked.append(f"it raises when it is run again: {error}")
+                else:
+                    row.wrong.append(error)
+            except NotSharded:  # A pmap or a shard_map on one device.
+                if not (row.right or row.wrong or row.not_checked):
+                    del self.rows[caught.function, name]
+                return
             except (TypeError, ValueError, RemoteError, WorkerDied, NothingTested) as error:
                 row.not_checked.append(str(error))
             else:
                 row.right += 1
                 row.warnings += warnings
-            worker.prepare = None
-            worker.restart()  # A copy of one call must not meet the caches, options or classes of another.
+            finally:  # A copy of one call must not meet the caches, options or classes of another.
+                worker.prepare = None
+                worker.restart()
             row.seconds += time.monotonic() - started

@@ -42,12 +42,12 @@ class Spool:
             file.truncate(8 * MOST_FUNCTIONS)
             self.counts = memoryview(mmap.mmap(file.fileno(), 0)).cast("q")
 
-    def put(self, caught: Caught) -> None:
+    def put(self, caught: Caught) -> Path:
         self._written += 1
         partial = self._folder / f"{os.getpid()}-{self._written:08}.partial"
         with partial.open("wb") as file:
             pickle.dump(caught, file)
-        partial.rename(partial.with_suffix(".call"))
+        return partial.rename(partial.with_suffix(".call"))
 
     def take(self) -> Iterator[Caught]:
         for path in sorted(self._folder.glob("*.call")):

@@ -13,6 +13,7 @@ import types
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -54,8 +55,13 @@ class _Watched:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
         calls = self._shardcheck
-        calls.note(args, kwargs)
-        return calls.transformed(*args, **kwargs)
+        copy = calls.note(args, kwargs)
+        try:
+            return calls.transformed(*args, **kwargs)
+        except Exception:
+            if copy:  # The error is the program's to deal with, and it has no result to check.
+                copy.unlink()
+            raise
 
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self)["_shardcheck"].transformed, name)
@@ -98,25 +104,27 @@ class _Calls:
         shardings = [leaf.sharding for leaf in leaves if isinstance(leaf, CONCRETE_ARRAY)]
         return fixed, structure, *forms, *shardings
 
-    def note(self, args: tuple, kwargs: dict[str, Any]) -> None:
+    def note(self, args: tuple, kwargs: dict[str, Any]) -> Path | None:
+        """Returns the file of the copy, if one is made."""
         __tracebackhide__ = True
         if is_tracing():
-            return
+            return None
         if self._round != self.watcher.round:
             self._forms, self._round = {}, self.watcher.round
         try:
             signature = self._signature(args, kwargs)
             form = self._forms.get(signature)
         except TypeError:  # A static argument that cannot be hashed. jax says so next.
-            return
+            return None
         if form is None:
             form = self._forms[signature] = self._new_form(args, kwargs)
         if form.function is None:
-            return
+            return None
         self.watcher.spool.counts[form.function.number] += 1
-        if form.copies_left:
-            form.copies_left -= 1
-            self.watcher.copy(form.function, self.transformed, args, kwargs)
+        if not form.copies_left:
+            return None
+        form.copies_left -= 1
+        return self.watcher.copy(form.function, self.transformed, args, kwargs)
 
     def _new_form(self, args: tuple, kwargs: dict[str, Any]) -> _Form:
         __tracebackhide__ = True
@@ -158,8 +166,8 @@ class Watcher:
             self.spool.put(Caught(function, None, why_not=f"only its first {MOST_FORMS} signatures are checked"))
         return self._first if self._forms[function] <= MOST_FORMS else 0
 
-    def copy(self, function: Function, transformed: Callable, args: tuple, kwargs: dict[str, Any]) -> None:
+    def copy(self, function: Function, transformed: Callable, args: tuple, kwargs: dict[str, Any]) -> Path:
         from .copying import copied
 
         with self._lock:
-            self.spool.put(copied(function, transformed, args, kwargs, self._most_bytes))
+            return self.spool.put(copied(function, transformed, args, kwargs, self._most_bytes))

@@ -153,3 +153,16 @@ def test_blocks_that_repeat_are_not_called_permuted(mesh, put):
 
     step = partitioned(lambda x: x + jnp.arange(len(x)), partition, "i -> i")
     assert "every block repeats the first" in compared(step, put(np.zeros(8), "float32", "x")).hint
+
+
+def test_the_parts_of_an_unreduced_sum_are_no_replicas(shardcheck_devices):
+    mesh = parse_mesh("4").build(axis_types=(AxisType.Explicit,))
+    parts = P(unreduced={"x"})
+
+    def step(x):
+        product = jnp.einsum("ij,ik->jk", x, x, out_sharding=parts)
+        return product, jax.shard_map(lambda part: lax.psum(part, "x"), in_specs=parts, out_specs=P())(product)
+
+    with jax.set_mesh(mesh):
+        call = Call(step, (jax.device_put(np.arange(24.0).reshape(8, 3), P("x")),), {})
+    assert [leaf.standing for leaf in Step(call).compare().leaves] == [Standing.RIGHT] * 2

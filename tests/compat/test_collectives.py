@@ -4,6 +4,7 @@ import pytest
 from jax import lax
 from jax.sharding import PartitionSpec as P
 
+from shardcheck.compat import shard_map
 from shardcheck.compat.collectives import read_collectives
 from shardcheck.meshes import parse_mesh
 
@@ -45,7 +46,7 @@ def test_start_and_done_are_one():
 def test_real_collectives_on_every_mesh(shardcheck_mesh):
     axis = shardcheck_mesh.axis_names[-1]
     body = lambda a: lax.fori_loop(0, a.sum().astype(int), lambda _, b: lax.psum(b, axis), a)
-    mapped = jax.shard_map(body, mesh=shardcheck_mesh, in_specs=P(), out_specs=P(), check_vma=False)
+    mapped = shard_map(body, shardcheck_mesh, P(), P(), check=False)
     text = jax.jit(mapped).lower(np.ones(5, "float32")).compile().as_text()
     (found,) = read_collectives(text, type(MESH).of(shardcheck_mesh))
     assert found.describe() == f"all-reduce over {axis}, 20 bytes, in a loop"

@@ -1,6 +1,9 @@
 """Ops reach the worker however they are wrapped. Releases differ in what pickles, so this runs on older ones too."""
 
+import collections
+import dataclasses
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +13,8 @@ from jax.extend.core import Primitive
 from primitive_op import decorated, triple
 
 from shardcheck import check
+from shardcheck.isolation.sending import send
+from shardcheck.isolation.worker import Worker
 
 MATRIX = jax.ShapeDtypeStruct((24, 12), "float32")
 
@@ -71,3 +76,56 @@ def test_a_primitive_that_cannot_be_imported_is_refused():
     local = Primitive("local")
     with pytest.raises(TypeError, match=r"primitive 'local'.*top level"):
         check(lambda x: local.bind(x), MATRIX)
+
+
+def pytree_classes():
+    @functools.partial(jax.tree_util.register_dataclass, data_fields=["weights"], meta_fields=["name"])
+    @dataclasses.dataclass
+    class Declared:
+        name: str
+        weights: Any
+
+    @jax.tree_util.register_pytree_node_class
+    class WithMethods:
+        def __init__(self, weights):
+            self.weights = weights
+
+        tree_flatten = lambda self: ((self.weights,), None)
+        tree_unflatten = classmethod(lambda cls, _, children: cls(*children))
+
+    class ByFunctions(dict):
+        pass
+
+    jax.tree_util.register_pytree_node(ByFunctions, lambda d: ([d["w"]], None), lambda _, w: ByFunctions(w=w[0]))
+
+    @jax.tree_util.register_static
+    @dataclasses.dataclass(frozen=True)
+    class Settings:
+        rate: int = 9
+
+    return [Declared("a", 1), WithMethods(2), ByFunctions(w=3), Settings(), collections.namedtuple("Pair", "a")(4)]
+
+
+def library_classes():
+    eqx, struct = pytest.importorskip("equinox"), pytest.importorskip("flax.struct")
+
+    class Layer(eqx.Module):
+        weights: Any
+        name: str = eqx.field(static=True)
+
+    class Base(struct.PyTreeNode):
+        step: Any
+
+    class State(Base):
+        statistics: Any
+        name: str = struct.field(pytree_node=False)
+
+    return [Layer(1, "a"), State(2, 3, "b"), struct.dataclass(type("Plain", (), {"__annotations__": {"a": int}}))(4)]
+
+
+@pytest.mark.parametrize("make", [pytree_classes, library_classes])
+def test_a_class_that_goes_by_value_is_still_a_pytree(make):
+    with Worker() as worker:
+        send(worker, functools.partial(lambda tree: jax.tree.leaves(jax.tree.map(lambda x: -x, tree)), make()), "it")
+        code = "__import__('sys').modules['shardcheck.isolation.sending'].received.value()"
+        assert worker.call(eval, code) == [-1, -2, -3, -4]

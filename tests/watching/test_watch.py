@@ -80,6 +80,8 @@ def test_the_program_is_not_affected(tmp_path):
     print(random.random(), np.random.rand(), sys.argv, __name__, __file__, sys.path[0], os.getenv("PYTHONPATH"))
     print(step.__name__, step.__doc__, isinstance(step, jax.stages.Wrapped), step.trace(rows(), 2).out_info.shape)
     print(jax.jit(jnp.sin).lower(rows()).compile()(rows()), copy.deepcopy(jax.jit(abs))(-1))
+    try: jax.jit(lambda x: x @ np.ones(7))(rows())
+    except TypeError: print("refused")
     try: inside(1)
     except TypeError as error: print(error)
     """
