@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from custom_ops import partitioned
 from flax import nnx
 from helpers import run
 from jax import lax
@@ -182,6 +183,21 @@ def test_a_right_transformer_with_adam_passes_and_its_audit_is_clean(dtype):
     assert not jax.tree.leaves(arguments)[0].is_deleted()
     kinds = {finding.kind for finding in audit(step, *arguments, large=2**14).findings}
     assert not kinds & {"whole-intermediate", "large-gather", "state-moved"}
+
+
+@pytest.mark.slow
+def test_a_bfloat16_gradient_that_is_a_tenth_off_fails(monkeypatch):
+    partition = lambda mesh, args, result: (mesh, lambda x: 1.1 * x, args[0].sharding, (args[0].sharding,))
+    off_when_sharded = partitioned(lambda x: x, partition, "... -> ...")
+
+    spoil = lambda gradient: off_when_sharded(gradient) if gradient.shape == (256, 64) else gradient
+
+    def adam_with_a_fault(rate, adam=optax.adam):
+        return optax.chain(optax.stateless(lambda gradients, _: jax.tree.map(spoil, gradients)), adam(rate))
+
+    monkeypatch.setattr(optax, "adam", adam_with_a_fault)
+    step, arguments = transformer_step(parse_mesh("data=2,model=2").build(), layers=1, dtype="bfloat16")
+    assert re.search(r"mu\['params'\]\['Dense_1'\]\['kernel'\]: .*off by (9\.9|10\.\d)%", report_on(step, *arguments))
 
 
 def test_shapes_keys_keywords_remat_and_an_explicit_mesh_in_context():
