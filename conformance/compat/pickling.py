@@ -107,6 +107,13 @@ def _is_sentinel(value: Any) -> bool:
     return False
 
 
+def _is_wrapper(value: Any) -> bool:
+    """A callable that pickle cannot find by name. A copy of one of jax's closures would take jax's caches along."""
+    if issubclass(type(value), types.FunctionType):
+        return "<locals>" in value.__qualname__ and value.__globals__.get("__name__", "").startswith("jax.")
+    return callable(value) and not issubclass(type(value), type | types.BuiltinFunctionType)
+
+
 class _HomelessPrimitive(Exception):
     pass
 
@@ -120,8 +127,7 @@ def _import_names() -> dict[int, list[str]]:
         members = getattr(module, "__dict__", {})
         is_installed = "-packages" in str(members.get("__file__"))
         for name, value in list(members.items()):
-            is_wrapper = callable(value) and not issubclass(type(value), type | types.FunctionType)
-            is_librarys = (is_wrapper and home.startswith("jax.")) or (is_installed and _is_sentinel(value))
+            is_librarys = (home.startswith("jax.") and _is_wrapper(value)) or (is_installed and _is_sentinel(value))
             if issubclass(type(value), Primitive) or is_librarys:
                 names.setdefault(id(value), []).append(f"{home}:{name}")
     return names
@@ -141,8 +147,8 @@ class _Pickler(cloudpickle.Pickler):
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
-        is_wrapper = callable(value) and not isinstance(value, type | types.FunctionType | types.BuiltinFunctionType)
-        if (is_wrapper or isinstance(value, Primitive) or _is_sentinel(value)) and id(value) in self._import_names:
+        may_go_by_name = _is_wrapper(value) or isinstance(value, Primitive) or _is_sentinel(value)
+        if may_go_by_name and id(value) in self._import_names:
             return _first_importable, (self._import_names[id(value)],)
         if isinstance(value, Primitive):
             raise _HomelessPrimitive(value.name)
