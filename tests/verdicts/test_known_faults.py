@@ -226,8 +226,9 @@ def test_every_case_has_a_promise():
 
 def test_a_refusal_that_comes_is_seen_against_the_record(tmp_path):
     refusing = "def refuse(*args, **options): raise ValueError('no longer')\njax.sharding.reshard = refuse\n"
-    options = "run", "-k", "modes/explicit[ and 4x2", "--jobs", "1"
-    assert "unlike on the recorded release" not in cli(*options).stdout
+    options = "run", "-k", "modes/explicit[3p-jit-stack-plain]", "--jobs", "1"
+    unchanged = cli(*options)
+    assert unchanged.returncode == 0 and "unlike on the recorded release" not in unchanged.stdout
     assert "Worked, and now refused, unlike on" in cli(*options, **planting(tmp_path, refusing)).stdout
 
 
