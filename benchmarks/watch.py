@@ -18,7 +18,7 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
 import language_model
 
 watched, (params, state, tokens) = language_model.transformer_step(parse_mesh("data=2,model=2").build(), 1, "float32")
-unwatched = watched.__reduce__()[1][0][0]  # type: ignore[index]
+unwatched = watched.__reduce__()[1][0][0]
 
 
 def seconds_of(step: Any) -> float:
