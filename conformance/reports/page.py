@@ -3,21 +3,28 @@
 import base64
 import hashlib
 import importlib.resources
+import itertools
 import json
+from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
 
 from ..verdicts.outcomes import KINDS
 from ..verdicts.results import Result, RunResults, label_of
-from .changes import TITLES, Change, fault_of
-from .review import Review
+from .changes import TITLES, fault_of, workaround_for
+from .review import Comparison, Review
 from .terminal import advice_on, notices
 
 # One letter for each variant and run keeps ten full runs small.
 _LETTERS = {"pass": "p", "known": "k", "pitfall": "k", "unexpected": "u", "fixed": "f", "skip": "s"}
 _SHOWN_CHANGES = ("regression", "new-failure", "now-refused", "fix")
-_SCRIPTS = ("page_parts.js", "page_detail.js", "page.js")
+_DETAILS = (
+    *("status", "kind", "fault", "message", "refusal", "site"),
+    *("reason", "workaround", "link", "command", "picture"),
+)
+_SCRIPTS = ("page_parts.js", "page_filters.js", "page_detail.js", "page_lists.js", "page.js")
 
 
 class _Shared:
@@ -35,63 +42,87 @@ class _Shared:
 
 
 def _details(result: Result, paragraphs: list[int], shared: _Shared) -> dict[str, Any]:
-    fields = msgspec.to_builtins(result) | {"fault": fault_of(result), "kind": result.kind if result.failed else ""}
-    fields["refusal"] = "\n".join(result.refusals) if result.answer == "refused" else ""
-    names = ("status", "kind", "fault", "message", "refusal", "reason", "workaround", "link", "command", "picture")
-    kept = {name: shared(fields[name]) for name in names if fields.get(name)}
+    fault = fault_of(result)
+    fields = msgspec.to_builtins(result) | {
+        "fault": fault,
+        "kind": result.kind if result.failed else "",
+        "workaround": workaround_for(fault, result.workaround),
+        "refusal": "\n".join(result.refusals) if result.answer == "refused" else "",
+    }
+    kept = {name: shared(fields[name]) for name in _DETAILS if fields.get(name)}
     return {**kept, "script": [paragraphs[number] for number in result.script]}
 
 
-def _column(run: RunResults, places: dict[str, int], shared: _Shared) -> dict[str, Any]:
+def _column(run: RunResults, label: str, places: dict[str, int], shared: _Shared) -> dict[str, Any]:
     letters, details, paragraphs = ["-"] * len(places), {}, list(map(shared, run.script_paragraphs))
     for result in run.results:
         letters[places[result.id]] = _LETTERS[result.standing]
         if result.standing != "pass" or result.answer == "refused":
-            details[places[result.id]] = _details(result, paragraphs, shared)
-    environment = msgspec.to_builtins(run.environment)
+            details[places[result.id]] = shared(_details(result, paragraphs, shared))
     return {
-        "label": label_of(run),
-        "environment": environment,
+        "label": label,
+        "environment": msgspec.to_builtins(run.environment),
         "complete": run.complete,
         "letters": "".join(letters),
         "details": details,
     }
 
 
+def _labels(runs: Sequence[RunResults]) -> list[str]:
+    """A link names a run by its label, so no two may share one."""
+    labels, seen = [], Counter[str]()
+    for label in map(label_of, runs):
+        seen[label] += 1
+        labels.append(label if seen[label] == 1 else f"{label} #{seen[label]}")
+    return labels
+
+
+def _listed(comparison: Comparison, places: dict[str, int], shared: _Shared) -> list[int]:
+    sections = [(change.kind, change) for change in comparison.changes if change.is_alarming or change.kind == "fix"]
+    rows = []
+    for section, change in [*sections, *(("accepted", change) for change in comparison.accepted)]:
+        reason, workaround = advice_on(change)
+        row = {"section": section, "name": change.name, "variants": [places[case_id] for case_id in change.ids]}
+        rows.append(shared({**row, "reason": reason if change.fault else "", "workaround": workaround}))
+    return rows
+
+
+def _comparisons(review: Review, places: dict[str, int], shared: _Shared) -> list[dict[str, Any]]:
+    """Of every two runs for one target, as `diff` makes them. Only ids whose outcome differs can be listed."""
+    outcomes = [{r.id: (r.status, r.kind, r.answer, r.library) for r in run.results} for run in review.runs]
+    every_id = {case_id: None for run in outcomes for case_id in run}
+    unsteady = [case_id for case_id in every_id if len({run.get(case_id) for run in outcomes}) > 1]
+    neighbours = {(id(comparison.old), id(comparison.new)) for comparison in review.comparisons}
+    comparisons = []
+    for (first, old), (second, new) in itertools.permutations(enumerate(review.runs), 2):
+        if old.environment.setting == new.environment.setting:
+            among = [case_id for case_id in unsteady if outcomes[first].get(case_id) != outcomes[second].get(case_id)]
+            changes = _listed(review.comparison(old, new, among), places, shared) if among else []
+            comparisons.append(
+                {"old": first, "new": second, "successive": (id(old), id(new)) in neighbours, "changes": changes}
+            )
+    return comparisons[::-1]
+
+
 def _page_data(review: Review) -> dict[str, Any]:
     ids, shared = sorted({result.id for run in review.runs for result in run.results}), _Shared()
     places = {case_id: at for at, case_id in enumerate(ids)}
-    position = {id(run): number for number, run in enumerate(review.runs)}
-
-    def row(change: Change, section: str, old: RunResults, new: RunResults) -> dict[str, Any]:
-        reason, workaround = advice_on(change)
-        return {
-            "section": section,
-            "fault": change.fault,
-            "reason": reason,
-            "workaround": workaround,
-            "old": position[id(old)],
-            "new": position[id(new)],
-            "variants": [places[case_id] for case_id in change.ids],
-        }
-
-    changes = []
-    for c in reversed(review.comparisons):
-        listed = [change for change in c.changes if change.is_alarming or change.kind == "fix"]
-        changes += [row(change, change.kind, c.old, c.new) for change in listed]
-        changes += [row(change, "accepted", c.old, c.new) for change in c.accepted]
     return {
         "ids": ids,
-        "runs": [_column(run, places, shared) for run in review.runs],
+        "runs": [_column(run, label, places, shared) for run, label in zip(review.runs, _labels(review.runs))],
+        "comparisons": _comparisons(review, places, shared),
         "shared": shared.values,
         "kinds": KINDS,
         "titles": {**{kind: TITLES[kind] for kind in _SHOWN_CHANGES}, "accepted": "Accepted"},
-        "changes": changes,
         "unexpected": [[places[result.id] for result in results] for _, results in review.unexpected],
         "notices": notices(review),
         "promises": {case: promise for run in review.runs for case, promise in run.promises.items()},
         "findings": [
-            {**msgspec.to_builtins(finding), "jax": label_of(campaign)}
+            {
+                **msgspec.to_builtins(finding),
+                "jax": label_of(campaign),
+                "workaround": workaround_for(finding.fault or ""),
+            }
             for campaign in review.campaigns
             for finding in campaign.findings
         ],

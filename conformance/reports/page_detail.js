@@ -50,7 +50,7 @@ async function copy(source, confirmation) {
   confirmation.textContent = copied ? " Copied" : " Selected: press Ctrl+C";
 }
 
-function inFull(title, subtitle, promise, { message, refusal, fault, reason, workaround, link, command, picture, script }) {
+function inFull(title, subtitle, promise, { message, refusal, site, fault, reason, workaround, link, command, picture, script }) {
   const part = (heading, ...content) => [element("h3", {}, heading), ...content];
   const report = /^https?:\/\//.test(link || "") && element("a", { href: link, rel: "noreferrer" }, "Report");
   const source = element("pre", { className: "script" }, script);
@@ -60,6 +60,7 @@ function inFull(title, subtitle, promise, { message, refusal, fault, reason, wor
     note(subtitle),
     promise && part("Promise", element("p", {}, promise)),
     (message || refusal) && part("Message", element("pre", { className: "message" }, message || refusal)),
+    site && part("Raised at", element("pre", {}, site)),
     reason && part(fault ? `Known fault: ${fault}` : "Known fault", element("p", {}, `${reason} `, report)),
     workaround && part("Workaround", element("p", {}, workaround)),
     picture && pictures(picture),
@@ -69,24 +70,39 @@ function inFull(title, subtitle, promise, { message, refusal, fault, reason, wor
 }
 
 function variantInFull(run, at) {
-  const { script = [], ...numbered } = run.details[at] || {};
+  const { script = [], ...numbered } = shared[run.details[at]] || {};
   const details = Object.fromEntries(Object.entries(numbered).map(([name, number]) => [name, shared[number]]));
   const standing = { k: ", known", u: ", unexpected", f: ", though expected to fail" }[run.letters[at]] || "";
   details.script = script.map((number) => shared[number]).join("\n\n");
-  const status = run.letters[at] === "-" ? "not run" : details.kind || details.status || "pass";
-  return inFull(ids[at], `${status} on jax ${run.label}${standing}`, promises[caseOf(at)], details);
+  const title = resultLink("own link", ids[at], run, at);
+  const full = inFull(title, `${statusOf(run, at)} on jax ${run.label}${standing}`, promises[caseOf(at)], details);
+  const others = runs.filter((other) => other !== run && other.letters[at] !== "-");
+  const links = others.map((other) => [resultLink(`on ${other.label}`, other.label, other, at), ` ${statusOf(other, at)}. `]);
+  return [...full.slice(0, 2), links.length > 0 && element("p", { className: "note" }, "On ", links), ...full.slice(2)];
+}
+
+// Where it matters most, unless a link says where: the last run in which it fails.
+function telling(at) {
+  return runs.findLast((run) => fails(run.letters[at])) ?? runs.findLast((run) => run.letters[at] !== "-");
+}
+
+function linkedResult() {
+  const at = ids.indexOf(view.get("id"));
+  if (at < 0) return [element("h2", {}, view.get("id")), note("This report has no result with that id.")];
+  const run = runs.find((other) => other.label === view.get("on"));
+  const missing = view.has("on") && !run && note(`This report has no run on ${view.get("on")}.`);
+  return [missing, variantInFull(run ?? telling(at), at)];
 }
 
 function groupInFull(run, variants) {
-  const failing = variants.filter((at) => fails(run.letters[at]));
-  const listed = (failing.length ? failing : variants.slice(0, 1)).sort((a, b) => harm(run, a) - harm(run, b));
-  const chosen = listed.find((at) => ids[at] === view.get("variant")) ?? listed[0];
+  const listed = variants.toSorted((a, b) => harm(run, a) - harm(run, b));
+  const chosen = listed.find((at) => ids[at] === view.get("id")) ?? listed[0];
   const entries = listed.map((at) => {
-    const link = button(`variant ${at}`, ids[at], () => change({ variant: ids[at] }), "link");
-    return element("li", { ariaCurrent: at === chosen ? "true" : null }, link, ` ${field(run, at, "kind")}`);
+    const link = resultLink(`variant ${at}`, ids[at], run, at, { id: ids[at] });
+    return element("li", { ariaCurrent: at === chosen ? "true" : null }, link, ` ${statusOf(run, at)}`);
   });
-  const list = [element("h3", {}, `${listed.length} failures: ${countKinds(run, listed)}`), element("ul", { id: "failures" }, entries)];
-  return [listed.length > 1 && list, variantInFull(run, chosen)];
+  const heading = element("h3", {}, `${counted(listed.length, "variant")}: ${countKinds(run, listed)}`);
+  return [listed.length > 1 && [heading, element("ul", { id: "failures" }, entries)], variantInFull(run, chosen)];
 }
 
 function findingInFull(finding) {

@@ -14,6 +14,7 @@ function element(tag, properties, ...children) {
 const button = (id, text, onclick, className = "") => element("button", { id, onclick, className }, text);
 const row = (...cells) => element("tr", {}, ...cells);
 const cell = (content, className = "") => element("td", { className }, content);
+const counted = (count, noun) => `${count} ${noun}${count === 1 ? "" : "s"}`;
 const note = (text) => element("p", { className: "note" }, text);
 
 function groupBy(items, key) {
@@ -29,12 +30,24 @@ const passes = (letter) => letter === "p" || letter === "f";
 const fails = (letter) => letter === "k" || letter === "u";
 const caseOf = (at) => ids[at].split("[")[0];
 const familyOf = (at) => ids[at].split("/")[0];
-const field = (run, at, name) => shared[run.details[at]?.[name]] ?? "";
+const field = (run, at, name) => shared[shared[run.details[at]]?.[name]] ?? "";
+const statusOf = (run, at) => (run.letters[at] === "-" ? "not run" : field(run, at, "kind") || field(run, at, "status") || "pass");
 const harm = (run, at) => (fails(run.letters[at]) ? data.kinds.indexOf(field(run, at, "kind")) : data.kinds.length);
 
 function countKinds(run, variants) {
-  const groups = groupBy(variants, (at) => field(run, at, "kind") || (field(run, at, "refusal") && "refused"));
-  return [...data.kinds, "refused"].filter((kind) => groups.has(kind)).map((kind) => `${groups.get(kind).length} × ${kind}`).join(", ");
+  const groups = groupBy(variants, (at) => field(run, at, "kind") || (field(run, at, "refusal") ? "refused" : "skipped"));
+  const kinds = [...data.kinds, "refused", "skipped"].filter((kind) => groups.has(kind));
+  return kinds.map((kind) => `${groups.get(kind).length} × ${kind}`).join(", ");
+}
+
+// Its address leads to the result whatever the filters are. A plain click keeps the view, and changes `values` in it.
+function resultLink(id, text, run, at, values = { chosen: "", id: ids[at], on: run.label }) {
+  const onclick = (event) => {
+    if (event.ctrlKey || event.metaKey || event.shiftKey) return;
+    event.preventDefault();
+    change(values);
+  };
+  return element("a", { id, href: `#${new URLSearchParams({ id: ids[at], on: run.label })}`, onclick }, text);
 }
 
 let view = new URLSearchParams(location.hash.slice(1));
