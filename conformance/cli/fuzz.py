@@ -20,7 +20,9 @@ DEFAULT_SECONDS = 300
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     bound = parser.add_mutually_exclusive_group()
-    bound.add_argument("--seconds", type=options.seconds, metavar="N", help=f"default: {DEFAULT_SECONDS}")
+    bound.add_argument(
+        "--seconds", type=options.seconds, metavar="N", help=f"how long to search (default: {DEFAULT_SECONDS})"
+    )
     bound.add_argument("--programs", type=options.count, metavar="N", help="stop after this many programs instead")
     parser.add_argument("--seed", type=int, metavar="S", help="default: a fresh one, which is printed")
     options.add_jobs(parser)
@@ -67,7 +69,7 @@ def _summary(results: FuzzResults, folder: str) -> str:
 
 def _watch(campaign: Campaign, arguments: argparse.Namespace, progress: Progress) -> None:
     seconds = None if arguments.programs else arguments.seconds or DEFAULT_SECONDS
-    with contextlib.closing(campaign.run(arguments.jobs, seconds, arguments.programs)) as trials:
+    with contextlib.closing(campaign.run(options.jobs_of(arguments), seconds, arguments.programs)) as trials:
         for finding in trials:
             if finding and not finding.known:
                 progress.say(f"found {finding.kind}: {finding.reproducer}")

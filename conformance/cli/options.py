@@ -53,7 +53,11 @@ def shard(text: str) -> tuple[int, int]:
 
 
 def add_jobs(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--jobs", type=jobs, default=default_jobs(), metavar="N", help="workers (default: what fits)")
+    parser.add_argument("--jobs", type=jobs, metavar="N", help="workers (default: what fits)")
+
+
+def jobs_of(arguments: argparse.Namespace) -> int:
+    return arguments.jobs or max(1, default_jobs() // arguments.processes)
 
 
 def add_partitioner(parser: argparse.ArgumentParser) -> None:

@@ -1,5 +1,6 @@
 """Several workers behind one iterator."""
 
+import itertools
 import queue
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -20,8 +21,6 @@ class Pool:
         self.workers: list[Worker] = []
         self._threads: list[threading.Thread] = []
         self._closing = threading.Event()
-        if "target" in options and options["target"].processes > 1:
-            jobs = 1  # Beside a second group, about one variant in fifty hangs in gloo. Alone, none does.
         try:
             for _ in range(jobs):
                 self.workers.append(Worker(**options))
@@ -41,18 +40,26 @@ class Pool:
         for worker in self.workers:
             worker.close()
 
-    def map(self, work: Callable[[Worker, Item], Value], items: Iterable[Item]) -> Iterator[Value]:
-        """Yields each `work(worker, item)` as it ends. `work` runs here, in a thread, and calls its worker."""
+    def map(self, work: Callable[[Worker, Item], Value], items: Iterable[Item], batch: int = 1) -> Iterator[Value]:
+        """Yields each `work(worker, item)` as it ends. `work` runs here, in a thread, and calls its worker.
+
+        A worker takes a `batch` of items at a time, for neighbours that profit from its caches.
+        """
         pending, lock = iter(items), threading.Lock()
         finished: queue.SimpleQueue[tuple[Any, BaseException | None]] = queue.SimpleQueue()
 
+        def share() -> Iterator[Item]:
+            while True:
+                with lock:
+                    taken = list(itertools.islice(pending, batch))
+                if not taken:
+                    return
+                yield from taken
+
         def drain(worker: Worker) -> None:
             try:
-                while not self._closing.is_set():
-                    with lock:
-                        item = next(pending, _END)
-                    if item is _END:
-                        break
+                own = share()
+                while not self._closing.is_set() and (item := next(own, _END)) is not _END:
                     finished.put((work(worker, item), None))
                 finished.put((_END, None))
             except BaseException as error:

@@ -17,7 +17,9 @@ from ..compat.logs import last_words
 from ..errors import NothingTested
 from .server import end_with_descendants
 
-_LAUNCH = "import sys; sys.path[:] = {path!r}; from {package}.server import main; main({fd}, {preload!r})"
+# The same text in every process, down to its columns, so the descriptor is an argument. jax puts the positions of its
+# callers into each program, and processes whose programs differ even in those wait for each other for ever.
+_LAUNCH = "import sys; sys.path[:] = {path!r}; from {package}.server import main; main(int(sys.argv.pop()), {preload})"
 
 
 class Process:
@@ -35,9 +37,9 @@ class Process:
         self._control, theirs = socket.socketpair()
         with theirs:
             path = [*map(str, sys.path)]
-            code = _LAUNCH.format(path=path, package=__package__, fd=theirs.fileno(), preload=self._preload)
+            code = _LAUNCH.format(path=path, package=__package__, preload=self._preload)
             self._server = subprocess.Popen(
-                [sys.executable, "-u", "-c", code],
+                [sys.executable, "-u", "-c", code, str(theirs.fileno())],
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=self._log,

@@ -1,3 +1,4 @@
+import contextlib
 import os
 import signal
 
@@ -9,8 +10,23 @@ from helpers import cli, cli_here, load
 from shardcheck.isolation.boot import use_every_device
 from shardcheck.isolation.target import Target
 from shardcheck.isolation.worker import Worker, WorkerDied
+from shardcheck.running.collect import collect
+from shardcheck.suite.execution import execute
 from shardcheck.support.quotas import default_jobs
 
+GROUPS_THAT_MEET = """
+import pathlib, time
+from shardcheck import Suite, case
+
+class Meet(Suite):
+    @case(modes=["eager"], meshes=["2"], each=["a", "b"])
+    def test_waits_for_the_other(self, on, name):
+        pathlib.Path(name).touch()
+        while not (pathlib.Path("a").exists() and pathlib.Path("b").exists()):
+            time.sleep(0.05)
+        x = on.counting(2)
+        self.assertValues(on.put(x, on.spec(rank=1)).sum(), x.sum())
+"""
 ONE_PROCESS_GOES_WRONG = """
 import os, jax, numpy as np
 from jax.sharding import PartitionSpec as P
@@ -76,6 +92,23 @@ def test_processes_are_joined_on_loopback_alone():
         worker.call(use_every_device)
         listening = [found.laddr.ip for found in internet_sockets() if found.status == psutil.CONN_LISTEN]
     assert len(listening) >= 3 and set(listening) <= {"127.0.0.1", "::ffff:127.0.0.1"}
+
+
+def test_processes_whose_descriptors_differ_in_length_do_not_hang():
+    variant = next(v for v in collect(keyword="gradients/").variants if v.id == "gradients/grad_of_sin[1x4-eager]")
+    with contextlib.ExitStack() as held:
+        while held.enter_context(open(os.devnull)).fileno() < 95:
+            pass
+        with Worker(Target(processes=2), flags=()) as worker:
+            first, second = (process._server.args[-1] for process in worker._processes)
+            assert len(first) < len(second)
+            assert [outcome.status for outcome in worker.call_each(execute, variant, timeout=30)] == ["pass", "pass"]
+
+
+def test_several_groups_of_processes_run_at_once(tmp_path):
+    (tmp_path / "test_meet.py").write_text(GROUPS_THAT_MEET)
+    done = cli("run", "--processes", "2", "--jobs", "2", "--no-suite", "--suite", "test_meet.py", cwd=tmp_path)
+    assert done.returncode == 0 and "2 of 2 variants" in done.stdout, done.output
 
 
 def test_a_worker_outlives_its_server():
