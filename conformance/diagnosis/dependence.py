@@ -213,6 +213,9 @@ class _Search:
                     pending.append(operand)
         return [value for value in self.run.values if value in found]
 
+    def first_on(self, path: Sequence[_Value]) -> _Value:
+        return next((value for value in path if self.agreement(value) is _Agreement.NONE), path[0])
+
     def how(self, value: _Value) -> str:
         whole = self.whole(value)
         blocks = widen(value.held).reshape(-1, *value.held.shape[value.axes :])
@@ -236,14 +239,16 @@ def _collectives_in(value: _Value) -> list[Place]:
     return [place for place in places if name_of(place[-1]) in COLLECTIVES]
 
 
-def first_dependent_value(on_mesh: TracedCall, on_one: TracedCall, result: int) -> str:
-    """The words for a report, on a result that differs between the two."""
+def first_dependent_value(on_mesh: TracedCall, on_one: TracedCall, results: Sequence[int]) -> str:
+    """The words for a report, on the results that differ between the two."""
     search = _Search(on_mesh, on_one)
-    last = search.run.results[result]
-    if last is None:
+    ends = filter(None, (search.run.results[result] for result in results))
+    paths = [search.leading_to(end, _Agreement.NONE, _Agreement.NO_TWIN) for end in ends]
+    if not paths:
         return "No value could be blamed: the result is an argument, or a constant."
-    path = search.leading_to(last, _Agreement.NONE, _Agreement.NO_TWIN)
-    first = next((value for value in path if search.agreement(value) is _Agreement.NONE), path[0])
+    # A wrong loss has a cause that is earlier, and plainer, than its echo in the gradients.
+    path = min(paths, key=lambda path: search.run.values.index(search.first_on(path)))
+    first = search.first_on(path)
     lines = [with_code(first.lines[0]), *(f"called from {line}" for line in first.lines[1:3]), f"op: {_named(first)}"]
     if how := search.how(first):
         lines.append(f"how: {how}")

@@ -125,7 +125,7 @@ class _Across:
         if wrong and self.survey.frozen.unexplained:
             names = ", ".join(self.survey.frozen.unexplained)
             return CouldNotTell(f"{self.name} cannot be moved: {names} came from the mesh beforehand. {USE_AXIS_SIZE}")
-        blame = self._explained(move, wrong[0]) if wrong else ""
+        blame = self._explained(move, wrong) if wrong else ""
         if not blame:
             name = f"{self.name}, on mesh {_shown(mesh)},"
             return step_is_wrong(name, self.session, comparison, diagnose(self.session, move, comparison.outcome))
@@ -137,14 +137,14 @@ class _Across:
         ]
         if comparison.hint and not getattr(comparison, "held_still", False):
             lines.append(f"  hint: {comparison.hint}")
-        lines += ["", blame, "", f"If that is meant, pass allow=[{wrong[0].path!r}]."]
+        lines += ["", blame, "", f"If that is meant, pass allow=[{wrong[0].path!r}], or --accept to `watch`."]
         lines[-1] += f" If a number there stands for an axis's size, it has not moved with the mesh. {USE_AXIS_SIZE}"
         return StepIsWrong("\n".join(lines))
 
-    def _explained(self, move: Move, leaf: LeafResult) -> str:
+    def _explained(self, move: Move, wrong: Sequence[LeafResult]) -> str:
+        results = [self.survey.paths.index(leaf.path) for leaf in wrong]
         try:
-            result = self.survey.paths.index(leaf.path)
-            return self.session.ask(StepOnMeshes.explain, move, result, timeout=REFERENCE_SECONDS)
+            return self.session.ask(StepOnMeshes.explain, move, results, timeout=REFERENCE_SECONDS)
         except (RemoteError, WorkerDied) as error:
             return f"No value could be blamed: the search for it failed ({first_line(str(error), 200)})."
 
@@ -204,8 +204,9 @@ def dependence_on_device_count(worker: Worker, call: Call | Packed) -> tuple[boo
     if tour.failure and not across.survey.frozen.unexplained:
         paths = ", ".join(leaf.path for leaf in tour.failure[1].having(Standing.WRONG)[:4])
         return True, (
-            f"But {paths or 'its result'} changes with the number of devices, so its shard_map may have a mistake that "
-            "the unsharded run repeats. shardcheck.assert_same_on_meshes shows the line."
+            f"But what it returns changes with the number of devices{f' ({paths})' if paths else ''}, so its shard_map "
+            "may have a mistake that the unsharded run repeats.\n"
+            "shardcheck.assert_same_on_meshes, or `shardcheck watch --meshes`, shows the line."
         )
     if tour.is_clean:
         return False, ""

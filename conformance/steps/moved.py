@@ -1,6 +1,7 @@
 """The worker's side of `assert_same_on_meshes`."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -177,17 +178,17 @@ class StepOnMeshes:
                 leaves[number] = judged[number]
         return True
 
-    def explain(self, move: Move, result: int) -> str:
+    def explain(self, move: Move, results: Sequence[int]) -> str:
         """Empty if jax does not run the step as it is written, so that the mistake is not the user's."""
         on_one, step = self.traced(move.to_one_device), self._step(move)
         call = step.traced()
-        leaf = step.compare().leaves[result]
+        leaf = step.compare().leaves[results[0]]
         if leaf.standing is Standing.WRONG and leaf.reason is not Reason.REPLICAS:
             return ""
         noise = PerDeviceNoise(call.jaxpr, [axis for axis, size in move.mesh.sizes.items() if size > 1])
-        if noise.results[result]:
+        if any(noise.results[result] for result in results):
             call, on_one = (each.rewritten(HoldingStill(noise.sites), each.arguments) for each in (call, on_one))
-        return first_dependent_value(call, on_one, result)
+        return first_dependent_value(call, on_one, results)
 
 
 def _why(error: Exception) -> str:

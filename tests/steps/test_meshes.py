@@ -174,7 +174,7 @@ def test_the_unsharded_comparison_warns_of_a_result_that_depends_on_the_device_c
     step = lambda wrong: mapped(functools.partial(sum_for_mean, wrong), WHOLE, mesh=mesh)
     assert_matches_unsharded(step(False), *arguments(mesh))
     assert not [warning for warning in recwarn if warning.category is RuntimeWarning]
-    with pytest.warns(RuntimeWarning, match="changes with the number of devices.*assert_same_on_meshes"):
+    with pytest.warns(RuntimeWarning, match="(?s)changes with the number of devices.*assert_same_on_meshes"):
         assert_matches_unsharded(step(True), *arguments(mesh))
 
 
