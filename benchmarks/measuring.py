@@ -69,17 +69,23 @@ def variables_for(commit: str) -> Iterator[dict[str, str]]:
         yield {**os.environ, "PYTHONPATH": folder}
 
 
-def shardcheck(*arguments: str, sample: bool = False) -> Cost:
-    with tempfile.TemporaryDirectory() as code, tempfile.TemporaryDirectory() as samples:
+def shardcheck(*arguments: str, sample: bool = False, variables: dict[str, str] | None = None) -> Cost:
+    """Several threads may call this at once: each gets the cost of its own command."""
+    with (
+        tempfile.TemporaryDirectory() as code,
+        tempfile.TemporaryDirectory() as samples,
+        tempfile.TemporaryFile("w+") as output,
+    ):
         Path(code, "sitecustomize.py").write_text(_SAMPLER)
-        variables = {**os.environ, "SAMPLES": samples, "PYTHONPATH": code} if sample else None
-        wall, cpu = time.monotonic(), children_cpu()
-        done = subprocess.run(
-            [sys.executable, "-m", "shardcheck", *arguments], env=variables, capture_output=True, text=True
-        )
-        wall, cpu = time.monotonic() - wall, children_cpu() - cpu
-        if done.returncode > 1 or done.returncode < 0:
-            raise SystemExit(done.stdout + done.stderr)
-        return Cost(
-            wall, cpu, sum(float(word) for file in Path(samples).iterdir() for word in file.read_text().split())
-        )
+        if sample:
+            variables = {**os.environ, "SAMPLES": samples, "PYTHONPATH": code}
+        started = time.monotonic()
+        command = [sys.executable, "-m", "shardcheck", *arguments]
+        process = subprocess.Popen(command, env=variables, stdout=output, stderr=output)
+        _, status, usage = os.wait4(process.pid, 0)
+        process.returncode = os.waitstatus_to_exitcode(status)
+        if process.returncode not in (0, 1):
+            output.seek(0)
+            raise SystemExit(output.read())
+        inside_jax = sum(float(word) for file in Path(samples).iterdir() for word in file.read_text().split())
+        return Cost(time.monotonic() - started, usage.ru_utime + usage.ru_stime, inside_jax)

@@ -11,7 +11,7 @@ import functools
 import itertools
 import json
 import sys
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 import msgspec
@@ -35,7 +35,7 @@ from shardcheck.verdicts.occurrences import (
     shipped_occurrences,
 )
 from shardcheck.verdicts.outcomes import Outcome
-from shardcheck.verdicts.results import Result, RunResults, case_of, family_of, read_results
+from shardcheck.verdicts.results import FOUND_AT_RUN_TIME, Result, RunResults, case_of, family_of, read_results
 from shardcheck.verdicts.retry import WRONG_ONCE
 from shardcheck.verdicts.triggers import program_traits
 
@@ -67,6 +67,9 @@ def fault_behind(variant: Variant, result: Result) -> Fault | None:
 
 def patterns_for(ids: set[str], siblings: Sequence[str]) -> Iterator[str]:
     """Covers some ids of one case with patterns that match none of its other ids, widest first."""
+    if family_of(min(ids)) == FOUND_AT_RUN_TIME:  # A pattern might match an id of another release.
+        yield from sorted(ids)
+        return
     left, others = set(ids), [other for other in siblings if other not in ids]
     while left:
         first = min(left)
@@ -93,6 +96,7 @@ class Ledger:
 
     def __init__(self, seen: Seen, variants: Sequence[Variant]):
         self.variants = {variant.id: variant for variant in variants if not variant.beyond_default}
+        self.known_ids = {variant.id for variant in variants}
         self.ids_of_case: dict[str, list[str]] = defaultdict(list)
         for case_id in self.variants:
             self.ids_of_case[case_of(case_id)].append(case_id)
@@ -110,9 +114,27 @@ class Ledger:
             status = "sometimes" if fault and fault.flaky else occurrence.status
             entries = dict.fromkeys(seen.releases_with(occurrence), (occurrence.fault, status))
             for pattern in occurrence.patterns:
-                for case_id in self.ids_of_case[case_of(pattern)]:
-                    if matches(pattern, case_id):
-                        self.failures[occurrence.setting, case_id].update(entries)
+                for case_id in self._ids_matching(pattern):
+                    self.failures[occurrence.setting, case_id].update(entries)
+
+    def _ids_matching(self, pattern: str) -> list[str]:
+        if family_of(pattern) == FOUND_AT_RUN_TIME:
+            return [pattern]
+        return [case_id for case_id in self.ids_of_case[case_of(pattern)] if matches(pattern, case_id)]
+
+    def _variant(self, case_id: str) -> Variant | None:
+        """For a function that this release lacks, another variant of its case stands in."""
+        siblings = self.ids_of_case[case_of(case_id)]
+        if case_id in self.known_ids or family_of(case_id) != FOUND_AT_RUN_TIME or not siblings:
+            return self.variants.get(case_id)
+        return self.variants[siblings[0]]
+
+    def _families_run_whole(self, ran: set[str]) -> set[str]:
+        usual = [variant for variant in self.variants.values() if not variant.full_only]
+        missing = Counter(variant.family for variant in usual if variant.id not in ran)
+        # An older release has fewer functions, but never so few as a selection leaves.
+        missing[FOUND_AT_RUN_TIME] -= sum(variant.family == FOUND_AT_RUN_TIME for variant in usual) // 3
+        return {family for family in map(family_of, ran) if missing[family] <= 0}
 
     def _start_from_neighbours(self, setting: str, family: str, release: str) -> None:
         """A default run leaves out the cases under `--full`, which must not be recorded as mended for that."""
@@ -130,10 +152,9 @@ class Ledger:
     def add(self, run: RunResults) -> list[Result]:
         """Returns the failures that no fault describes."""
         setting, release, undescribed = run.environment.setting, run.environment.jax, []
-        results = [result for result in run.results if result.id in self.variants]
+        results = [result for result in run.results if self._variant(result.id)]
         ran = {result.id for result in results if "is not installed" not in result.message}
-        left_out = {v.family for v in self.variants.values() if v.id not in ran and not v.full_only}
-        for family in {family_of(case_id) for case_id in ran} - left_out:
+        for family in self._families_run_whole(ran):
             self._start_from_neighbours(setting, family, release)
         for result in results:
             if result.id not in ran or release not in self.measured[setting, family_of(result.id)]:
@@ -141,7 +162,8 @@ class Ledger:
             recorded = self.failures[setting, result.id]
             if release in recorded and recorded[release][1] != "sometimes":  # One pass does not clear a flaky fault.
                 del recorded[release]
-            variant = self.variants[result.id]
+            variant = self._variant(result.id)
+            assert variant is not None
             if result.answer == REFUSED and setting == "cpu" and variant.family in REFUSING_FAMILIES:
                 recorded[release] = REFUSED, REFUSED
             if not result.failed:

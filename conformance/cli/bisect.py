@@ -51,7 +51,7 @@ class _Probe:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("target", metavar="CASE_ID|SCRIPT.py", help="a script exits 0 if good, 77 or 125 if untestable")
-    parser.add_argument("--good", required=True, metavar="VERSION")
+    parser.add_argument("--good", required=True, metavar="VERSION", help="a release that is right")
     parser.add_argument(
         "--bad", required=True, metavar="VERSION", help="may be `latest`, or older than --good to find a fix"
     )

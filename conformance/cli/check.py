@@ -67,7 +67,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--reference", metavar="MODULE:FUNCTION", help="default: the op on one device")
     parser.add_argument("--grad", action="store_true", help="check the gradient too")
     parser.add_argument("--vmap", action="store_true", help="check the op under vmap too")
-    parser.add_argument("--communication", choices=COMMUNICATION, default="any")
+    parser.add_argument("--communication", choices=COMMUNICATION, default="any", help="which collectives pass")
     parser.add_argument(
         "--axis-names", type=lambda text: text.split(","), metavar="x,y", help="every mesh has these axes"
     )
@@ -85,8 +85,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--refuses", metavar="TEXT", help="an error with this text is a refusal, not a failure")
     parser.add_argument("--snapshot", metavar="F", help="keep collectives and result layouts here")
     parser.add_argument("--budget", type=options.count, metavar="N", help="how many layouts to try")
-    parser.add_argument("--seed", type=int, metavar="S")
-    parser.add_argument("--tolerance", type=float, help="as a share of the largest value (default: by dtype)")
+    parser.add_argument("--seed", type=int, metavar="S", help="for the layouts and the data")
+    parser.add_argument("--tolerance", type=float, metavar="SHARE", help="of the largest value (default: by rounding)")
     parser.add_argument("--timeout", type=options.seconds, metavar="SECONDS", help="for each layout")
     parser.add_argument("--only", metavar="LAYOUT", help="one layout, as a report names it")
 

@@ -10,8 +10,8 @@ from . import options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("old", metavar="OLD.json")
-    parser.add_argument("new", metavar="NEW.json")
+    parser.add_argument("old", metavar="OLD.json", help="the results to start from")
+    parser.add_argument("new", metavar="NEW.json", help="the results to judge")
     options.add_accept(parser)
 
 

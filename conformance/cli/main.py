@@ -32,7 +32,7 @@ _EPILOG = """exit status: 0 all as expected; 1 something to look at; 2 wrong usa
 3 nothing was tested or the environment is broken; 130 interrupted"""
 
 
-def _parser_for(command: str) -> argparse.ArgumentParser:
+def parser_for(command: str) -> argparse.ArgumentParser:
     parser = Parser(prog=f"shardcheck {command}", description=COMMANDS[command], epilog=_EPILOG)
     importlib.import_module(f".{command}", __package__).add_arguments(parser)
     return parser
@@ -47,7 +47,7 @@ def _execute(argv: list[str]) -> int:
     command = parser.parse_args(argv[:1]).command
     module = importlib.import_module(f".{command}", __package__)
     own, passed_on = module.split(argv[1:]) if hasattr(module, "split") else (argv[1:], [])
-    arguments = parse_with_settings(command, own, _parser_for, list(COMMANDS))
+    arguments = parse_with_settings(command, own, parser_for, list(COMMANDS))
     arguments.argv, arguments.passed_on = argv, passed_on
     status = module.execute(arguments)
     sys.stdout.flush()

@@ -23,12 +23,12 @@ from ..support.files import json_text, require_writable, write_each
 from ..support.signals import uninterrupted
 from ..support.text import one_and_more
 from ..verdicts.expectations import load_expectations
-from ..verdicts.results import Environment, case_of, family_of
+from ..verdicts.results import Environment, cause_of, family_of
 from . import options
 from .console import Progress
 from .selection import add_selection, select
 
-SHOWN_PER_CASE = 3
+SHOWN_PER_CAUSE = 3
 WATCH_NEEDS_TESTS = "--watch checks the calls of your own tests: add --pytest PATH, or use `shardcheck watch`"
 
 
@@ -116,14 +116,14 @@ def _footer(run: Run, environment: Environment) -> list[str]:
 
 def _watch(run: Run, arguments: argparse.Namespace, progress: Progress, shown: Counter[str]) -> None:
     tally: Counter[str] = Counter()
-    with contextlib.closing(run.start(arguments.jobs)) as results:
+    with contextlib.closing(run.start(options.jobs_of(arguments))) as results:
         for result in results:
             if not tally and run.environment:
                 progress.say(_header(run, run.environment))
             tally[result.standing] += 1
             if not result.expected:
-                shown[case := case_of(result.id)] += 1
-                if shown[case] <= SHOWN_PER_CASE:
+                shown[cause := cause_of(result)] += 1
+                if shown[cause] <= SHOWN_PER_CAUSE:
                     progress.say(describe_result(result))
             counts = f"{tally['known']} known, {tally['unexpected']} unexpected"
             progress.show(f"{tally.total()}/{max(len(run.variants), tally.total())}: {counts}")
@@ -153,7 +153,7 @@ def execute(arguments: argparse.Namespace) -> int:
                 )
 
     tally = Counter(result.standing for result in record.results)
-    lines = [f"... and {n - SHOWN_PER_CASE} more of {case}" for case, n in shown.items() if n > SHOWN_PER_CASE]
+    lines = [f"... and {n - SHOWN_PER_CAUSE} more of {cause}" for cause, n in shown.items() if n > SHOWN_PER_CAUSE]
     for answer, ids in run.changed_answers().items():
         lines.append(f"{TITLES[f'now-{answer}']}, unlike on the recorded release: {one_and_more(ids)}")
     if run.new_names:

@@ -6,6 +6,7 @@ import sys
 from ..errors import NothingTested
 from ..running.collect import Collection, collect
 from ..running.keywords import parse_keywords
+from ..running.quick import quick_sample
 from ..suite.cases import NO_VARIANTS
 from . import options
 
@@ -13,15 +14,19 @@ from . import options
 def add_selection(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-k", dest="keyword", default="", metavar="EXPR", help="parts of ids, with and, or, not")
     options.add_meshes(parser)
-    parser.add_argument("--full", action="store_true", help="add the exhaustive and the slow variants")
+    extent = parser.add_mutually_exclusive_group()
+    extent.add_argument("--quick", action="store_true", help="take a sample of every family, for a first answer")
+    extent.add_argument("--full", action="store_true", help="add the exhaustive and the slow variants")
     options.add_suites(parser)
     options.add_no_suite(parser)
 
 
 def select(arguments: argparse.Namespace, may_be_empty: bool = False) -> Collection:
     matches = parse_keywords(arguments.keyword)
-    found = collect(arguments.mesh or (), arguments.full, arguments.suite, shipped=not arguments.no_suite)
+    found = collect(arguments.mesh or (), arguments.full, arguments.suite, not arguments.no_suite, arguments.keyword)
     found.variants = [variant for variant in found.variants if matches(variant.id)]
+    if arguments.quick:
+        found.variants = quick_sample(found.variants)
     for name in found.idle:
         print(f"Warning: {name} {NO_VARIANTS}.", file=sys.stderr)
     for file in found.plain_files:

@@ -36,6 +36,9 @@ LIFETIMES = {
     "jax.sharding.use_abstract_mesh": ("0.7.2", None),
     "jax.smap": ("0.7.0", None),
 }
+# From these on, a value's type says which manual axes it varies over, and which Explicit axes split it.
+FIRST_WITH_VARYING_TYPES = "0.6.1"
+FIRST_WITH_EXPLICIT_TYPES = "0.7.1"
 
 
 class MissingFeature(RuntimeError):

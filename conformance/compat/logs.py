@@ -15,6 +15,11 @@ from .backends import LACKS_AN_OP, NEEDS_VALUES, compiles_only
 
 # In a shard_map's body: axes of which only some vary, axes out of order, and one key for every device's own data.
 DELIBERATE_REFUSALS = ("can only accept axis_name which", "raise_on_ppermute_sort_diff", "If your key is less varying")
+_NAMES_THE_LAYOUT = re.compile(
+    r"should be replicated|cannot be sharded|Cannot apply \w+ over sharded|sharded ref \(array reference\) can only"
+    r"|requires all mesh axes to be Manual|Incompatible types for broadcasting"
+    r"|does not evenly divide the dimension size (?!1\b)"  # A dim of size 1 is the function's own, made to broadcast.
+)
 _FATAL_LINE = re.compile(r"^F\d{4} |: F |Check failed|LLVM ERROR|what\(\):|Fatal Python error")
 _LOG_PREFIX = re.compile(r"^(F\d{4} [\d:.]+ +\d+ |[\d-]+ [\d:.]+: F )(\S*/)?")
 _INSIDE_JAX = re.compile(r"[/\\]jax[/\\](_src|experimental)[/\\]")
@@ -56,6 +61,11 @@ def is_deliberate_refusal(message: str) -> bool:
 def is_explicit_refusal(error_type: str, message: str) -> bool:
     """On Explicit axes jax will not guess a layout, and says so with several kinds of error."""
     return "ShardingTypeError" in error_type or bool(re.search(r"out_sharding|[Ss]pecify the output sharding", message))
+
+
+def is_refusal_of_layout(error: Exception) -> bool:
+    """Whether jax says that a function cannot take its caller's Explicit layout."""
+    return is_explicit_refusal(type(error).__name__, str(error)) or bool(_NAMES_THE_LAYOUT.search(str(error)))
 
 
 def why_beyond_target(error: BaseException) -> str:

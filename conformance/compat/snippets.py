@@ -11,6 +11,14 @@ def per_device(f, axis, sharded, manual):
     return shard_map(body, mesh, P(axis), P(axis), check_rep=False, auto=frozenset(mesh.axis_names) - manual)
 """
 
+# The CPU's own LAPACK routine stands in for a user's foreign code. jaxlib loads it when it is first needed.
+FOREIGN_CHOLESKY = """\
+jnp.linalg.cholesky(np.eye(2))
+def foreign_cholesky(ffi_call, a):
+    results = jax.eval_shape(lambda: (a, a[..., 0, 0].astype("int32")))
+    return ffi_call("lapack_spotrf_ffi", results, vmap_method="broadcast_all")(a, uplo=np.uint8(ord("L")))[0]
+"""
+
 INNER_MESH = '(jax.sharding.get_abstract_mesh() if hasattr(jax, "shard_map") else mesh)'
 
 # Starts this script once for each process, as compat.backends.join_processes does for a worker.

@@ -1,4 +1,4 @@
-"""The opening that all standalone scripts share: what was seen, and the devices of a target."""
+"""What standalone scripts share: what was seen, the devices of a target, and the search for collectives."""
 
 import textwrap
 
@@ -15,6 +15,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec as P
+"""
+NO_COLLECTIVE = """\
+for kind in ("all-gather", "all-reduce", "all-to-all", "collective-permute", "reduce-scatter"):
+    if f" {kind}(" in compiled.as_text():
+        sys.exit(f"only the batch dim is sharded, but the compiled program has {kind}")
 """
 
 

@@ -60,6 +60,7 @@ def main(control_fd: int, preload: list[str]) -> None:
     for module in preload:
         importlib.import_module(module)
     gc.freeze()
+    gc.set_threshold(50_000)  # Tracing makes many small objects, and few cycles.
     while True:
         _, descriptors, _, _ = socket.recv_fds(control, 1, 1)
         if not descriptors:

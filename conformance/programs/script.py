@@ -4,7 +4,7 @@ from shardcheck.meshes.placement import show_spec
 
 from ..compat.logs import DELIBERATE_REFUSALS
 from ..compat.snippets import exit_before
-from ..isolation.scripts import mesh_source, script_opening
+from ..isolation.scripts import NO_COLLECTIVE, mesh_source, script_opening
 from ..isolation.target import Target
 from .execute import LATE_REFUSAL, refusal_types, rounding_share
 from .model import Program
@@ -31,12 +31,6 @@ except Exception as refusal:
     if not on_purpose and not (type(refusal) is NotImplementedError and str(refusal)):
         raise
     sys.exit(print("refused in words:", refusal))
-"""
-
-_NO_COLLECTIVE = """\
-for kind in ("all-gather", "all-reduce", "all-to-all", "collective-permute", "reduce-scatter"):
-    if f" {kind}(" in compiled.as_text():
-        sys.exit(f"only the batch dim is sharded, but the compiled program has {kind}")
 """
 
 _VALUES = """\
@@ -80,7 +74,7 @@ def _verdict(program: Program, target: Target) -> str:
         spec = "traced.jaxpr.out_avals[0].sharding.spec" if program.explicit else show_spec(program.result_spec)
         text += _PLACEMENT.format(spec=spec)
     if program.local:
-        text += _NO_COLLECTIVE
+        text += NO_COLLECTIVE
     return text + 'print("OK on jax", jax.__version__)\n'
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from shardcheck.meshes.placement import only_axes, show_spec
 
+from ..compat.features import FIRST_WITH_EXPLICIT_TYPES, FIRST_WITH_VARYING_TYPES
 from ..compat.snippets import INNER_MESH, PER_DEVICE
 from .model import Index, Program, Step, Transform
 from .ops import OPS
@@ -160,7 +161,7 @@ def first_release(program: Program) -> str:
     releases = [OPS[name].since for name in program.ops]
     if program.differentiates:
         releases += [OPS[name].derivative_since for name in program.ops]
-    releases.append({"auto": "0", "manual": "0.6.1"}.get(program.mode, "0.7.1"))
+    releases.append({"auto": "0", "manual": FIRST_WITH_VARYING_TYPES}.get(program.mode, FIRST_WITH_EXPLICIT_TYPES))
     return max(releases, key=lambda release: [int(part) for part in release.split(".")])
 
 

@@ -3,13 +3,13 @@
 import itertools
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from ..support.text import first_line
 from ..verdicts.faults import known_faults
 from ..verdicts.outcomes import KINDS, Outcome, symptom
-from ..verdicts.results import Result, RunResults, case_of
+from ..verdicts.results import Result, RunResults, case_of, cause_of
 
 TITLES = {
     "regression": "Regressions",
@@ -36,7 +36,7 @@ def fault_of(result: Result | None) -> str:
 
 @dataclass(frozen=True)
 class Change:
-    """The variants that changed in the same way for one fault, or else in one case with one symptom."""
+    """The variants that changed in the same way for one fault, at one line of jax, or in one case with one symptom."""
 
     kind: str
     fault: str
@@ -53,6 +53,11 @@ class Change:
         return [result.id for result in self.results]
 
     @property
+    def name(self) -> str:
+        """What its variants have in common."""
+        return self.fault or self.results[0].library or cause_of(self.results[0])
+
+    @property
     def known(self) -> bool:
         return all(result.expected for result in self.results)
 
@@ -66,6 +71,11 @@ class Change:
     def is_alarming(self) -> bool:
         """A known fault is still a regression: the user is about to meet it."""
         return self.kind in ("regression", "now-refused") or (self.kind == "new-failure" and not self.known)
+
+
+def workaround_for(fault: str, stored: str = "") -> str:
+    """Older files have none, and neither has a finding."""
+    return stored or (known_faults()[fault].workaround if fault in known_faults() else "")
 
 
 def shown(result: Result | None) -> str:
@@ -137,14 +147,16 @@ def _cause(result: Result | None, case_id: str) -> tuple[str, ...]:
         return (case_of(case_id),)
     if fault_of(result) or result.library:
         return (fault_of(result), "" if fault_of(result) else result.library)
+    if result.site:
+        return (result.site,)
     return (case_of(case_id), result.kind, _failure_wording(result)) if result.failed else (case_of(case_id),)
 
 
-def compare(old: RunResults, new: RunResults) -> list[Change]:
-    """In the order of `TITLES`, and within each the most harmful first."""
+def compare(old: RunResults, new: RunResults, among: Iterable[str] | None = None) -> list[Change]:
+    """In the order of `TITLES`, and within each the most harmful first. By default it is `among` all ids."""
     before, after = ({result.id: result for result in run.results} for run in (old, new))
     changes: dict[tuple[str, ...], Change] = {}
-    for case_id in {**after, **before}:
+    for case_id in {**after, **before} if among is None else among:
         pair = _result_for(case_id, before), _result_for(case_id, after)
         if kind := kind_of_change(*pair):
             telling = pair[0] if kind == "fix" else pair[1]

@@ -1,6 +1,6 @@
 """All in some runs and campaigns that decides an exit status, for the terminal, Markdown and the page."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from ..errors import UsageError
@@ -35,7 +35,7 @@ class Review:
     def __init__(self, runs: Sequence[RunResults], campaigns: Sequence[FuzzResults] = (), accept: Sequence[str] = ()):
         self.runs, self.campaigns, self._accept = runs, campaigns, accept
         self._needed: set[str] = set()
-        self.comparisons = [self._comparison(old, new) for old, new in successive(runs)]
+        self.comparisons = [self.comparison(old, new) for old, new in successive(runs)]
         self.unexpected = [
             (run, [r for r in run.results if r.standing == "unexpected" and not self._accepts(r)]) for run in runs
         ]
@@ -48,9 +48,9 @@ class Review:
         self._needed.update(entries)
         return bool(entries)
 
-    def _comparison(self, old: RunResults, new: RunResults) -> Comparison:
+    def comparison(self, old: RunResults, new: RunResults, among: Iterable[str] | None = None) -> Comparison:
         changes, accepted = [], []
-        for change in compare(old, new):
+        for change in compare(old, new, among):
             taken = [change.is_alarming and self._accepts(after) for _, after in change.pairs]
             if any(taken):
                 accepted.append(

@@ -5,9 +5,8 @@ from collections import Counter
 from collections.abc import Sequence
 
 from ..support.text import one_and_more, table
-from ..verdicts.faults import known_faults
-from ..verdicts.results import STANDINGS, Environment, Result, RunResults, case_of, label_of, tally_by_family
-from .changes import TITLES, Change, shown
+from ..verdicts.results import STANDINGS, Environment, Result, RunResults, case_of, is_trial, label_of, tally_by_family
+from .changes import TITLES, Change, shown, workaround_for
 from .review import Comparison, Review
 
 NOT_RUN = "Programs were compiled and never run: values were not checked."
@@ -37,6 +36,10 @@ def describe_result(result: Result) -> str:
     if result.standing == "fixed":
         return f"FIXED {result.id}\n    It passes, but was expected to fail: {result.reason}"
     details = f"{result.message[:1500]}\n{result.traceback}".rstrip()
+    if result.site:
+        details += f"\nat: {result.site}"
+    if is_trial(result.id):
+        details += "".join(f"\n{label}: {call}" for label, call in result.example)
     if result.fault:
         details += f"\nknown fault: {result.fault}. {result.reason}"
     details += f"\nagain: {result.command}"
@@ -56,6 +59,7 @@ def run_summary(run: RunResults) -> str:
         *_counted("Known faults met", Counter(map(named, having("known")))),
         *_counted("Known faults met by examples of properties", by_examples),
         *_counted("Pitfalls met, which break no promise", Counter(map(named, having("pitfall")))),
+        *_counted("Checked in part", Counter(result.message for result in having("pass") if result.message)),
         *_counted("Skipped", Counter(result.message for result in having("skip"))),
     ]
     for result in run.results:
@@ -89,8 +93,8 @@ def describe_kinds(change: Change) -> str:
 
 def advice_on(change: Change) -> tuple[str, str]:
     """What the fault is, and the way round it."""
-    result, fault = change.results[0], known_faults().get(change.fault)
-    return result.reason, result.workaround or (fault.workaround if fault else "")
+    result = change.results[0]
+    return result.reason, workaround_for(change.fault, result.workaround)
 
 
 def _describe_change(change: Change) -> list[str]:
@@ -106,6 +110,8 @@ def _describe_change(change: Change) -> list[str]:
         lines += [f"      in {place}" for place in places]
     elif library := change.results[0].library:
         lines = [f"  {library} cannot be imported", *(f"      in {place}" for place in places)]
+    elif site := change.results[0].site:
+        lines = [f"  at {site}", *(f"      in {place}" for place in places)]
     elif change.kinds and change.known and change.kind != "fix":
         lines = [f"  {places[0]}, a known fault"]
     else:

@@ -32,6 +32,7 @@ class Entry:
 
     def variants(self, release: str) -> list[tuple[Variant, str]]:
         """Each with its setting. Those that fail on `release`, or if none does, on any."""
-        measured = [variant for variant in collect(full=True).variants if not variant.beyond_default]
         occurrences = self.occurrences_on(release) or self.occurrences
+        families = " or ".join({f"{occurrence.family}/" for occurrence in occurrences})
+        measured = [variant for variant in collect(full=True, keyword=families).variants if not variant.beyond_default]
         return list(dict.fromkeys((v, s.setting) for s in occurrences for v in measured if matches(s.patterns, v.id)))

@@ -15,7 +15,8 @@ from ..suite import Suite, Variant
 from ..suite.variants import load_module
 from ..support.shipped import CASES, cases_folder
 from ..verdicts.outcomes import describe_error
-from ..verdicts.results import case_of
+from ..verdicts.results import case_of, family_of
+from .keywords import may_select
 
 
 @dataclass
@@ -46,9 +47,11 @@ def _has_plain_tests(module: ModuleType) -> bool:
     return False
 
 
-def _shipped() -> Iterator[type[Suite]]:
+def _shipped(keyword: str) -> Iterator[type[Suite]]:
+    is_wanted = may_select(keyword)
     for file in sorted(cases_folder().glob("test_*.py")):
-        yield from _suites(importlib.import_module(f"{CASES}.{file.stem}"))
+        if is_wanted(file.stem.removeprefix("test_")):
+            yield from _suites(importlib.import_module(f"{CASES}.{file.stem}"))
 
 
 def _import_users(file: Path) -> ModuleType:
@@ -84,10 +87,15 @@ def _users(path: Path, plain_files: list[str]) -> list[type[Suite]]:
 
 
 def collect(
-    meshes: Sequence[MeshSpec] = (), full: bool = False, paths: Sequence[str] = (), shipped: bool = True
+    meshes: Sequence[MeshSpec] = (),
+    full: bool = False,
+    paths: Sequence[str] = (),
+    shipped: bool = True,
+    keyword: str = "",
 ) -> Collection:
+    """Shipped families that `keyword` cannot select are not imported, unless the user's own might clash with them."""
     collection, found = Collection(), dict[str, Variant]()
-    suites = list(_shipped()) if shipped else []
+    suites = list(_shipped("" if paths else keyword)) if shipped else []
     suites += [suite for path in paths for suite in _users(Path(path), collection.plain_files)]
     for suite in dict.fromkeys(suites):
         try:
@@ -112,12 +120,12 @@ def find_variant(case_id: str, paths: Sequence[str] = ()) -> Variant:
         meshes = [parse_mesh(case_id.partition("[")[2].partition("-")[0])]
     except ValueError:
         meshes = []
-    variants = collect(paths=paths).variants
-    if case_id not in {variant.id for variant in variants}:
-        variants += collect(meshes, True, paths).variants if meshes else []
-    for variant in variants:
-        if variant.id == case_id:
-            return variant
+    own_family = f"{family_of(case_id)}/" if family_of(case_id).isidentifier() else ""
+    for full in (False, True):
+        for variant in collect(meshes if full else (), full, paths, keyword=own_family).variants:
+            if variant.id == case_id:
+                return variant
+    variants = collect(paths=paths).variants + (collect(meshes, True, paths).variants if meshes else [])
     siblings = [variant.id for variant in variants if variant.case == case_of(case_id)]
     if siblings:
         closest = difflib.get_close_matches(case_id, siblings[:500], 1, 0)[0]

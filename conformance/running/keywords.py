@@ -6,11 +6,25 @@ from collections.abc import Callable
 from ..errors import UsageError
 
 Matcher = Callable[[str], bool]
+_Truth = Callable[[str], float]  # 0, MAYBE or 1.
+MAYBE = 0.5
 MAX_WORDS = 10_000
 MAX_NESTING = 50
 
 
 def parse_keywords(expression: str) -> Matcher:
+    truth = _parse(expression, lambda word, case_id: float(word in case_id.lower()))
+    return lambda case_id: truth(case_id) == 1
+
+
+def may_select(expression: str) -> Matcher:
+    """Tells from a family's name whether any of its ids can match. An id has one slash, which ends that name."""
+    could_be_in = lambda word, family: "/" not in word or family.endswith(word.partition("/")[0])
+    truth = _parse(expression, lambda word, family: MAYBE if could_be_in(word, family) else 0)
+    return lambda family: truth(family) > 0
+
+
+def _parse(expression: str, truth_of: Callable[[str, str], float]) -> _Truth:
     tokens = re.findall(r"[()]|[^\s()]+", expression)
     if len(tokens) > MAX_WORDS or sum(token in ("(", "not") for token in tokens) > MAX_NESTING:
         raise UsageError(
@@ -23,19 +37,19 @@ def parse_keywords(expression: str) -> Matcher:
     def take(token: str) -> bool:
         return tokens[:1] == [token] and bool(tokens.pop(0))
 
-    def chain(word: str, operand: Callable[[], Matcher], combine: Callable) -> Matcher:
+    def chain(word: str, operand: Callable[[], _Truth], combine: Callable) -> _Truth:
         parts = [operand()]
         while take(word):
             parts.append(operand())
         return lambda text: combine(part(text) for part in parts)
 
-    def alternatives() -> Matcher:
-        return chain("or", lambda: chain("and", term, all), any)
+    def alternatives() -> _Truth:
+        return chain("or", lambda: chain("and", term, min), max)
 
-    def term() -> Matcher:
+    def term() -> _Truth:
         if take("not"):
             inner = term()
-            return lambda text: not inner(text)
+            return lambda text: 1 - inner(text)
         if take("("):
             inner = alternatives()
             if not take(")"):
@@ -44,9 +58,9 @@ def parse_keywords(expression: str) -> Matcher:
         if not tokens or tokens[0] in ("and", "or", ")"):
             raise malformed
         word = tokens.pop(0).lower()
-        return lambda text: word in text.lower()
+        return lambda text: truth_of(word, text)
 
-    matcher = alternatives() if tokens else lambda text: True
+    truth = alternatives() if tokens else lambda text: 1.0
     if tokens:
         raise malformed
-    return matcher
+    return truth

@@ -15,6 +15,8 @@ from ..errors import UsageError
 from ..isolation.scripts import IMPORTS, script_opening
 from ..isolation.target import Target
 from ..programs.script import script
+from ..samples.script import script as trial_script
+from ..samples.trial import from_example
 from ..suite import Suite, Variant
 from ..suite.examples import strategies_of
 from ..suite.labels import rows_of_each
@@ -154,6 +156,10 @@ def _main(variant: Variant, case: str, each: str, example: Example, draws_from: 
 def _script(variant: Variant, title: str, partitioner: str | None, target: Target, example: Example) -> str:
     if program := variant.program():
         return script(program, title, partitioner, target)
+    if trial := variant.trial():
+        # An abort leaves no word of which program it was.
+        attempts = from_example(example) or [each for each in trial.attempts() if each.call == trial.sample.call]
+        return trial_script(trial, attempts, title, partitioner)
     if not target.runs:
         command = variant.command([*RUN_COMMAND, "--target", target.platform])
         raise UsageError(f"only programs have scripts for {target.platform}: {command}")

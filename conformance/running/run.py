@@ -101,7 +101,7 @@ class Run:
                     self.new_names = pool.workers[0].call(names_not_listed)
                     judge = Judge(self.environment, self.expectations, self.excuse_known)
                 rule = functools.partial(self._result, Dispatcher(judge, self.timeout, self.effort))
-                for result in pool.map(rule, variants):
+                for result in pool.map(rule, variants, batch=1 + min(40, len(variants) // (100 * count))):
                     self.results[result.id] = _named(result, judge)
                     self.peak_bytes = max(self.peak_bytes, *(worker.peak_bytes for worker in pool.workers))
                     yield result
@@ -139,6 +139,7 @@ class Run:
         self.examples[variant.id] = outcome.example
         if outcome.failed:
             result.command, result.example = variant.command(self.rerun), outcome.example
+            result.site = outcome.site
             result.picture = msgspec.convert(outcome.picture, Picture | None)
         if outcome.status == "error" and not ruling.verdict.expected:
             result.traceback = outcome.traceback

@@ -21,6 +21,8 @@ def _is_a(error: BaseException, kind: type[Exception] | str) -> bool:
 
 
 class Asserts:
+    """The assertions that a `Suite` adds to absl's."""
+
     on: On
     refusals: list[str]
     answer = ""  # What jax did where it may either work or refuse.

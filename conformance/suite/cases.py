@@ -84,11 +84,18 @@ def program_case(**options: Any) -> Callable:
     return mark
 
 
+def trial_case(each: Callable[[MeshSpec, bool], Any]) -> Callable:
+    """A case whose method is only its promise: each value is a `Trial` to check."""
+    return case(modes=["jit"], meshes=["3p"], each=each, timeout=300)
+
+
 def several_axes(mesh: MeshSpec) -> bool:
+    """A `where=` for meshes with more than one axis."""
     return len(mesh.names) > 1
 
 
 def several_devices(mesh: MeshSpec) -> bool:
+    """A `where=` for meshes with more than one device."""
     return mesh.size > 1
 
 
@@ -202,6 +209,8 @@ class Suite(Asserts, parameterized.TestCase, metaclass=_CasesApart):
 
 
 class StrictSuite(Suite):
+    """A `Suite` in which broadcasting to a higher rank is an error."""
+
     jax_options: ClassVar[Mapping[str, Any]] = {"jax_numpy_rank_promotion": "raise"}
 
 

@@ -6,12 +6,16 @@ import inspect
 import sys
 from collections.abc import Callable, Mapping
 from typing import Any
+from unittest import SkipTest
 
 from shardcheck.meshes import MeshSpec
 
 from ..compat import configured
+from ..compat.inside import site_of
 from ..compat.logs import why_beyond_target
 from ..programs.execute import Refused, check_program, refusal_types
+from ..samples.check import Progress, check_trial
+from ..samples.trial import Trial, as_example
 from ..support.shipped import CASES
 from ..verdicts.outcomes import Outcome, outcome_of
 from .asserts import refusal_text
@@ -42,7 +46,32 @@ def _check_program(test: Any, variant: Variant) -> None:
         test.answer = "works" if refusal_types(program) else ""
 
 
+def _outcome_of_trial(trial: Trial) -> Outcome:
+    progress = Progress()
+    try:
+        with configured(jax_traceback_filtering="off"):
+            check_trial(trial, progress)
+    except SkipTest:
+        raise
+    except Exception as error:
+        outcome, failed = outcome_of(error), [progress.current] if progress.current else []
+        outcome.site = site_of(error) if outcome.status == "error" else ""
+        outcome.example = as_example(failed)
+        return outcome
+    answer = "works" if trial.shows_in_types else ""
+    refusals = list(map(refusal_text, progress.refusals[:1]))
+    return Outcome(
+        "pass",
+        progress.unchecked,
+        refusals=refusals,
+        answer="refused" if refusals else answer,
+        example=as_example(progress.passed),
+    )
+
+
 def _run(variant: Variant, mesh: MeshSpec, drawn: Mapping[str, Any]) -> Outcome:
+    if trial := variant.trial():
+        return _outcome_of_trial(trial)
     suite, function, row = variant.suite_class(), variant.function(), variant.row()
     test = suite()
     if getattr(suite, "__unittest_skip__", False):

@@ -27,6 +27,7 @@ from .variants import Variant, is_property
 
 
 def selection() -> tuple[list[MeshSpec], bool]:
+    """The meshes that the environment asks for, and whether it asks for the full suite."""
     return [parse_mesh(text) for text in os.environ.get("SHARDCHECK_MESHES", "").split()], is_on("SHARDCHECK_FULL")
 
 

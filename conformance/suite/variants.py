@@ -18,6 +18,7 @@ from typing import Any
 from shardcheck.meshes import CATALOGUE, MeshSpec
 
 from ..programs.model import Program
+from ..samples.trial import Trial
 from .labels import Row, rows_of_each
 
 MODES = ("jit", "eager", "jit-bare", "eager-bare")
@@ -27,6 +28,8 @@ DRAWN = "drawn"  # In an id, in place of a mesh that each example draws for itse
 
 @dataclass(frozen=True, eq=False)
 class CaseOptions:
+    """What `case` was given."""
+
     modes: tuple[str, ...]
     where: Callable[[MeshSpec], Any] | None
     meshes: tuple[MeshSpec, ...]
@@ -126,6 +129,11 @@ class Variant:
         if not getattr(self.function(), "returns_program", False):
             return None
         return self.function()(self.suite_class()(), self.mesh, *self.row().args, **self.row().kwargs)
+
+    def trial(self) -> Trial | None:
+        """The value of a `trial_case`."""
+        arguments = self.row().args
+        return arguments[0] if arguments and isinstance(arguments[0], Trial) else None
 
     def promise(self) -> str:
         return " ".join((inspect.getdoc(self.function()) or "").partition("\n\n")[0].split())

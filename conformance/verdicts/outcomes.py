@@ -24,7 +24,10 @@ _PARTICULARS = r"\w*\[[\d, ]*\](\{[\d,]*\})?|\{.*\}|\([-\d, ]*\)|\bP\(.*?\)+|%[\
 
 @dataclass
 class Outcome:
-    """`answer` is `works` or `refused` where either is right. `example` lists the labelled draws of a property."""
+    """`answer` is `works` or `refused` where either is right. `site` is the line inside jax behind an error.
+
+    `example` lists the labelled draws of a property, or the calls of a trial.
+    """
 
     status: str
     message: str = ""
@@ -37,6 +40,7 @@ class Outcome:
     faults_met: dict[str, int] = field(default_factory=dict)
     error_classes: list[str] = field(default_factory=list)
     cause: Cause | None = None
+    site: str = ""
 
     @property
     def failed(self) -> bool:

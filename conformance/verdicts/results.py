@@ -16,6 +16,7 @@ from .outcomes import FAILURES, kind_of
 
 STANDINGS = ("pass", "known", "pitfall", "unexpected", "fixed", "skip")
 LIBRARIES = ("equinox", "flax", "keras", "optax", "orbax-checkpoint")
+FOUND_AT_RUN_TIME = "library"  # The family whose ids follow the functions of each release.
 Blocks = list[tuple[int, list[tuple[int, int]]]]
 Count = Annotated[int, Meta(ge=1, le=100_000)]
 
@@ -66,6 +67,7 @@ class Result(Struct, omit_defaults=True):
     seconds: float | None = None
     error_type: str = ""
     library: str = ""
+    site: str = ""
     in_a_used_worker: str = ""
     picture: Picture | None = None
     refusals: list[str] = []
@@ -168,6 +170,15 @@ def case_of(case_id: str) -> str:
 
 def family_of(case_id: str) -> str:
     return case_id.partition("/")[0]
+
+
+def is_trial(case_id: str) -> bool:
+    return family_of(case_id) in ("layers", FOUND_AT_RUN_TIME)
+
+
+def cause_of(result: Result) -> str:
+    """What failures of one cause have in common, where no fault is known for them."""
+    return result.site or case_of(result.id)
 
 
 def label_of(run: RunResults | FuzzResults) -> str:

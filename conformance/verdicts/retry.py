@@ -34,7 +34,9 @@ class Retrier:
     ) -> Ruling:
         first = run()
         verdict = verdict_on(first)
-        believed = first.status in ("crash", "timeout") or self._confirmed[case_of(case_id)] >= ENOUGH_CONFIRMED
+        believed = (
+            first.status in ("crash", "timeout") or self._confirmed[first.site or case_of(case_id)] >= ENOUGH_CONFIRMED
+        )
         if verdict.expected or believed:
             return Ruling(first, verdict)
         worker.restart()
@@ -44,5 +46,5 @@ class Retrier:
             outcome = replace(first, message=f"{WRONG_ONCE} {second.status} in a fresh worker: {first.message}")
             return Ruling(outcome, self.judge.verdict_when_retried(case_id, first), first)
         if not verdict.expected:
-            self._confirmed[case_of(case_id)] += 1
+            self._confirmed[second.site or case_of(case_id)] += 1
         return Ruling(second, verdict, first if first.status != second.status else None)

@@ -28,9 +28,10 @@ def test_every_case_has_a_script_that_needs_only_jax_and_numpy():
         nodes = list(ast.walk(ast.parse(script)))
         modules = [n.module for n in nodes if isinstance(n, ast.ImportFrom)]
         modules += [alias.name for n in nodes if isinstance(n, ast.Import) for alias in n.names]
-        assert {name.partition(".")[0] for name in modules} <= {"jax", "numpy", "absl", *sys.stdlib_module_names}, (
-            variant.id
-        )
+        allowed = {"jax", "numpy", "absl", *sys.stdlib_module_names}
+        if trial := variant.trial():
+            allowed.add(trial.sample.library.partition(".")[0])
+        assert {name.partition(".")[0] for name in modules} <= allowed, variant.id
         assert not undefined_names(script), variant.id
 
 

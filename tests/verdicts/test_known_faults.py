@@ -152,6 +152,21 @@ def test_a_default_run_does_not_record_that_a_case_under_full_has_been_mended(sh
     assert [s.span for s in ledger.seen().occurrences] == ["0.9.0"]
 
 
+def test_the_recorder_keeps_a_function_that_this_release_lacks(recorder):
+    variants = [v for v in all_variants() if v.case == "library/in_body" and not v.beyond_default][:30]
+    gone = "library/in_body[3p-jit-numpy_piecewise_of_old]"
+    rows = [Result(v.id, "pass", True, "") for v in variants[2:]]
+    rows.append(Result(gone, "error", False, "TypeError: switch branches must have equal output types"))
+    ledger = recorder.Ledger(Seen(), variants)
+    assert ledger.add(RunResults(environment=on("0.9.0"), results=rows)) == []
+    ledger = recorder.Ledger(ledger.seen(), variants)
+    ledger.add(RunResults(environment=on("0.9.1"), results=rows[:3]))
+    assert [(s.fault, s.span, s.patterns) for s in ledger.seen().occurrences] == [
+        ("piecewise-in-shard-map", "0.9.0", (gone,))
+    ]
+    assert ledger.seen().measured == {"cpu": {"library": "0.9.0"}}
+
+
 @pytest.mark.parametrize(
     ("named", "filed"),
     [
@@ -186,7 +201,9 @@ def test_every_recorded_pattern_matches_a_variant_and_every_fault_has_been_seen(
         ids.setdefault(variant.case, []).append(variant.id)
     occurrences = shipped_occurrences().occurrences
     for pattern in {pattern for occurrence in occurrences for pattern in occurrence.patterns}:
-        assert any(matches(pattern, case_id) for case_id in ids[case_of(pattern)]), pattern
+        siblings = ids[case_of(pattern)]
+        is_of_another_release = pattern.startswith("library/") and "*" not in pattern
+        assert is_of_another_release or any(matches(pattern, case_id) for case_id in siblings), pattern
     assert {occurrence.fault for occurrence in occurrences} - {"refused"} == {
         name for name, f in known_faults().items() if not f.when_retried
     }

@@ -1,0 +1,38 @@
+"""The stock layers of Flax, Equinox and Keras, and optax's optimizers, with their batch, features or space sharded."""
+
+import functools
+
+from absl.testing import absltest
+
+from shardcheck.samples.layers import layer_samples
+from shardcheck.samples.selection import with_values
+from shardcheck.samples.trial import Setting, Trial
+from shardcheck.suite import Suite
+from shardcheck.suite.cases import trial_case
+
+ONE_IN = 100
+
+
+def trials(explicit, mesh):
+    for sample in layer_samples():
+        has_space = any(name in sample.call for name in ("cube", "image", "volume"))
+        for split in ("batch", "features", "space") if has_space else ("batch", "features"):
+            yield Trial(sample, mesh, Setting.DIRECT, explicit, split=split)
+
+
+def every_layer(explicit, witnesses=""):
+    return trial_case(each=with_values(functools.partial(trials, explicit), ONE_IN, witnesses.split()))
+
+
+class Layers(Suite):
+    @every_layer(explicit=True)
+    def test_explicit(self):
+        """On an Explicit mesh a layer and its gradient are right, or are refused in words."""
+
+    @every_layer(explicit=False, witnesses="equinox.Conv1d-space")
+    def test_auto(self):
+        """On an Auto mesh a layer and its gradient are right."""
+
+
+if __name__ == "__main__":
+    absltest.main()

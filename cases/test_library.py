@@ -1,0 +1,52 @@
+"""Every public function of this jax, in a shard_map's body, under vmap and on sharded operands."""
+
+import functools
+
+from absl.testing import absltest
+
+from shardcheck.samples.functions import function_samples
+from shardcheck.samples.sample import operands_of
+from shardcheck.samples.selection import with_values
+from shardcheck.samples.trial import Setting, Trial
+from shardcheck.suite import Suite
+from shardcheck.suite.cases import trial_case
+
+ONE_IN = 120
+
+
+def trials(setting, explicit, mesh):
+    for sample in function_samples():
+        yield Trial(sample, mesh, setting, explicit)
+        if setting is not Setting.DIRECT and len(operands_of(sample.call)) > 1:
+            yield Trial(sample, mesh, setting, explicit, shared=0)
+            yield Trial(sample, mesh, setting, explicit, shared=-1)
+
+
+def every_function(setting, explicit=False, witnesses=""):
+    return trial_case(each=with_values(functools.partial(trials, setting, explicit), ONE_IN, witnesses.split()))
+
+
+class Library(Suite):
+    @every_function(Setting.BODY)
+    def test_in_body(self):
+        """With the replication check on, a function and its gradient work on replicated and per-device operands."""
+
+    @every_function(Setting.VMAP, explicit=True, witnesses="ffi.ffi_call")
+    def test_vmap_explicit(self):
+        """A function and its gradient can be mapped over a batch on an Explicit axis, and need no collective."""
+
+    @every_function(Setting.VMAP, witnesses="lax.top_k sparse.bcoo_todense")
+    def test_vmap_auto(self):
+        """A function and its gradient can be mapped over a batch on an Auto axis, and need no collective."""
+
+    @every_function(Setting.DIRECT, explicit=True, witnesses="ffi.ffi_call")
+    def test_explicit(self):
+        """On operands with an Explicit axis, a function and its gradient are right, or are refused in words."""
+
+    @every_function(Setting.DIRECT, witnesses="lax.reduce_or")
+    def test_auto(self):
+        """On operands that are split over an Auto axis, a function and its gradient are right."""
+
+
+if __name__ == "__main__":
+    absltest.main()

@@ -1,0 +1,48 @@
+"""Where in jax or in a library on it an error has its cause, and what jax traces only when it lowers."""
+
+import re
+import traceback
+from typing import Any
+
+from .jaxprs import jaxpr_of, name_of, walk
+
+_PACKAGE_FILE = re.compile(r"[/\\]((?:jax|flax|equinox|keras|optax)[/\\].*)")
+# Code that combines primitives for a user, as opposed to the machinery that runs and checks them.
+_COMBINING = re.compile(
+    r"jax/_src/(numpy|scipy|nn|image|ops|third_party|tpu|random|prng|pallas|checkify|ffi|lax/(other|special|linalg))"
+    r"|jax/experimental/(sparse|ode)|(?!jax/)"
+)
+# These hand their caller's operands on, so an error in them is the caller's.
+_PASSING_ON = re.compile(
+    r"jax/_src/numpy/(ufuncs|ufunc_api|array_methods|util|vectorize)|keras/src/(ops|backend|utils)/"
+)
+_TRANSFORMING = re.compile(r"batch|jvp|transpose_")
+_RULE_FILES = re.compile(r"jax/_src/(lax|state)/")
+_CHECKING = re.compile(r"abstract_eval|(shape|dtype|sharding|vma)_rule")
+# Their lowering rules are written in terms of other primitives.
+_TRACED_LATE = re.compile(
+    r"random_gamma|igamma.*|regularized_incomplete_beta|lu|lu_pivots.*|cholesky.*|eigh?|svd|qr|schur|tridiagonal.*"
+    r"|symmetric_product|ormqr|ragged_dot.*|pallas_call|bcoo_.*|bcsr_.*|coo_.*|csr_.*|spsolve|ffi_call|jacobi"
+)
+
+
+def _is_cause(file: str, function: str) -> bool:
+    if _CHECKING.search(function) or _PASSING_ON.match(file) or function == "where":
+        return False
+    return bool(_COMBINING.match(file) or (_RULE_FILES.match(file) and _TRANSFORMING.search(function)))
+
+
+def site_of(error: BaseException) -> str:
+    """Like `jax/_src/scipy/special.py:12 in gammaln`. It needs the frames that jax hides by default."""
+    frames = [
+        (found[1].replace("\\", "/"), line, frame.f_code.co_name)
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if (found := _PACKAGE_FILE.search(frame.f_code.co_filename.rpartition("site-packages")[2]))
+    ]
+    causes = [frame for frame in frames if _is_cause(frame[0], frame[2])] or frames
+    return "{}:{} in {}".format(*causes[-1]) if causes else ""
+
+
+def is_traced_late(traced: Any) -> bool:
+    """Whether a program has a primitive that can still meet a type error when it is lowered."""
+    return any(_TRACED_LATE.fullmatch(name_of(place[-1])) for place in walk(jaxpr_of(traced)))

@@ -1,0 +1,37 @@
+"""Which trials a run has: all whose types can tell something are traced, and some have their values compared."""
+
+import zlib
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import replace
+
+from shardcheck.meshes import MeshSpec
+
+from .trial import Trial
+
+_SLOW_TO_COMPILE = ("scipy.", "random.", "sparse.", "ode.", "optax.lbfgs")
+
+
+def _is_traced(trial: Trial) -> bool:
+    """The distributions are formulas over `scipy.special`, whose own operands are mixed at a fraction of the cost."""
+    return trial.shows_in_types and not (trial.shared is not None and trial.sample.name.startswith("scipy.stats."))
+
+
+def _is_drawn(trial: Trial, one_in: int) -> bool:
+    """By its name alone, so that a release with other functions draws the same."""
+    draw = zlib.crc32(f"{trial.setting.name} {trial.explicit} {trial.label}".encode())
+    return draw % one_in == 0 and not trial.sample.name.startswith(_SLOW_TO_COMPILE)
+
+
+def with_values(
+    traced: Callable[[MeshSpec], Iterable[Trial]], one_in: int, witnesses: Collection[str] = ()
+) -> Callable[[MeshSpec, bool], dict[str, Trial]]:
+    """An `each=`. The `witnesses` are labels whose values are compared by default, since they show a known fault."""
+
+    def trials(mesh: MeshSpec, full: bool) -> Iterator[Trial]:
+        for trial in traced(mesh):
+            if _is_traced(trial):
+                yield trial
+            if full or _is_drawn(trial, one_in) or trial.label in witnesses:
+                yield replace(trial, values=True)
+
+    return lambda mesh, full: {trial.label: trial for trial in trials(mesh, full)}
