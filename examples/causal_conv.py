@@ -1,6 +1,6 @@
 """A small audio encoder whose gradient jax 0.12.2 gets wrong when the signal is split along time.
 
-python examples/causal_conv.py
+shardcheck watch --devices 2 examples/causal_conv.py
 """
 
 import jax
@@ -9,8 +9,6 @@ import numpy as np
 from jax import lax
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
-
-import shardcheck
 
 DIMS = ("NWC", "WIO", "NWC")
 
@@ -21,10 +19,10 @@ def loss(params: dict[str, jax.Array], audio: jax.Array) -> jax.Array:
 
 
 if __name__ == "__main__":
-    jax.config.update("jax_platforms", "cpu")
-    jax.config.update("jax_num_cpu_devices", 2)
-    mesh, rng = Mesh(np.array(jax.devices()), ("time",)), np.random.default_rng(0)
+    mesh = Mesh(np.array(jax.devices()), ("time",))
+    rng = np.random.default_rng(0)
     params = {"down": rng.normal(0, 0.2, (4, 2, 4)), "head": rng.normal(0, 0.2, (4, 4))}
     params = jax.device_put(params, NamedSharding(mesh, P()))
     audio = jax.device_put(rng.normal(size=(2, 8, 2)), NamedSharding(mesh, P(None, "time")))
-    shardcheck.assert_matches_unsharded(jax.jit(jax.grad(loss)), params, audio)
+    gradient = jax.jit(jax.grad(loss))(params, audio)
+    print("gradient norm:", jnp.linalg.norm(gradient["down"]))

@@ -1,38 +1,68 @@
+import os
 import re
 import runpy
-import shlex
+import shutil
 import sys
+from pathlib import Path
 
-from helpers import ROOT, cli, run
+import pytest
+from helpers import ROOT, run
 
 
 def blocks(page, heading=""):
     return re.findall(r"```\w+\n(.*?)```", (ROOT / page).read_text().partition(heading or "\n")[2], re.DOTALL)
 
 
-def assert_shows(excerpt, output):
-    for line in excerpt:
-        assert line.partition("...")[0] in output, output
+def replay(session, folder):
+    """Runs the commands of a console block in one shell, and finds the lines shown in what they print."""
+    lines = session.splitlines()
+    commands = [line.removeprefix("$ ") for line in lines if line.startswith("$ ")]
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    done = run(["bash", "-c", "\n".join(["exec 2>&1", *commands])], cwd=folder, PATH=path)
+    printed = iter(done.stdout.splitlines())
+    for line in lines:
+        if line and not line.startswith("$ "):
+            start, cut, _ = line.partition("...")
+            assert any(found.startswith(start) if cut else found == line for found in printed), (line, done.stdout)
+    return done
 
 
-def test_the_generated_tables_are_current():
+def test_the_generated_tables_are_current(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "tools")
     tool = runpy.run_path(str(ROOT / "tools" / "tables.py"))
     for page in tool["PAGES"]:
         text = (ROOT / page).read_text()
         assert "<!-- end -->" in text and tool["refreshed"](text) == text, "run tools/tables.py"
 
 
-def test_the_readmes_case_fails_as_shown(tmp_path):
-    code, session = blocks("README.md")[:2]
-    command, _, *shown = session.splitlines()
-    (tmp_path / "test_slices.py").write_text(code)
-    assert_shows(shown, cli(*shlex.split(command)[2:], cwd=tmp_path).stdout)
+def test_the_readmes_fault_is_found_as_shown(tmp_path):
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    assert replay(blocks("README.md")[0], tmp_path).returncode == 1
 
 
-def test_the_readmes_step_fails_as_shown(tmp_path):
-    report = blocks("README.md", "## Is my own step right?")[1]
-    done = run([sys.executable, ROOT / "examples" / "causal_conv.py"], cwd=tmp_path)
-    assert_shows(report.splitlines(), done.stderr.replace(f"{ROOT}/", ""))
+@pytest.mark.slow
+def test_the_tutorial_goes_as_told(tmp_path):
+    text, kinds = (ROOT / "docs" / "tutorial.md").read_text(), []
+    for prose, kind, block in re.findall(r"(.*?)```(\w+)\n(.*?)```", text, re.DOTALL):
+        kinds.append(kind)
+        if kind == "python":
+            (tmp_path / re.search(r"Save this as `(.*?)`", prose)[1]).write_text(block)
+        elif kind == "diff":
+            old, new = (line[1:] for line in block.splitlines())
+            (tmp_path / "train.py").write_text((tmp_path / "train.py").read_text().replace(old, new))
+        elif kind == "console":
+            replay(block, tmp_path)
+        else:
+            _install, *checks = re.findall(r"- run: (.*)", block)
+            assert checks and all(f"$ {command}\n" in text for command in checks)
+    assert set(kinds) == {"python", "console", "diff", "yaml"}
+
+
+def test_every_variable_for_users_is_in_the_reference():
+    source = "".join(path.read_text() for path in (ROOT / "conformance").rglob("*.py"))
+    between_our_processes = {"SHARDCHECK_PYTEST_ORDERS", "SHARDCHECK_RERUN", "SHARDCHECK_WATCH"}
+    names = lambda text: set(re.findall(r"SHARDCHECK_[A-Z_]+", text))
+    assert names(source) - between_our_processes == names((ROOT / "docs" / "commands.md").read_text())
 
 
 def test_the_properties_in_the_docs_pass(tmp_path):

@@ -1,4 +1,4 @@
-"""Writes the tables in the docs that follow from the cases and the known faults.
+"""Writes the tables in the docs that follow from the cases, the known faults and the parsers.
 
     python tools/tables.py
 
@@ -8,8 +8,10 @@ A table stands between `<!-- NAME -->` and `<!-- end -->`.
 import importlib
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable
 from pathlib import Path
+
+from reference import commands, pytest_options, settings, table
 
 from shardcheck.running.catalogue import Entry
 from shardcheck.running.collect import collect
@@ -17,14 +19,11 @@ from shardcheck.support.files import read_text, write_text
 from shardcheck.verdicts.faults import known_faults
 from shardcheck.verdicts.occurrences import shipped_occurrences
 from shardcheck.verdicts.outcomes import KINDS
+from shardcheck.verdicts.results import FOUND_AT_RUN_TIME
 
 ROOT = Path(__file__).parents[1]
-PAGES = ("README.md", "docs/families.md", "docs/known-faults.md")
+PAGES = ("README.md", "docs/commands.md", "docs/families.md", "docs/known-faults.md")
 RELEASE = shipped_occurrences().releases[-1]
-
-
-def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    return "\n".join(f"| {' | '.join(map(str, row))} |" for row in (header, ["---"] * len(header), *rows))
 
 
 def _live(pitfalls: bool) -> list[Entry]:
@@ -39,23 +38,27 @@ def _faults(pitfalls: bool) -> str:
         words = fault.reason.replace("*", r"\*") + (f" [Report]({fault.link})" if fault.link else "")
         return [f"`{fault.name}`", fault.kind, entry.releases(), words]
 
-    return _table(["Name", "Kind", "Releases", "What happens"], map(row, _live(pitfalls)))
+    return table(["Name", "Kind", "Releases", "What happens"], map(row, _live(pitfalls)))
 
 
 def _families() -> str:
     variants = collect().variants
-    counts, modules = Counter(variant.family for variant in variants), {v.family: v.module for v in variants}
+    counts = {**Counter(variant.family for variant in variants), FOUND_AT_RUN_TIME: "by release"}
+    modules = {variant.family: variant.module for variant in variants}
     summary = lambda family: (importlib.import_module(modules[family]).__doc__ or "").partition("\n")[0]
-    return _table(["Family", "Variants", "What it covers"], ([f"`{f}`", counts[f], summary(f)] for f in sorted(counts)))
+    return table(["Family", "Variants", "What it covers"], ([f"`{f}`", counts[f], summary(f)] for f in sorted(counts)))
 
 
 def _counts() -> str:
-    variants, faults, releases = collect().variants, _live(pitfalls=False), shipped_occurrences().releases
+    variants = [variant for variant in collect().variants if variant.family != FOUND_AT_RUN_TIME]
+    faults = _live(pitfalls=False)
+    releases = shipped_occurrences().releases
     silent = sum(entry.fault.kind == "wrong-value" for entry in faults)
     tpu_alone = sum(all(s.setting.startswith("tpu") for s in entry.occurrences_on(RELEASE)) for entry in faults)
     return (
         f"- The default run has {len(variants):,} variants of {len({variant.case for variant in variants})} cases, "
-        f"recorded on {len(releases)} releases from {releases[0]} to {releases[-1]}.\n"
+        "and several more for each public function of jax.\n"
+        f"  It is recorded on {len(releases)} releases from {releases[0]} to {releases[-1]}.\n"
         f"- It knows [{len(faults)} faults in jax {RELEASE}](docs/known-faults.md) and the libraries on it, of which "
         f"{silent} are silent wrong values.\n"
         f"  {tpu_alone} were seen only through the TPU compiler. "
@@ -64,6 +67,9 @@ def _counts() -> str:
 
 
 TABLES: dict[str, Callable[[], str]] = {
+    "commands": commands,
+    "settings": settings,
+    "pytest": pytest_options,
     "counts": _counts,
     "families": _families,
     "faults": lambda: _faults(pitfalls=False),
