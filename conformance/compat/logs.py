@@ -14,7 +14,12 @@ import jax
 from .backends import LACKS_AN_OP, NEEDS_VALUES, compiles_only
 
 # In a shard_map's body: axes of which only some vary, axes out of order, and one key for every device's own data.
-DELIBERATE_REFUSALS = ("can only accept axis_name which", "raise_on_ppermute_sort_diff", "If your key is less varying")
+DELIBERATE_REFUSALS = (
+    "can only accept axis_name which",
+    "raise_on_ppermute_sort_diff",
+    "If your key is less varying",
+    "`vma` on `jax.ShapeDtypeStruct` must not be `None`",
+)
 _NAMES_THE_LAYOUT = re.compile(
     r"should be replicated|cannot be sharded|Cannot apply \w+ over sharded|sharded ref \(array reference\) can only"
     r"|requires all mesh axes to be Manual|Incompatible types for broadcasting"
