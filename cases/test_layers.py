@@ -20,8 +20,8 @@ def trials(explicit, mesh):
             yield Trial(sample, mesh, Setting.DIRECT, explicit, split=split)
 
 
-def every_layer(explicit, witnesses=""):
-    return trial_case(each=with_values(functools.partial(trials, explicit), ONE_IN, witnesses.split()))
+def every_layer(explicit):
+    return trial_case(each=with_values(functools.partial(trials, explicit), ONE_IN))
 
 
 class Layers(Suite):
@@ -29,7 +29,7 @@ class Layers(Suite):
     def test_explicit(self):
         """On an Explicit mesh a layer and its gradient are right, or are refused in words."""
 
-    @every_layer(explicit=False, witnesses="equinox.Conv1d-space")
+    @every_layer(explicit=False)
     def test_auto(self):
         """On an Auto mesh a layer and its gradient are right."""
 
