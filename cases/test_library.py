@@ -39,7 +39,7 @@ class Library(Suite):
     def test_vmap_auto(self):
         """A function and its gradient can be mapped over a batch on an Auto axis, and need no collective."""
 
-    @every_function(Setting.DIRECT, explicit=True, witnesses="ffi.ffi_call")
+    @every_function(Setting.DIRECT, explicit=True, witnesses="ffi.ffi_call numpy.frexp nn.scaled_matmul")
     def test_explicit(self):
         """On operands with an Explicit axis, a function and its gradient are right, or are refused in words."""
 

@@ -55,6 +55,11 @@ def _allowance(want: Any) -> Any:
     return share * np.nan_to_num(np.abs(widen(want)), posinf=0) + COMMON_SHARE * max(1, largest(want))
 
 
+def _same(ours: list[Any], theirs: list[Any]) -> bool:
+    close = lambda a, b: np.allclose(widen(bits_of(a)), widen(bits_of(b)), rtol=OWN_SHARE, equal_nan=True)
+    return len(ours) == len(theirs) and all(a.shape == b.shape and close(a, b) for a, b in zip(ours, theirs))
+
+
 class _Loaded:
     """One attempt's source, executed."""
 
@@ -92,22 +97,25 @@ class _Loaded:
             self._control(lambda control: control.lower(*self.args))
             raise
 
-    def _acts_on_each_row(self, want: list[Any]) -> bool:
+    def _acts_on_each_row(self) -> bool:
         """Whether the dim that a direct call splits is only a batch to it."""
         rows = tuple(0 if tuple(spec) else None for spec in self.names["specs"])
+        whole, by_row = jax.jit(self.names["f"]), jax.jit(jax.vmap(self.names["f"], rows))
+        # On data that is symmetric, or nowhere zero, some reductions give the same along either dim.
+        blanked = [
+            a if row is None else np.concatenate([np.zeros_like(a[:1]), a[1:]]) for a, row in zip(self.args, rows)
+        ]
         try:
-            by_row = jax.jit(jax.vmap(self.names["f"], rows))(*self.args)
+            return all(_same(whole(*args), by_row(*args)) for args in (self.args, blanked))
         except Exception:  # Then it needs that dim, which is an answer.
             return False
-        same = lambda a, b: a.shape == b.shape and np.allclose(widen(bits_of(a)), widen(bits_of(b)), rtol=OWN_SHARE)
-        return len(by_row) == len(want) and all(map(same, by_row, want))
 
-    def _needs_no_collective(self, want: list[Any]) -> bool:
+    def _needs_no_collective(self) -> bool:
         trial = self.trial
         if trial.setting is not Setting.DIRECT:
             return trial.shared is None or not self.attempt.gradient
         is_plain_call = not self.attempt.gradient and not trial.sample.library
-        return trial.explicit and is_plain_call and self._acts_on_each_row(want)
+        return trial.explicit and is_plain_call and self._acts_on_each_row()
 
     def check(self, progress: Progress) -> None:
         traced = self._trace()
@@ -136,7 +144,7 @@ class _Loaded:
         text = compiled.as_text()
         # A mapped loop goes on until every device is done, and they have to tell each other.
         is_vote = lambda collective: collective.kind == "all-reduce" and not collective.shape and " while(" in text
-        if not all(map(is_vote, read_collectives(text, self.trial.mesh))) and self._needs_no_collective(want):
+        if not all(map(is_vote, read_collectives(text, self.trial.mesh))) and self._needs_no_collective():
             progress.current = replace(self.attempt, local=True)
             check_collectives(text, self.trial.mesh, some=False)
 

@@ -17,7 +17,7 @@ _COMPARES = f"""\
 def check():
     want = jax.jit(unsharded)(*args)
     placed = jax.tree.map(lambda a, spec: jax.device_put(a, NamedSharding(mesh, spec)), args, specs)
-    {{context}}results, compiled = jax.jit(sharded)(*placed), jax.jit(sharded).lower(*placed).compile()
+    {{context}}results, traced = jax.jit(sharded)(*placed), jax.jit(sharded).trace(*placed)
     bits = lambda a: jax.random.key_data(a) if jnp.issubdtype(a.dtype, jax.dtypes.prng_key) else a
     for got, due in zip(map(bits, results), map(np.asarray, map(bits, want)), strict=True):
         rounds = jnp.issubdtype(due.dtype, jnp.inexact)
@@ -26,7 +26,12 @@ def check():
             same_type = (s.data.dtype, s.data.shape) == (due.dtype, due[s.index].shape)
             if not same_type or not np.allclose(s.data, due[s.index], {OWN_SHARE} * rounds, slack, equal_nan=True):
                 sys.exit("%s holds\\n%s\\nbut should hold\\n%s" % (s.device, s.data, due[s.index]))
-    return compiled
+    {{context}}return results, traced, traced.lower().compile()
+"""
+_PLACEMENT = """\
+for got, due in zip(results, traced.jaxpr.out_avals):
+    if not got.sharding.is_equivalent_to(NamedSharding(mesh, due.sharding.spec), got.ndim):
+        sys.exit(f"the result is misplaced: it is {got.sharding.spec}, but its type says {due.sharding.spec}")
 """
 
 
@@ -39,5 +44,9 @@ def script(trial: Trial, attempts: Sequence[Attempt], title: str, partitioner: s
     text += (_COMPARES if trial.values else _TRACES).format(context=context)
     for attempt in attempts:
         text += f"\n{trial.operands(attempt.call)}{trial.programs(attempt)}"
-        text += f"compiled = check()\n{NO_COLLECTIVE}" if attempt.local else "check()\n"
+        text += "results, traced, compiled = check()\n" if trial.values else "check()\n"
+        if trial.values and trial.explicit:
+            text += _PLACEMENT
+        if attempt.local:
+            text += NO_COLLECTIVE
     return text + 'print("OK on jax", jax.__version__)\n'

@@ -65,7 +65,7 @@ ARGUMENTS = _each(
         "scipy.special: zeta": "1 + x, y",
         "pallas: run_scoped": _kernel("@(lambda spare: put(out, a[...]), pallas.ANY((6,), 'float32'))"),
         "pallas: with_scoped": _kernel("@(pallas.ANY((6,), 'float32'))(lambda spare: put(out, a[...]))()"),
-        "numpy: astype": "x, 'bfloat16'",
+        "numpy: astype": "x, 'complex64'",  # XLA may skip a rounding to a narrower float, in one run and not the other.
         "numpy: broadcast_shapes": "jnp.broadcast_to(u, @(u.shape, (2, 1)))",
         "numpy: can_cast issubdtype": "x * @(x.dtype, 'float32')",
         "numpy: isdtype": "x * @(x.dtype, 'real floating')",

@@ -44,6 +44,8 @@ FAULTY = {
     "only the gradient off": (trial("steep(x)", values=True), WrongValue),
     "another dtype": (trial("x.astype('float16' if in_a_body() else 'float32')", values=True), WrongValue),
     "off on an Explicit mesh": (trial("x + on_a_mesh()", Setting.DIRECT, explicit=True, values=True), WrongValue),
+    "gathered rows": (trial("lax.top_k(x, 2)", Setting.DIRECT, explicit=True, values=True), WrongCommunication),
+    "a type that lacks the axis": (trial("jnp.frexp(x)", Setting.DIRECT, explicit=True, values=True), Misplaced),
     "a gathered batch": (trial("lax.top_k(x, 2)", Setting.VMAP, values=True), WrongCommunication),
 }
 
@@ -56,7 +58,8 @@ def test_a_fault_is_caught(name):
 
 
 @pytest.mark.parametrize(
-    "name", ["only with a replicated operand", "only the gradient off", "a gathered batch"], ids=str.split
+    "name",
+    ["only with a replicated operand", "only the gradient off", "a gathered batch", "a type that lacks the axis"],
 )
 def test_the_script_of_the_program_that_failed_fails(tmp_path, name):
     faulty, error = FAULTY[name]
@@ -65,6 +68,7 @@ def test_the_script_of_the_program_that_failed_fails(tmp_path, name):
     (tmp_path / "r.py").write_text(script(faulty, [progress.current], name))
     done = run([sys.executable, tmp_path / "r.py"])
     words = {TypeError: "carry input and carry output", WrongValue: "should hold", WrongCommunication: "all-gather"}
+    words[Misplaced] = "is misplaced"
     assert done.returncode == 1 and words[error] in done.stderr, done.output
 
 
@@ -72,6 +76,11 @@ def test_the_script_of_the_program_that_failed_fails(tmp_path, name):
 def test_a_right_function_passes_with_its_gradient(setting):
     progress = checked(trial("jnp.tanh(x) * y", setting, explicit=setting is not Setting.BODY, values=True))
     assert [attempt.gradient for attempt in progress.passed] == [False, True] and not progress.unchecked
+
+
+@pytest.mark.parametrize("call", ["jnp.all(x, axis=0)", "jnp.linalg.norm(spd, axis=0)"])
+def test_a_reduction_of_the_split_dim_may_communicate_whatever_the_data(call):
+    assert checked(trial(call, Setting.DIRECT, explicit=True, values=True)).passed
 
 
 def test_the_script_of_a_right_function_passes(tmp_path):
@@ -110,9 +119,3 @@ def test_functions_that_share_a_broken_helper_are_one_cause(tmp_path):
 
     old = results_file(tmp_path / "old.json", "0.12.0", {result["id"]: "pass" for result in results})
     assert f"Regressions: 1 cause(s), 4 variant(s)\n  at {site}" in cli_here("diff", old, tmp_path / "new.json").stdout
-
-
-def test_a_result_that_is_not_laid_out_as_its_type_says_is_caught(monkeypatch):
-    monkeypatch.setattr("shardcheck.samples.check.result_specs", lambda traced: [(None, None, "x")])
-    with pytest.raises(Misplaced):
-        checked(trial("x * 2", Setting.VMAP, explicit=True, values=True))
