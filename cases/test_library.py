@@ -12,6 +12,7 @@ from shardcheck.suite import Suite
 from shardcheck.suite.cases import trial_case
 
 ONE_IN = 120
+GATHERING = "lax.top_k lax.linalg.triangular_solve-first_shared pallas.pallas_call random.gamma sparse.bcoo_todense"
 
 
 def trials(setting, explicit, mesh):
@@ -35,7 +36,7 @@ class Library(Suite):
     def test_vmap_explicit(self):
         """A function and its gradient can be mapped over a batch on an Explicit axis, and need no collective."""
 
-    @every_function(Setting.VMAP, witnesses="lax.top_k sparse.bcoo_todense")
+    @every_function(Setting.VMAP, witnesses=GATHERING)
     def test_vmap_auto(self):
         """A function and its gradient can be mapped over a batch on an Auto axis, and need no collective."""
 
