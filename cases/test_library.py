@@ -12,7 +12,10 @@ from shardcheck.suite import Suite
 from shardcheck.suite.cases import trial_case
 
 ONE_IN = 120
-GATHERING = "lax.top_k lax.linalg.triangular_solve-first_shared pallas.pallas_call random.gamma sparse.bcoo_todense"
+GATHERING = (
+    "lax.top_k lax.linalg.triangular_solve-first_shared numpy.searchsorted-sort-first_shared pallas.pallas_call "
+    "random.gamma sparse.bcoo_todense"
+)
 
 
 def trials(setting, explicit, mesh):
