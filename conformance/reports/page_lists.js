@@ -26,7 +26,7 @@ function groupsSection(key, title, groups, className) {
   const rows = groups.map(({ run, variants, where, name, reason, workaround }) => {
     const choose = chooser(`${key} ${where} ${ids[variants[0]]}`, name, () => groupInFull(run, variants), "link");
     const advice = [reason && element("small", {}, reason), workaround && element("small", {}, `Workaround: ${workaround}`)];
-    return row(cell([choose, advice]), cell(where, "tight"), cell(countKinds(run, variants)));
+    return row(cell([choose, advice]), cell(where, "tight"), cell(countKinds(run, variants), "kinds"));
   });
   const total = groups.reduce((sum, group) => sum + group.variants.length, 0);
   return section(key, `${title}: ${counted(groups.length, "cause")}, ${counted(total, "variant")}`, rows, className);
