@@ -79,7 +79,7 @@ def test_the_tpu_target_opens_no_socket_and_says_that_values_are_not_checked(tmp
     assert run(["cc", "-shared", "-fPIC", "-o", tmp_path / "watch.so", tmp_path / "watch.c"]).returncode == 0
     watched = {"LD_PRELOAD": tmp_path / "watch.so"}
     assert run([sys.executable, "-c", f"import socket; socket.socket({int(socket.AF_INET)})"], **watched).returncode < 0
-    options = "--suite", DATA / "troubles.py", "-k", "d_wrong or e_right", "--jobs", "1", "--json", tmp_path / "r.json"
+    options = "--suite", DATA / "troubles.py", "-k", "d_wrong or /e_right", "--jobs", "1", "--json", tmp_path / "r.json"
     done = cli("run", *TARGET, *options, **watched)
     results = load(tmp_path / "r.json")
     assert [result["status"] for result in results["results"]] == ["fail", "pass"], done.output

@@ -51,7 +51,7 @@ def test_release(): jax.__version__ == "0.10.2" or os.abort()
 def test_a_projects_own_tests_on_two_releases_and_an_unknown_one(tmp_path, cache):
     for name, text in {"pyproject.toml": PROJECT, "test_mine.py": TESTS, "mine.py": "ANSWER = 1"}.items():
         (tmp_path / name).write_text(text)
-    keyword = "two_constraints[3x2p-jit-x,_-to-_,x+y] or strided_slice[2-jit-1-1-3] or e_right or test_mine"
+    keyword = "two_constraints[3x2p-jit-x,_-to-_,x+y] or strided_slice[2-jit-1-1-3] or /e_right or test_mine"
     passed_on = ["--", "-k", keyword, "--suite", DATA / "troubles.py", "--jobs", "1"]
     done = cli("releases", "0.10.2", "0.77.0", "0.12.1", "--html", "r.html", *passed_on, cwd=tmp_path, **cache)
     assert done.returncode == 2 and "no jax 0.77.0" in done.stderr, done.output

@@ -145,7 +145,7 @@ def test_a_flag_that_xla_lacks_is_a_broken_environment():
 
 
 def test_one_failed_output_keeps_the_others(tmp_path):
-    done = cli_here("run", *TROUBLES, "e_right", "--json", "/dev/full", "--junit", tmp_path / "r.xml")
+    done = cli_here("run", *TROUBLES, "/e_right", "--json", "/dev/full", "--junit", tmp_path / "r.xml")
     assert_refused(done, 2, "/dev/full")
     assert ElementTree.parse(tmp_path / "r.xml").find("testsuite").get("tests") == "1"
 
