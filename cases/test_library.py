@@ -31,7 +31,7 @@ def every_function(setting, explicit=False, witnesses=""):
 
 
 class Library(Suite):
-    @every_function(Setting.BODY)
+    @every_function(Setting.BODY, witnesses="sparse.grad")
     def test_in_body(self):
         """With the replication check on, a function and its gradient work on replicated and per-device operands."""
 

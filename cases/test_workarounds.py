@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 from shardcheck.cases.common import aligned
 from shardcheck.cases.test_callbacks import CALLS
 from shardcheck.cases.test_findings import PROGRAMS
-from shardcheck.compat import need, shard_map, skip_before, typed_mesh_context
+from shardcheck.compat import library, need, shard_map, skip_before, typed_mesh_context
 from shardcheck.meshes import parse_mesh
 from shardcheck.programs.model import Input, Program, Step
 from shardcheck.suite import Suite, case, program_case
@@ -101,6 +101,15 @@ class Workarounds(Suite):
         body = lambda w: lax.cond(lax.axis_index(on.axes) < 1, lambda v: 10 * v, lambda v: -v, vary(w))
         loss = lambda w: shard_map(body, on.mesh, P(), P(on.axes))(w).sum()
         self.assertValues(on.run(jax.grad(loss), on.counting(2)), np.full(2, 11.0 - on.mesh.size, "float32"))
+
+    @three_devices
+    def test_sparse_without_the_check(self, on):
+        """sparse-gradient-summed: with the replication check off, each device keeps its own sparse gradient."""
+        skip_before("0.6.1", "jax.shard_map")
+        library("scipy", "1.11")
+        sparse, x, spec = need("jax.experimental.sparse"), on.counting(on.mesh.size), P(on.axes)
+        body = lambda a: sparse.grad(lambda m: m.todense().sum() * a[0])(sparse.BCOO.fromdense(a, nse=1)).data
+        self.assertSharded(on.run(shard_map(body, on.mesh, spec, spec, check=False), on.put(x, spec)), x, spec)
 
     @three_devices
     def test_constrained_answer(self, on):
