@@ -48,19 +48,16 @@ class Pool:
         pending, lock = iter(items), threading.Lock()
         finished: queue.SimpleQueue[tuple[Any, BaseException | None]] = queue.SimpleQueue()
 
-        def share() -> Iterator[Item]:
-            while True:
-                with lock:
-                    taken = list(itertools.islice(pending, batch))
-                if not taken:
-                    return
-                yield from taken
-
         def drain(worker: Worker) -> None:
+            taken: list[Item] = []
             try:
-                own = share()
-                while not self._closing.is_set() and (item := next(own, _END)) is not _END:
-                    finished.put((work(worker, item), None))
+                while not self._closing.is_set():
+                    if not taken:
+                        with lock:
+                            taken = list(itertools.islice(pending, batch))
+                    if not taken:
+                        break
+                    finished.put((work(worker, taken.pop(0)), None))
                 finished.put((_END, None))
             except BaseException as error:
                 finished.put((_END, error))
