@@ -24,6 +24,7 @@ from .index import Unresolvable, newest_jax, resolved, uv
 from .installed import installed_in, why_not_installed
 from .naming import Release
 from .pythons import chosen_python, installed_pythons
+from .uv_settings import changes_to_requirements
 
 _DEPENDENCIES = ("absl-py", "cloudpickle", "flatbuffers", "hypothesis", "msgspec", "packaging", "psutil", "pytest")
 _READY = "shardcheck-environment.json"
@@ -147,7 +148,8 @@ def environment_for(release: Release, extras: Sequence[str] = (), python: str | 
     """Returns its Python. It is built again if it is half-built, or has a requirement whose meaning can move."""
     requirements = [*release.requirements, *_DEPENDENCIES, *sorted(extras)]
     archives = [Path(part) for part in requirements if part.startswith("/") and Path(part).is_file()]
-    key = repr([requirements, python, [(file.stat().st_size, file.stat().st_mtime_ns) for file in archives]])
+    stamps = [(file.stat().st_size, file.stat().st_mtime_ns) for file in archives]
+    key = repr([requirements, python, stamps, changes_to_requirements()])
     folder = make_folder(cache_folder()) / f"{release.name}-{hashlib.sha256(key.encode()).hexdigest()[:8]}"
     pinned = release.version or all(
         part.startswith("/") or re.search(r"==[^*]*$", part) for part in release.requirements

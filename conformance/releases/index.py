@@ -10,11 +10,13 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+import msgspec
 from packaging.version import Version
 
 from ..errors import NothingTested
 from ..isolation.commands import run_command
-from .uv_settings import folder_that_leaves_jax_open
+from ..support.switches import is_on
+from .uv_settings import is_set, uv_settings, uv_variables
 
 OLDEST_JAX = Version("0.4.30")
 _ANY_PYTHON = "3.99"  # No release is too new for it.
@@ -43,8 +45,12 @@ def _uv_binary() -> str:
 
 
 def _uv_has_own_index() -> bool:
-    settings = run_command([_uv_binary(), "pip", "install", "--show-settings", "jax"]).output
-    return bool(re.search(r"(indexes|flat_index): \[\n|no_index: true", settings))
+    variables = ("UV_INDEX", "UV_DEFAULT_INDEX", "UV_INDEX_URL", "UV_EXTRA_INDEX_URL", "UV_FIND_LINKS")
+    return any(map(os.environ.get, variables)) or is_set("index", "index-url", "extra-index-url", "find-links", "no-index")
+
+
+def is_offline() -> bool:
+    return is_on("UV_OFFLINE") or is_set("offline")
 
 
 def _pip_settings() -> dict[str, str]:
@@ -71,13 +77,16 @@ def index_settings() -> tuple[Mapping[str, str], Sequence[str]]:
 
 
 def uv(*arguments: str) -> str:
-    variables, options = index_settings()
+    """Runs uv under those of the user's settings that may apply, and returns its output."""
+    pips_variables, options = index_settings()
+    installing = arguments[:2] == ("pip", "install")
     if arguments[0] == "pip":
         arguments = (*arguments[:2], *options, *arguments[2:])
-    # These name files of requirements, which could choose another jax.
-    users = {name: value for name, value in os.environ.items() if name not in ("UV_OVERRIDE", "UV_CONSTRAINT")}
-    with folder_that_leaves_jax_open() as folder:
-        done = run_command([_uv_binary(), "--directory", folder, *arguments], variables={**variables, **users})
+    with tempfile.NamedTemporaryFile(suffix=".toml") as settings:  # Only we can read it: an index may have a password.
+        settings.write(msgspec.toml.encode(uv_settings(installing)))
+        settings.flush()
+        variables = {**pips_variables, **uv_variables(installing)}
+        done = run_command([_uv_binary(), "--config-file", settings.name, *arguments], variables=variables)
     if done.status == 0:
         return done.output
     words = re.sub(r"://[^/\s@]+@", "://", " ".join(re.sub("[×╰─▶├│]", " ", done.output).split()))[:600]
@@ -85,7 +94,7 @@ def uv(*arguments: str) -> str:
         raise Unresolvable(words)
     if re.search("Failed to (fetch|download)|network|could not be queried", words):
         raise NothingTested(f"uv failed; check the network and the index settings. It said: {words}")
-    raise NothingTested(f"uv failed. It said: {words}")
+    raise NothingTested(f"uv failed. It said: {words.replace(settings.name, 'your uv settings')}")
 
 
 def resolved(requirement: str, *options: str) -> dict[str, Version]:
@@ -99,7 +108,7 @@ def resolved(requirement: str, *options: str) -> dict[str, Version]:
 def newest_jax(specifier: str = "", nightly: bool = False) -> Version | None:
     """Asks without regard for any Python, which is what hides new releases from pip."""
     options = ["--no-deps", "--python-version", _ANY_PYTHON, "--prerelease", "allow" if nightly else "if-necessary"]
-    if not specifier.startswith("<") and not os.environ.get("UV_OFFLINE"):
+    if not specifier.startswith("<") and not is_offline():
         options += ["--refresh-package", "jax"]
     try:
         return resolved(f"jax{specifier}", *options)["jax"]

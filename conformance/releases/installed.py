@@ -9,7 +9,7 @@ from packaging.version import Version
 
 from .naming import Release
 
-_CAUSES = "an override in your own uv.toml, or a source in the project's [tool.uv.sources], chose it; remove that"
+_CAUSES = "something that --with installs chose it, as a source in [tool.uv.sources] does; remove that"
 
 
 def _distribution(folder: Path, name: str) -> importlib.metadata.Distribution | None:
@@ -36,7 +36,7 @@ def why_not_installed(folder: Path, release: Release) -> str:
     for name in ("jax", "jaxlib"):
         distribution = _distribution(folder, name)
         if distribution is None:
-            return f"{name} was not installed: your uv settings leave it out; remove that"
+            return f"{name} was not installed: name it beside the rest, as in 'jax.whl + jaxlib.whl'"
         specifier = wanted.get(name, Requirement(name)).specifier
         if not specifier.contains(distribution.version, prereleases=True):
             return f"{name} {distribution.version} was installed, but should be {specifier}: {_CAUSES}"

@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import sys
 import urllib.parse
 import urllib.request
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.version import InvalidVersion, Version
 
 from ..errors import NothingTested, UsageError
-from .index import OLDEST_JAX, newest_jax
+from .index import OLDEST_JAX, is_offline, newest_jax
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,8 @@ def parse_release(text: str) -> Release:
     """A version, `latest`, `nightly`, or wheels and requirements joined by ` + `."""
     if text == "latest":
         if newest := newest_jax():
+            if is_offline():
+                print(f"uv is offline, so `latest` is the newest jax that it can see: {newest}.", file=sys.stderr)
             return Release.of(newest)
         raise NothingTested("the package index has no jax: check the index settings")
     if text == "nightly":

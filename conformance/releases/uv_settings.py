@@ -1,22 +1,53 @@
-"""Keeps a project's uv settings, less those that would choose a jax."""
+"""Picks out the user's uv settings that may apply when we look for a jax, or install one.
 
-import contextlib
+uv has no option that drops one setting and keeps the rest. So we read its files as it would, keep the settings that
+are listed here, and hand uv the result as its only file. A setting that is not listed never applies. Many would choose
+an older jax (`resolution`, `exclude-newer`) or write into the project (`output-file`, `target`), and uv keeps adding more.
+"""
+
+import os
 import re
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ..support.files import read_toml, write_text
+from ..support.files import read_toml
+from ..support.switches import is_on
 
-_CHOOSING = ("override-dependencies", "constraint-dependencies")
-_FILES = ("uv.toml", "pyproject.toml")
+Settings = dict[str, Any]
+
+_LOCATIONS = ("index", "index-url", "extra-index-url", "find-links")
+# Where packages and Pythons come from, and how uv reaches them.
+_SOURCES = (
+    *_LOCATIONS,
+    *("no-index", "index-strategy", "torch-backend", "offline", "cache-dir", "no-cache", "concurrent-downloads"),
+    *("keyring-provider", "allow-insecure-host", "native-tls", "system-certs", "http-proxy", "https-proxy", "no-proxy"),
+    *("python-downloads", "python-downloads-json-url", "python-install-mirror", "preview", "preview-features"),
+)
+# These apply to an install, less their entries about jax itself.
+_REQUIREMENTS = ("override-dependencies", "constraint-dependencies", "exclude-dependencies", "dependency-metadata")
+# What a project may need in order to install at all, and how its files get there.
+_INSTALLING = (
+    *_REQUIREMENTS,
+    *("build-constraint-dependencies", "extra-build-dependencies", "extra-build-variables", "config-settings"),
+    *("config-settings-package", "no-build", "no-build-package", "only-binary", "no-sources", "no-sources-package"),
+    *("prerelease", "link-mode", "compile-bytecode", "concurrent-builds", "concurrent-installs"),
+)
+# The variables of the same kind as _SOURCES whose names are not those of a setting.
+_SOURCE_VARIABLES = re.compile(
+    r"UV_(INDEX_.*|DEFAULT_INDEX|INSECURE_HOST|HTTP_.*|REQUEST_TIMEOUT|LOCK_TIMEOUT|CREDENTIALS_DIR|GIT_LFS"
+    r"|PYTHON_INSTALL_DIR|PYTHON_CACHE_DIR|.*_ENDPOINT_URL|.*_TOKEN|API_KEY)"
+)
 
 
-def _nearest_settings() -> tuple[Path, dict[str, Any]]:
-    """As uv finds them. A workspace's root speaks for its members."""
-    found = []
-    for folder in (Path.cwd(), *Path.cwd().parents):
+def _allowed(installing: bool) -> tuple[str, ...]:
+    return (*_SOURCES, *_INSTALLING) if installing else _SOURCES
+
+
+def _project_settings() -> tuple[Path, Settings]:
+    """The nearest, and their folder. A workspace's root speaks for its members."""
+    start, found = Path(os.environ.get("UV_PROJECT", ".")).resolve(), []
+    for folder in (start, *start.parents):
         pyproject = folder / "pyproject.toml"
         tool = read_toml(pyproject).get("tool") if pyproject.is_file() else None
         table = tool.get("uv") if isinstance(tool, dict) else None
@@ -25,28 +56,102 @@ def _nearest_settings() -> tuple[Path, dict[str, Any]]:
             return folder, settings or {}
         if isinstance(settings, dict):
             found.append((folder, settings))
-    return found[0] if found else (Path.cwd(), {})
+    return found[0] if found else (start, {})
 
 
-def _is_about_jax(requirement: Any) -> bool:
-    return bool(re.match(r"\s*(jax|jaxlib)(?![\w.-])", str(requirement), re.IGNORECASE))
-
-
-@contextlib.contextmanager
-def folder_that_leaves_jax_open() -> Iterator[Path]:
-    """Where to run uv. It has no option that drops one setting and keeps the rest, such as the project's index."""
-    home, settings = _nearest_settings()
-    lists = {key: settings[key] for key in _CHOOSING if isinstance(settings.get(key), list)}
-    kept = {key: [entry for entry in entries if not _is_about_jax(entry)] for key, entries in lists.items()}
-    if kept == lists:
-        yield Path.cwd()
+def _files() -> Iterator[tuple[Path, Settings]]:
+    """The settings of each file that uv would read, with its folder: the project's, the user's and the system's."""
+    if chosen := os.environ.get("UV_CONFIG_FILE"):
+        yield Path(chosen).absolute().parent, read_toml(chosen)
         return
-    import tomli_w  # A release's own environment lacks it, and never gets here.
+    if is_on("UV_NO_CONFIG"):
+        return
+    yield _project_settings()
+    user = [os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config"]
+    system = [*(os.environ.get("XDG_CONFIG_DIRS") or "/etc/xdg").split(":"), "/etc"]
+    for folders in (user, [] if is_on("UV_NO_SYSTEM_CONFIG") else system):
+        paths = [Path(folder, "uv", "uv.toml").absolute() for folder in folders]
+        if path := next((path for path in paths if os.access(path, os.R_OK)), None):
+            yield path.parent, read_toml(path)
 
-    settings = {key: value for key, value in (settings | kept).items() if key != "workspace"}
-    with tempfile.TemporaryDirectory() as folder:
-        for entry in home.iterdir():  # The settings may name folders of wheels by relative paths.
-            if entry.name not in _FILES:
-                Path(folder, entry.name).symlink_to(entry)
-        write_text(Path(folder, "pyproject.toml"), tomli_w.dumps({"tool": {"uv": settings}}))
-        yield Path(folder)
+
+def _located(location: Any, folder: Path) -> Any:
+    """An index or a list of them, as it must be written outside the folder of its file, and with no cutoff date."""
+    if isinstance(location, list):
+        return [_located(each, folder) for each in location]
+    if isinstance(location, dict):
+        index = {key: value for key, value in location.items() if key != "exclude-newer"}
+        return {key: _located(value, folder) if key == "url" else value for key, value in index.items()}
+    is_path = isinstance(location, str) and not re.match(r"[\w+]+:", location)
+    return str(folder / location) if is_path else location
+
+
+def _is_about_jax(entry: Any) -> bool:
+    """An entry is a requirement, a package's metadata, or a table of changes to one package's dependencies."""
+    if isinstance(entry, dict):
+        return _is_about_jax(entry.get("name") or entry.get("package") or "")
+    return bool(re.match(r"\s*(jax|jaxlib)(?![\w.-])", str(entry), re.IGNORECASE))
+
+
+def _is_harmless(name: str, value: Any) -> bool:
+    """A project may need pre-releases, but no ban on them may keep a nightly jax out."""
+    return name != "prerelease" or value == "allow"
+
+
+def _kept(settings: Settings, folder: Path, installing: bool) -> Settings:
+    kept: Settings = {}
+    for name, value in settings.items():
+        if name == "pip" and isinstance(value, dict):
+            kept[name] = _kept(value, folder, installing)
+        elif name not in _allowed(installing) or not _is_harmless(name, value):
+            continue
+        elif name in _LOCATIONS:
+            kept[name] = _located(value, folder)
+        elif name in _REQUIREMENTS and isinstance(value, list):
+            kept[name] = [entry for entry in value if not _is_about_jax(entry)]
+        else:
+            kept[name] = value
+    return kept
+
+
+def _merged(first: Any, second: Any) -> Any:
+    """As uv joins two files: lists are joined, and otherwise the first wins."""
+    if isinstance(first, dict) and isinstance(second, dict):
+        return second | {name: _merged(value, second.get(name)) for name, value in first.items()}
+    if isinstance(first, list) and isinstance(second, list):
+        return first + second
+    return first
+
+
+def uv_settings(installing: bool = False) -> Settings:
+    """The contents of one uv.toml that stands in for all of the user's files."""
+    settings: Settings = {}
+    for folder, of_file in _files():
+        settings = _merged(settings, _kept(of_file, folder, installing))
+    return settings
+
+
+def uv_variables(installing: bool = False) -> dict[str, str]:
+    """This process's environment variables, less those of uv that may not apply."""
+
+    def applies(variable: str, value: str) -> bool:
+        if not variable.startswith("UV_") or _SOURCE_VARIABLES.fullmatch(variable):
+            return True
+        name = variable.removeprefix("UV_").lower().replace("_", "-")
+        if name == "build-constraint":
+            return installing
+        return name in _allowed(installing) and _is_harmless(name, value)
+
+    return {variable: value for variable, value in os.environ.items() if applies(variable, value)}
+
+
+def is_set(*names: str) -> bool:
+    """Whether the user's files give one of these settings a value, for uv as a whole or for `uv pip`."""
+    settings = uv_settings()
+    return any(settings.get(name) or settings.get("pip", {}).get(name) for name in names)
+
+
+def changes_to_requirements() -> list[Any]:
+    """The overrides, constraints and the like that shape an environment, so that a cached one can follow them."""
+    settings = uv_settings(installing=True)
+    return [settings.get(name) for name in _REQUIREMENTS]
