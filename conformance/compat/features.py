@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib
 import os
+import pkgutil
 import re
 from collections.abc import Iterator
 from types import ModuleType
@@ -61,11 +62,10 @@ def skip_before(release: str, feature: str) -> None:
 
 
 def find(*paths: str) -> Any:
-    """The first of these dotted names that this release has, or None."""
+    """The first of these dotted names that this release has, or None. A module is imported if it needs to be."""
     for path in paths:
-        module, _, name = path.rpartition(".")
         with contextlib.suppress(ImportError, AttributeError):
-            return getattr(importlib.import_module(module), name)
+            return pkgutil.resolve_name(path)
     return None
 
 
