@@ -46,7 +46,9 @@ def _uv_binary() -> str:
 
 def _uv_has_own_index() -> bool:
     variables = ("UV_INDEX", "UV_DEFAULT_INDEX", "UV_INDEX_URL", "UV_EXTRA_INDEX_URL", "UV_FIND_LINKS")
-    return any(map(os.environ.get, variables)) or is_set("index", "index-url", "extra-index-url", "find-links", "no-index")
+    return any(map(os.environ.get, variables)) or is_set(
+        "index", "index-url", "extra-index-url", "find-links", "no-index"
+    )
 
 
 def is_offline() -> bool:

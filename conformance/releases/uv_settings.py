@@ -1,8 +1,8 @@
 """Picks out the user's uv settings that may apply when we look for a jax, or install one.
 
 uv has no option that drops one setting and keeps the rest. So we read its files as it would, keep the settings that
-are listed here, and hand uv the result as its only file. A setting that is not listed never applies. Many would choose
-an older jax (`resolution`, `exclude-newer`) or write into the project (`output-file`, `target`), and uv keeps adding more.
+are listed here, and hand uv the result as its only file. A setting that is not listed never applies: many would choose
+an older jax (`resolution`, `exclude-newer`) or write into the project (`output-file`, `target`), and uv adds new ones.
 """
 
 import os

@@ -4,4 +4,4 @@ import os
 
 
 def is_on(variable: str) -> bool:
-    return os.environ.get(variable, "").lower() not in ("", "0", "false")
+    return os.environ.get(variable, "").lower() not in ("", "0", "false", "no", "off")

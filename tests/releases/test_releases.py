@@ -78,11 +78,13 @@ def test_a_projects_own_tests_on_two_releases_and_an_unknown_one(tmp_path, cache
     assert cli("releases", "--show-cache", **cache).stdout.startswith("0 environment")
 
 
-def test_an_override_that_we_cannot_leave_out_is_named(tmp_path, cache):
-    (tmp_path / "uv").mkdir()
-    (tmp_path / "uv" / "uv.toml").write_text('override-dependencies = ["jaxlib==0.10.2"]')
-    done = cli("releases", "0.12.1", "--with", "six", cwd=tmp_path, XDG_CONFIG_HOME=tmp_path, **cache)
-    assert_refused(done, 3, "jaxlib 0.10.2 was installed, but should be", "override")
+def test_a_source_that_replaces_jax_is_named(tmp_path, cache):
+    (tmp_path / "fork").mkdir()
+    (tmp_path / "fork" / "pyproject.toml").write_text('[project]\nname = "jax"\nversion = "0.12.2"')
+    mine = '[project]\nname = "mine"\nversion = "1"\ndependencies = ["jax"]\n[tool.setuptools]\npackages = []\n'
+    (tmp_path / "pyproject.toml").write_text(mine + '[tool.uv.sources]\njax = { path = "fork" }')
+    done = cli("releases", "0.12.2", "--with", ".", cwd=tmp_path, **cache)
+    assert_refused(done, 3, "jax 0.12.2 was not installed from the package index", "[tool.uv.sources]")
 
 
 @pytest.mark.slow
