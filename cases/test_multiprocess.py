@@ -133,7 +133,15 @@ class Multiprocess(Suite):
     )
     def test_large_blocks(self, on, name):
         """A collective on blocks of several MiB is exact on every call."""
-        (collective, model), length, spec = LARGE_COLLECTIVES[name], 2**22, P(on.axes)
+        self.check_collective(on, name, length=2**22)
+
+    @case(modes=["jit"], meshes=["6x2"])
+    def test_small_blocks(self, on):
+        """psum_scatter on blocks of a few KiB is exact on every call."""
+        self.check_collective(on, "psum_scatter", length=2**10)
+
+    def check_collective(self, on, name, length):
+        (collective, model), spec = LARGE_COLLECTIVES[name], P(on.axes)
         x = (np.arange(on.mesh.size * length, dtype="int32") % 1009).astype("float32")
         want = np.concatenate([model(pair).ravel() for pair in x.reshape(-1, 2, length)])
         placed = jax.make_array_from_callback(x.shape, on.sharding(spec), x.__getitem__)

@@ -1,5 +1,7 @@
 """Each way round a live wrong value that `shardcheck faults` gives, on a program that meets the fault."""
 
+import functools
+import itertools
 from dataclasses import replace
 
 import jax
@@ -12,10 +14,12 @@ from jax.sharding import PartitionSpec as P
 from shardcheck.cases.common import aligned
 from shardcheck.cases.test_callbacks import CALLS
 from shardcheck.cases.test_findings import PROGRAMS
-from shardcheck.compat import library, need, shard_map, skip_before, typed_mesh_context
+from shardcheck.cases.test_varying import BRANCHES
+from shardcheck.compat import library, need, shard_map, since, skip_before, typed_mesh_context
 from shardcheck.meshes import parse_mesh
+from shardcheck.meshes.placement import ways
 from shardcheck.programs.model import Input, Program, Step
-from shardcheck.suite import Suite, case, program_case
+from shardcheck.suite import Suite, case, program_case, several_axes
 
 # By the fault that it meets, a found program.
 FOUND = {
@@ -96,11 +100,17 @@ class Workarounds(Suite):
     @three_devices
     def test_varying_before_the_branch(self, on):
         """cond-varying-gradient, cond-result-replicated: a value that is made to vary first has the right gradient."""
-        skip_before("0.8.2", "lax.pcast")
-        vary = lambda w: need("jax.lax.pcast")(w, on.axes, to="varying")
-        body = lambda w: lax.cond(lax.axis_index(on.axes) < 1, lambda v: 10 * v, lambda v: -v, vary(w))
-        loss = lambda w: shard_map(body, on.mesh, P(), P(on.axes))(w).sum()
-        self.assertValues(on.run(jax.grad(loss), on.counting(2)), np.full(2, 11.0 - on.mesh.size, "float32"))
+        skip_before("0.6.1", "jax.shard_map")
+
+        def gradient_through(branch):
+            def body(w):
+                w = need("jax.lax.pcast")(w, on.axes, to="varying") if since("0.8.2") else lax.pvary(w, on.axes)
+                return branch(lax.axis_index(on.axes), lambda v: 10 * v, lambda v: -v, w)
+
+            return on.run(jax.grad(lambda w: shard_map(body, on.mesh, P(), P(on.axes))(w).sum()), on.counting(2))
+
+        for branch in BRANCHES.values():
+            self.assertValues(gradient_through(branch), np.full(2, 11.0 - on.mesh.size, "float32"))
 
     @three_devices
     def test_sparse_without_the_check(self, on):
@@ -117,18 +127,31 @@ class Workarounds(Suite):
         on.require_values()
         on.require_one_process("only one of them would make the call")
         x = on.counting(on.mesh.size)
-        with typed_mesh_context(on.mesh):
-            result = on.run(lambda a: on.constrain(CALLS["pure"](np.negative, a), P()), on.put(x, P()))
-        self.assertSharded(result, -x, P())
+        for call in (CALLS["pure"], CALLS["io"]):
+            with typed_mesh_context(on.mesh):
+                result = on.run(lambda a, call=call: on.constrain(call(np.negative, a), P()), on.put(x, P()))
+            self.assertSharded(result, -x, P())
 
     @three_devices
     def test_copied_source(self, on):
         """device-put-aliases-numpy: later writes to a NumPy array do not reach the shards of its copy."""
+        on.require_values()
         x = on.counting(on.mesh.size, 1024)
-        source = aligned(x)
-        placed = on.put(source.copy(), P(on.axes))
-        source += 1
-        self.assertSharded(placed, x, P(on.axes))
+        options = {"may_alias": False} if since("0.4.34") else {}
+        for spec in (P(on.axes), P()):
+            source = aligned(x)
+            placed = jax.block_until_ready(jax.device_put(source.copy(), on.sharding(spec), **options))
+            source += 1
+            self.assertSharded(placed, x, spec)
+
+    @case(modes=["jit"], meshes=["3x2p"], where=several_axes)
+    def test_axes_in_mesh_order(self, on):
+        """ppermute-axis-order: over a tuple of axes in the mesh's own order, ppermute numbers the devices rightly."""
+        for axes in itertools.combinations(on.axes, 2):
+            size, spec = ways(on.mesh_spec, axes), P(axes)
+            shift = functools.partial(lax.ppermute, axis_name=axes, perm=[(i, (i + 1) % size) for i in range(size)])
+            x = on.counting(size, 2)
+            self.assertSharded(on.run(shard_map(shift, on.mesh, spec, spec), x), np.roll(x, 1, 0), spec)
 
 
 if __name__ == "__main__":

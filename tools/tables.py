@@ -13,32 +13,29 @@ from pathlib import Path
 
 from reference import commands, pytest_options, settings, table
 
-from shardcheck.running.catalogue import Entry
+from shardcheck.running.catalogue import Entry, count_causes, take_census
 from shardcheck.running.collect import collect
 from shardcheck.support.files import read_text, write_text
-from shardcheck.verdicts.faults import known_faults
 from shardcheck.verdicts.occurrences import shipped_occurrences
-from shardcheck.verdicts.outcomes import KINDS
 from shardcheck.verdicts.results import FOUND_AT_RUN_TIME
 
 ROOT = Path(__file__).parents[1]
 PAGES = ("README.md", "docs/commands.md", "docs/families.md", "docs/known-faults.md")
 RELEASE = shipped_occurrences().releases[-1]
+CENSUS = take_census(RELEASE)
 
 
-def _live(pitfalls: bool) -> list[Entry]:
-    entries = [Entry(fault) for fault in known_faults().values() if fault.pitfall == pitfalls]
-    live = [entry for entry in entries if entry.occurrences_on(RELEASE)]
-    return sorted(live, key=lambda entry: (KINDS.index(entry.fault.kind), entry.fault.name))
-
-
-def _faults(pitfalls: bool) -> str:
+def _faults(entries: list[Entry]) -> str:
     def row(entry: Entry) -> list[str]:
         fault = entry.fault
-        words = fault.reason.replace("*", r"\*") + (f" [Report]({fault.link})" if fault.link else "")
+        words = fault.reason.replace("*", r"\*")
+        if fault.same_cause_as:
+            words += f" Counted with `{fault.same_cause_as}`."
+        if fault.link:
+            words += f" [Report]({fault.link})"
         return [f"`{fault.name}`", fault.kind, entry.releases(), words]
 
-    return table(["Name", "Kind", "Releases", "What happens"], map(row, _live(pitfalls)))
+    return table(["Name", "Kind", "Releases", "What happens"], map(row, entries))
 
 
 def _families() -> str:
@@ -51,18 +48,16 @@ def _families() -> str:
 
 def _counts() -> str:
     variants = [variant for variant in collect().variants if variant.family != FOUND_AT_RUN_TIME]
-    faults = _live(pitfalls=False)
     releases = shipped_occurrences().releases
-    silent = sum(entry.fault.kind == "wrong-value" for entry in faults)
-    tpu_alone = sum(all(s.setting.startswith("tpu") for s in entry.occurrences_on(RELEASE)) for entry in faults)
+    silent = [entry for entry in CENSUS.jax_bugs if entry.fault.kind == "wrong-value"]
     return (
         f"- The default run has {len(variants):,} variants of {len({variant.case for variant in variants})} cases, "
         "and several more for each public function of jax.\n"
         f"  It is recorded on {len(releases)} releases from {releases[0]} to {releases[-1]}.\n"
-        f"- It knows [{len(faults)} faults in jax {RELEASE}](docs/known-faults.md) and the libraries on it, of which "
-        f"{silent} are silent wrong values.\n"
-        f"  {tpu_alone} were seen only through the TPU compiler. "
-        f"{len(_live(pitfalls=True))} pitfalls, which break no promise, are counted apart."
+        f"- It knows [{count_causes(CENSUS.jax_bugs)} bugs in jax {RELEASE}](docs/known-faults.md), each seen on that "
+        f"release, of which {count_causes(silent)} give silent wrong values.\n"
+        f"  Counted apart are {count_causes(CENSUS.library_bugs)} bugs in other libraries, and "
+        f"{count_causes(CENSUS.limits)} limits and pitfalls."
     )
 
 
@@ -72,8 +67,10 @@ TABLES: dict[str, Callable[[], str]] = {
     "pytest": pytest_options,
     "counts": _counts,
     "families": _families,
-    "faults": lambda: _faults(pitfalls=False),
-    "pitfalls": lambda: _faults(pitfalls=True),
+    "bugs": lambda: _faults(CENSUS.jax_bugs),
+    "libraries": lambda: _faults(CENSUS.library_bugs),
+    "limits": lambda: _faults(CENSUS.limits),
+    "unconfirmed": lambda: _faults(CENSUS.unconfirmed),
 }
 
 

@@ -5,10 +5,9 @@ import textwrap
 
 import jax
 
-from ..running.catalogue import Entry
+from ..running.catalogue import Entry, count_causes, recorded_around, take_census
 from ..support.text import table
-from ..verdicts.faults import fault_named, known_faults
-from ..verdicts.outcomes import KINDS
+from ..verdicts.faults import fault_named
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,8 +18,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _in_full(entry: Entry) -> str:
     fault = entry.fault
     fields = {
-        "kind": f"{fault.kind}; a pitfall, which breaks no promise" if fault.pitfall else fault.kind,
+        "kind": f"{fault.kind}; a limit or pitfall, and not counted as a bug" if fault.pitfall else fault.kind,
         "what happens": fault.reason,
+        "same cause as": fault.same_cause_as,
         "workaround": fault.workaround,
         "releases": entry.releases(),
         "targets": "; ".join(entry.settings),
@@ -34,20 +34,28 @@ def _in_full(entry: Entry) -> str:
 
 
 def _listing(title: str, entries: list[Entry]) -> str:
-    entries = sorted(entries, key=lambda entry: (KINDS.index(entry.fault.kind), entry.fault.name))
     rows = [[entry.fault.name, entry.fault.kind, entry.releases()] for entry in entries]
-    return f"{title}: {len(rows)}\n{table([['name', 'kind', 'releases'], *rows])}"
+    causes = count_causes(entries)
+    heading = f"{title}: {causes}" + (f", under {len(rows)} names" if causes != len(rows) else "")
+    return f"{heading}\n{table([['name', 'kind', 'releases'], *rows])}" if rows else heading
 
 
 def execute(arguments: argparse.Namespace) -> int:
     if arguments.name:
         print(_in_full(Entry(fault_named(arguments.name))))
         return 0
-    entries = [Entry(fault) for fault in known_faults().values()]
-    where = "any release" if arguments.all else f"jax {jax.__version__}"
-    if not arguments.all:
-        entries = [entry for entry in entries if entry.occurrences_on(jax.__version__)]
-    print(_listing(f"Faults of {where}", [entry for entry in entries if not entry.fault.pitfall]), end="\n\n")
-    print(_listing("Pitfalls, which break no promise", [entry for entry in entries if entry.fault.pitfall]))
-    print("\n`shardcheck faults NAME` gives one in full, with its ids, report and workaround.")
+    release = jax.__version__
+    census, recorded = take_census(None if arguments.all else release), " or ".join(recorded_around(release))
+    if not arguments.all and recorded != release:
+        print(f"jax {release} is not recorded, so these are the faults of {recorded}.\n")
+    groups = {
+        "Bugs in jax, on any release" if arguments.all else f"Bugs seen in jax {recorded}": census.jax_bugs,
+        "Bugs in other libraries": census.library_bugs,
+        "Limits and pitfalls": census.limits,
+    }
+    if census.unconfirmed:
+        groups[f"Seen on other releases, and not looked for on {recorded}"] = census.unconfirmed
+    for title, entries in groups.items():
+        print(_listing(title, entries), end="\n\n")
+    print("`shardcheck faults NAME` gives one in full, with its ids, report and workaround.")
     return 0

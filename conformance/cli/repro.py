@@ -13,6 +13,7 @@ from ..running.collect import find_variant
 from ..running.repro import reproducer
 from ..running.run import Run
 from ..suite import Variant
+from ..suite.variants import is_property
 from ..verdicts.faults import fault_named
 from . import options
 
@@ -41,10 +42,11 @@ def _smallest_of(entry: Entry) -> tuple[Variant, Target]:
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    if "/" in arguments.case_id:
+    asked = "" if "/" in arguments.case_id else arguments.case_id
+    if not asked:
         variant, target = find_variant(arguments.case_id, arguments.suite), options.target_of(arguments)
     else:
-        entry = Entry(fault_named(arguments.case_id))
+        entry = Entry(fault_named(asked))
         variant, target = _smallest_of(entry)
         if not entry.occurrences_on(jax.__version__):
             print(
@@ -52,7 +54,10 @@ def execute(arguments: argparse.Namespace) -> int:
                 file=sys.stderr,
             )
     # It is run first, so that the script can say what was seen, and can have a property's example written in.
-    run = Run([variant], target=target, partitioner=arguments.partitioner, excuse_known=False)
+    # A property passes over the examples that meet a known fault, unless none is excused.
+    run = Run(
+        [variant], target=target, partitioner=arguments.partitioner, excuse_known=not is_property(variant.function())
+    )
     list(run.start(jobs=1))
-    print(run.script_for(variant), end="")
+    print(run.script_for(variant, asked), end="")
     return 0

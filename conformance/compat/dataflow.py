@@ -3,7 +3,32 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from .jaxprs import Place, inner_jaxprs, is_call, is_literal, name_of, opened, scan_parts
+from .jaxprs import Place, inner_jaxprs, is_backward, is_call, is_literal, name_of, opened, scan_parts
+
+
+def _uses(jaxpr: Any, place: Place, number: int) -> tuple[list[Place], bool]:
+    """The equations that read one result of an op, and whether `jaxpr` returns it. It is followed out of calls."""
+    *outside, equation = place
+    candidates = map(opened, inner_jaxprs(outside[-1]) if outside else [jaxpr])
+    home = next(inner for inner in candidates if any(other is equation for other in inner.eqns))
+    result = equation.outvars[number]
+    readers = [(*outside, other) for other in home.eqns if any(operand is result for operand in other.invars)]
+    positions = [at for at, variable in enumerate(home.outvars) if variable is result]
+    if not outside:
+        return readers, bool(positions)
+    further = [_uses(jaxpr, tuple(outside), at) for at in positions if at < len(outside[-1].outvars)]
+    return readers + [reader for found, _ in further for reader in found], any(returned for _, returned in further)
+
+
+def is_returned(jaxpr: Any, place: Place) -> bool:
+    """Whether `jaxpr` returns a result of the op as it is."""
+    return any(_uses(jaxpr, place, number)[1] for number in range(len(place[-1].outvars)))
+
+
+def is_residual(jaxpr: Any, place: Place, number: int) -> bool:
+    """Whether this result of an op is one that jax added for a gradient: only the backward pass reads it."""
+    readers, returned = _uses(jaxpr, place, number)
+    return bool(readers) and not returned and not is_backward(place) and all(map(is_backward, readers))
 
 
 class Dependence:

@@ -44,7 +44,9 @@ def is_literal(variable: Any) -> bool:
 
 
 def is_backward(place: Place) -> bool:
-    return any("transpose(" in str(equation.source_info.name_stack) for equation in place)
+    """Whether a gradient's backward pass made it. Older releases leave that out of a name stack's text."""
+    entries = [entry for equation in place for entry in equation.source_info.name_stack.stack]
+    return any(type(entry).__name__ == "Transform" and entry.name == "transpose" for entry in entries)
 
 
 def constraint_sharding(equation: Equation) -> Any:

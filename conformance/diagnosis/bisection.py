@@ -92,4 +92,4 @@ def describe_op(layout: Any, folder: str, number: int) -> Suspect:
     call = traced(layout)
     place = list(walk(call.jaxpr))[number]
     specs = read_layouts(folder, call.mesh_spec)[number].of(place[-1])
-    return suspect_at(place, number, call.mesh_spec, specs, ())
+    return suspect_at(call, place, number, specs, ())

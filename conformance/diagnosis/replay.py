@@ -5,8 +5,7 @@ Looking at an intermediate of the whole function would change what the compiler 
 
 import contextlib
 import functools
-from collections.abc import Callable, Collection
-from dataclasses import replace
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
@@ -28,8 +27,9 @@ from ..compat.propagation import Numbering, OpLayouts, dump_options, in_whole_ax
 from ..compat.spellings import axis_kinds
 from ..compat.unsharding import HAND_PARTITIONED, Unsharded
 from ..isolation.server import ask
+from ..verdicts.faults import Fault
 from ..verdicts.outcomes import Outcome, outcome_of, outcome_of_call
-from .suspects import Specs, Suspect, suspect_at, with_parts_as_axes
+from .suspects import Specs, Suspect, suspect_at, with_disagreeing_replicas, with_parts_as_axes
 
 # An op with no other parameters than these treats every element alike.
 _ELEMENTWISE_PARAMS = {
@@ -87,9 +87,11 @@ class _Found(BaseException):
 class _Replay(Unsharded):
     """Runs the function on one device, an op at a time, and beside each op its sharded twin."""
 
-    def __init__(self, call: TracedCall, layouts: dict[int, OpLayouts], cleared: Collection[int]):
+    def __init__(
+        self, call: TracedCall, layouts: dict[int, OpLayouts], cleared: Collection[int], known: Sequence[Fault]
+    ):
         super().__init__()
-        self.call, self.layouts, self.cleared = call, layouts, cleared
+        self.call, self.layouts, self.cleared, self.known = call, layouts, cleared, known
         self.numbers = op_numbers(call.jaxpr)
         self._compiled: dict[str, Any] = {}  # Layers repeat their ops, so each distinct one is compiled once.
 
@@ -148,26 +150,45 @@ class _Replay(Unsharded):
 
     def _try_twin(self, number: int, key: str, specs: Any, operands: list[Any], plain: Any, wanted: list[Any]) -> None:
         equation = self.place[-1]
-        describe = functools.partial(suspect_at, self.place, number, self.call.mesh_spec, specs, operands)
+        describe = functools.partial(suspect_at, self.call, self.place, number, specs, operands)
         if key not in self._compiled or name_of(equation) in HAND_PARTITIONED:
             ask(describe())  # In case this is the worker's last act.
         try:
             results = self._once(key, lambda: self._twin(equation, specs))(operands)
         except Exception as error:
-            raise _Found(describe(), outcome_of(error)) from None
+            self._report(describe(), outcome_of(error))
+            return
         if all(map(_is_plainly_right, results, wanted)):
             return
         alone = TracedCall(jaxpr_of(plain.trace(*operands)), operands, None)
-        for leaf in compare(results, Reference.of(alone), traced=None):
-            if leaf.error and (leaf.standing is Standing.WRONG or leaf.reason is Reason.RARE_ROUNDING):
-                is_authors = name_of(equation) in HAND_PARTITIONED and leaf.reason is Reason.REPLICAS
-                raise _Found(replace(describe(), replicas_disagree=is_authors), outcome_of(leaf.error))
+        leaves = compare(results, Reference.of(alone), traced=None)
+        errors = [
+            leaf.error
+            for leaf in leaves
+            if leaf.error and (leaf.standing is Standing.WRONG or leaf.reason is Reason.RARE_ROUNDING)
+        ]
+        if not errors:
+            return
+        suspect = describe()
+        disagreeing = [at for at, leaf in enumerate(leaves) if leaf.reason is Reason.REPLICAS]
+        if disagreeing and name_of(equation) in HAND_PARTITIONED:
+            suspect = with_disagreeing_replicas(suspect, self.call, self.place, disagreeing)
+        self._report(suspect, outcome_of(errors[0]))
+
+    def _report(self, suspect: Suspect, outcome: Outcome) -> None:
+        if suspect.known_fault(outcome, self.known) is None:
+            raise _Found(suspect, outcome)
 
 
-def first_wrong_op(layout: Any, folder: str, cleared: Collection[int]) -> tuple[Suspect, Outcome] | None:
-    """Asks its owner with each op that it is about to compile. The ops in `cleared` are passed over."""
+def first_wrong_op(
+    layout: Any, folder: str, cleared: Collection[int], known: Sequence[Fault]
+) -> tuple[Suspect, Outcome] | None:
+    """Asks its owner with each op that it is about to compile.
+
+    It passes over the ops in `cleared`, and those that go wrong by one of the `known` faults.
+    """
     call = traced(layout)
-    replay = _Replay(call, read_layouts(folder, call.mesh_spec), cleared)
+    replay = _Replay(call, read_layouts(folder, call.mesh_spec), cleared, known)
     try:
         with jax.disable_jit():  # Loops and branches then run in Python, so every trip is seen.
             replay.run(call.jaxpr, call.values)

@@ -26,7 +26,7 @@ from ..verdicts.outcomes import Outcome, kind_of, outcome_in, symptom
 from ..verdicts.results import Environment
 from ..verdicts.traits import traits_of
 from . import bisection, replay
-from .suspects import Suspect
+from .suspects import Suspect, words_of_call
 
 SCRIPTS_FOLDER = "shardcheck-findings"
 MOST_FALSE_LEADS = 8
@@ -49,11 +49,15 @@ class Culprit:
             return ""
         if self.suspect.primitive == "custom_partitioning":
             return "the op's partition rule does not compute what its body does"
-        if any("diverging" in traits for traits in self.suspect.traits):
+        words = frozenset().union(*self.suspect.traits)
+        if "diverging" in words:
             return "a collective stands in a branch or loop that not all of its devices enter"
-        if self.suspect.replicas_disagree:
-            return "replicas disagree. out_specs leaves out an axis over which the result differs: is a psum missing?"
-        return ""
+        if not self.suspect.replicas_disagree:
+            return ""
+        mistake = "replicas disagree. out_specs leaves out an axis over which the result differs: is a psum missing?"
+        if "lost-varying" in words:
+            mistake += " Or a pmax of the condition? jax's replication check misses what a branch or loop decides."
+        return mistake
 
     def _blame(self, environment: Environment) -> list[str]:
         if self.users_mistake:
@@ -109,7 +113,8 @@ class Culprit:
 def may_trigger(layout: Any, faults: Sequence[Fault]) -> bool:
     """In a worker: whether some op would have the trigger of one of these faults, in some layout and on some data."""
     call = traced(layout)
-    operations = [traits_of(place, call.mesh_spec, lambda _: None) | {"clamped"} for place in walk(call.jaxpr)]
+    possible = words_of_call(call) | {"clamped", "residual"}
+    operations = [traits_of(call.jaxpr, place, call.mesh_spec, lambda _: None) | possible for place in walk(call.jaxpr)]
     return any(fault.is_triggered_by(operations) for fault in faults if ANYTHING not in fault.trigger)
 
 
@@ -162,26 +167,31 @@ class _Search:
         if not read_dump(self.folder):
             return NoCulprit("the compiler wrote no dump of its layouts")
         if found := self._alone():
-            return self._blamed(*found, alone=True)
+            culprit = self._blamed(*found, alone=True)
+            # A known fault must not hide a mistake, or a new fault, further on.
+            if culprit.fault and self.failure.status == "fail" and (other := self._alone(self.session.known_faults)):
+                return self._blamed(*other, alone=True)
+            return culprit
         for pinned in (True, False) if thorough else ():
             if suspect := self._after_others(pinned):
                 return self._blamed(suspect, self.failure, alone=False)
         return NoCulprit("each is right alone")
 
     def _blamed(self, suspect: Suspect, outcome: Outcome, *, alone: bool) -> Culprit:
-        fits = lambda fault: fault.has_symptom(outcome) and fault.is_triggered_by(suspect.traits)
-        fault = next(filter(fits, self.session.known_faults), None)
+        fault = suspect.known_fault(outcome, self.session.known_faults)
         return Culprit(suspect, outcome, self.session.mesh_of(self.layout), fault, alone)
 
-    def _alone(self) -> tuple[Suspect, Outcome] | None:
+    def _alone(self, passing_over: Sequence[Fault] = ()) -> tuple[Suspect, Outcome] | None:
         cleared: list[int] = []
         for _ in range(MOST_FALSE_LEADS):
             tried: list[Suspect] = []
             try:
-                found = self._call(replay.first_wrong_op, cleared, answer=tried.append)
+                found = self._call(replay.first_wrong_op, cleared, passing_over, answer=tried.append)
             except WorkerDied as death:
                 found = (tried[-1], Outcome(death.status, str(death))) if tried else None
-            if found is None or _is_like(found[1], self.failure):
+            if found is None:
+                return None
+            if _is_like(found[1], self.failure) and not found[0].known_fault(found[1], passing_over):
                 return found
             self.session.worker.make_sure_it_works()
             cleared.append(found[0].number)

@@ -1,7 +1,8 @@
 """One op of a traced call, described so that the owner of a worker can report it even after an abort."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import functools
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -9,11 +10,15 @@ import numpy as np
 from shardcheck.meshes import MeshSpec
 from shardcheck.meshes.placement import Spec, show_spec
 
+from ..calls.traced import TracedCall
+from ..compat.dataflow import Dependence, is_residual
 from ..compat.jaxprs import Place, inner_jaxprs, is_backward, is_call, name_of, walk
 from ..compat.propagation import in_whole_axes, on_finer_mesh
 from ..compat.sources import lines_of
-from ..verdicts.faults import ANYTHING, Traits
-from ..verdicts.traits import diverging_guard, loses_varying, traits_of
+from ..compat.spellings import axis_kinds
+from ..verdicts.faults import ANYTHING, Fault, Traits
+from ..verdicts.outcomes import Outcome
+from ..verdicts.traits import diverging_guard, loses_varying, traits_of, words_of_jaxpr
 from .op_script import op_source
 
 Specs = Sequence[Spec | None]
@@ -22,7 +27,11 @@ _X64 = ("float64", "complex128", "int64", "uint64")
 
 @dataclass(frozen=True)
 class Suspect:
-    """`lines` starts with the user's own, and goes on with its callers. `source` is a script's body, or empty."""
+    """`lines` starts with the user's own, and goes on with its callers. `source` is a script's body, or empty.
+
+    `traits` describe the op and, for a `shard_map`, each op in its body. `replicas_disagree` is set where the code
+    that the author wrote makes them differ.
+    """
 
     number: int
     primitive: str
@@ -35,6 +44,13 @@ class Suspect:
     source_mesh: MeshSpec
     needs_x64: bool
     replicas_disagree: bool = False
+
+    def known_fault(self, outcome: Outcome, faults: Iterable[Fault]) -> Fault | None:
+        """The first that explains how this op went wrong. None explains a mistake of the author's."""
+        splits_a_collective = any("diverging" in traits and "backward" not in traits for traits in self.traits)
+        if self.replicas_disagree or splits_a_collective:
+            return None
+        return next((f for f in faults if f.has_symptom(outcome) and f.is_triggered_by(self.traits)), None)
 
 
 def _described(variables: Sequence[Any], specs: Specs) -> list[str]:
@@ -57,31 +73,65 @@ def with_parts_as_axes(mesh: MeshSpec, specs: tuple[Specs, Specs]) -> tuple[Mesh
     return finer, (renamed[: len(specs[0])], renamed[len(specs[0]) :])
 
 
-def traits_as_laid_out(place: Place, mesh: MeshSpec, specs: tuple[Specs, Specs]) -> Traits:
-    by_variable = dict(
-        zip(map(id, (*place[-1].invars, *place[-1].outvars)), in_whole_axes(mesh, [*specs[0], *specs[1]]))
-    )
-    return traits_of(place, mesh, lambda variable: by_variable.get(id(variable)))
+@functools.lru_cache(maxsize=1)
+def words_of_call(call: TracedCall) -> Traits:
+    return words_of_jaxpr(call.jaxpr, axis_kinds(call.mesh))
+
+
+def _body_of(place: Place) -> list[Place]:
+    if name_of(place[-1]) != "shard_map":
+        return []
+    return [inner for jaxpr in inner_jaxprs(place[-1]) for inner in walk(jaxpr, place)]
+
+
+def _traits(call: TracedCall, place: Place, specs: tuple[Specs, Specs], operands: Sequence[Any]) -> list[Traits]:
+    jaxpr, mesh, variables = call.jaxpr, call.mesh_spec, (*place[-1].invars, *place[-1].outvars)
+    layouts = dict(zip(map(id, variables), in_whole_axes(mesh, [*specs[0], *specs[1]])))
+    own = traits_of(jaxpr, place, mesh, lambda variable: layouts.get(id(variable))) | {ANYTHING}
+    if _is_clamped(place, operands):
+        own |= {"clamped"}
+    inside = [traits_of(jaxpr, inner, mesh, lambda variable: None) for inner in _body_of(place)]
+    return [traits | words_of_call(call) for traits in (own, *inside)]
+
+
+def _line_to_look_at(place: Place) -> Place:
+    """In a `shard_map`, that is a branch or loop which devices take differently, if there is one."""
+    body = _body_of(place)
+    for inner in body:
+        if guard := diverging_guard(inner):
+            return inner[: inner.index(guard) + 1]
+    return next((inner for inner in body if loses_varying(inner[-1])), place)
+
+
+def with_disagreeing_replicas(suspect: Suspect, call: TracedCall, place: Place, results: Sequence[int]) -> Suspect:
+    """Says whose doing it is that the replicas of these results of a hand-partitioned op differ.
+
+    It is jax's only for what jax's own differentiation wrote: a value that it saves for the backward pass, or one
+    that comes out of the backward pass of a branch. Any other result is the author's, even if jax's replication check
+    should have refused it.
+    """
+    if name_of(place[-1]) != "shard_map":
+        return replace(suspect, replicas_disagree=True)
+
+    def is_gradient_of_branch(inner: Place) -> bool:
+        return is_backward((*place, *inner)) and bool(loses_varying(inner[-1]) or diverging_guard(inner))
+
+    from_gradient = Dependence(inner_jaxprs(place[-1])[0], is_gradient_of_branch).results
+    residuals = [number for number in results if is_residual(call.jaxpr, place, number)]
+    if any(not from_gradient[number] and number not in residuals for number in results):
+        return replace(suspect, replicas_disagree=True)
+    return replace(suspect, traits=[traits | {"residual"} for traits in suspect.traits]) if residuals else suspect
 
 
 def suspect_at(
-    place: Place, number: int, mesh: MeshSpec, specs: tuple[Specs, Specs], operands: Sequence[Any]
+    call: TracedCall, place: Place, number: int, specs: tuple[Specs, Specs], operands: Sequence[Any]
 ) -> Suspect:
     """`operands` are the op's values on one device, where they are known."""
-    equation = place[-1]
-    extra = {ANYTHING, "clamped"} if _is_clamped(place, operands) else {ANYTHING}
-    traits = [traits_as_laid_out(place, mesh, specs) | extra]
-    shown = place
-    if name_of(equation) == "shard_map":  # A branch that splits a collective's devices is the line to look at.
-        body = [inner for jaxpr in inner_jaxprs(equation) for inner in walk(jaxpr, place)]
-        inside = [inner for inner in body if diverging_guard(inner)] or [i for i in body if loses_varying(i[-1])]
-        traits += [traits_of(inner, mesh, lambda variable: None) for inner in inside]
-        if inside:
-            shown = inside[0][: inside[0].index(diverging_guard(inside[0]) or inside[0][-1]) + 1]
+    equation, shown = place[-1], _line_to_look_at(place)
     circumstances = [f"inside {name_of(outer)}" for outer in shown[:-1] if not is_call(outer)]
     if is_backward(shown):
         circumstances.insert(0, "in the backward pass")
-    lines, (finer, finer_specs) = lines_of(shown), with_parts_as_axes(mesh, specs)
+    lines, (finer, finer_specs) = lines_of(shown), with_parts_as_axes(call.mesh_spec, specs)
     return Suspect(
         number,
         name_of(shown[-1]),
@@ -89,7 +139,7 @@ def suspect_at(
         circumstances,
         _described(equation.invars, specs[0]),
         _described(equation.outvars, specs[1]),
-        traits,
+        _traits(call, place, specs, operands),
         op_source(equation, finer_specs, operands),
         finer,
         any(str(getattr(variable.aval, "dtype", "")) in _X64 for variable in (*equation.invars, *equation.outvars)),

@@ -15,8 +15,9 @@ from shardcheck.meshes.placement import Spec, divides, used_axes
 from ..calls.comparison import LeafResult, Reason, Standing, compare
 from ..calls.hints import hint
 from ..calls.layouts import Layout
+from ..calls.rounding import NO_NOISE
 from ..calls.session import Comparison
-from ..calls.traced import TracedCall
+from ..calls.traced import TracedCall, as_results
 from ..comparing.shards import show_layout
 from ..comparing.tolerances import is_float
 from ..compat.collectives import Collective, read_collectives
@@ -72,6 +73,9 @@ class Staged:
     examples: list[Example]
     names: list[str]
     mesh: Any
+
+    def example(self, kind: str) -> Example:
+        return next((example for example in self.examples if example.kind == kind), self.examples[0])
 
     def jitted(self, pins: list[Any] | None = None) -> Any:
         options: dict[str, Any] = {"out_shardings": pins or self.pins} if pins or self.pins else {}
@@ -205,13 +209,18 @@ class Check:
         """What `compare` runs on that kind of data."""
         if trial not in self._traced:
             staged = self.staged(trial)
-            example = next((example for example in staged.examples if example.kind == trial.data), staged.examples[0])
-            arguments, structure = jax.tree.flatten(staged.place(example))
+            arguments, structure = jax.tree.flatten(staged.place(staged.example(trial.data)))
             context = functools.partial(self.op.entered, staged.mesh)
             with context():
                 traced = jax.jit(lambda *flat: staged.jitted()(*jax.tree.unflatten(structure, flat))).trace(*arguments)
             self._traced = {trial: TracedCall(jaxpr_of(traced), arguments, staged.mesh, context)}
         return self._traced[trial]
+
+    def is_right_unpartitioned(self, trial: Trial) -> bool:
+        """Whether the op, as it was traced for this layout, gives the reference when one device simulates it."""
+        call, reference = self.traced(trial), self.staged(trial).example(trial.data).reference
+        results = as_results(call.on_one_device(call.values, NO_NOISE))
+        return all(leaf.standing is not Standing.WRONG for leaf in compare(results, reference, traced=None))
 
     def _batched(self, function: Callable, layout: Layout) -> tuple[Callable, list[Example], list[Spec], Any]:
         """Layouts take turns: every argument batched or only the first, over a spare mesh axis if there is one."""

@@ -16,7 +16,7 @@ from ..programs.model import Input, Program, Step
 from ..support.text import first_line
 from ..verdicts.faults import ANYTHING
 from ..verdicts.outcomes import Outcome, outcome_in, outcome_of_call, symptom
-from .attempts import Attempt, Trial
+from .attempts import Attempt, Check, Trial
 
 MOST_RESHARDS = 250
 
@@ -62,9 +62,12 @@ class Blame:
         signature = symptom(attempt.outcome)
         if signature in self._by_symptom:
             return self._by_symptom[signature]
-        evidence = self._known_fault(Trial(layout, aspect, attempt.data), attempt.outcome)
-        if not evidence and (reshard := _failing_reshard(self.session.worker, layout, attempt.outcome)):
-            evidence = f"{reshard}: {first_line(attempt.outcome.message, 200)}"
+        trial, outcome = Trial(layout, aspect, attempt.data), attempt.outcome
+        evidence = self._known_fault(trial, outcome)
+        if not evidence and (reshard := _failing_reshard(self.session.worker, layout, outcome)):
+            if self._is_wrong_as_written(trial, outcome):
+                return ""
+            evidence = f"{reshard}: {first_line(outcome.message, 200)}"
         if evidence and signature:
             self._by_symptom[signature] = evidence
         return evidence
@@ -77,6 +80,15 @@ class Blame:
         if isinstance(culprit, NoCulprit):
             return f"No single op could be blamed: {culprit.why}."
         return culprit.describe(self.session.environment)
+
+    def _is_wrong_as_written(self, trial: Trial, outcome: Outcome) -> bool:
+        """Whether a wrong value stays when no compiler partitions the op. Then no fault of the compiler excuses it."""
+        if outcome.status != "fail":
+            return False
+        try:
+            return not self.session.ask(Check.is_right_unpartitioned, trial)
+        except (RemoteError, WorkerDied):  # The failure is then reported as the op's.
+            return True
 
     def _known_fault(self, trial: Trial, outcome: Outcome) -> str:
         faults = [fault for fault in self.session.known_faults if fault.has_symptom(outcome) and fault.trigger]
@@ -95,6 +107,12 @@ class Blame:
         if culprit.fault is None:
             if culprit.suspect.primitive in HAND_PARTITIONED:
                 self._authors_aspects.add(trial.aspect)
+            return ""
+        # jax writes a wrong gradient of a shard_map into the trace, so one device repeats it.
+        is_in_trace = any(
+            {"backward", "residual"} & traits and "in:shard_map" in traits for traits in culprit.suspect.traits
+        )
+        if not is_in_trace and self._is_wrong_as_written(trial, outcome):
             return ""
         fault, line = culprit.fault, culprit.suspect.lines[0] or "an unknown line"
         workaround = f" Workaround: {fault.workaround}" if fault.workaround else ""

@@ -58,7 +58,7 @@ def run_summary(run: RunResults) -> str:
     lines = [
         *_counted("Known faults met", Counter(map(named, having("known")))),
         *_counted("Known faults met by examples of properties", by_examples),
-        *_counted("Pitfalls met, which break no promise", Counter(map(named, having("pitfall")))),
+        *_counted("Limits and pitfalls met", Counter(map(named, having("pitfall")))),
         *_counted("Checked in part", Counter(result.message for result in having("pass") if result.message)),
         *_counted("Skipped", Counter(result.message for result in having("skip"))),
     ]

@@ -1,12 +1,14 @@
 """Joins what is written about each known fault with where it has been seen."""
 
 import functools
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 
 from ..suite import Variant
 from ..verdicts.expectations import matches
-from ..verdicts.faults import Fault
+from ..verdicts.faults import Fault, known_faults
 from ..verdicts.occurrences import Occurrence, nearest, releases_of, releases_tried, shipped_occurrences
+from ..verdicts.outcomes import KINDS
 from .collect import collect
 
 
@@ -30,9 +32,51 @@ class Entry:
         around = set(nearest(releases_tried(self.fault), release))
         return [s for s in self.occurrences if around.intersection(shipped_occurrences().releases_with(s))]
 
+    def was_seen_on(self, release: str) -> bool:
+        return any(release in shipped_occurrences().releases_with(occurrence) for occurrence in self.occurrences)
+
     def variants(self, release: str) -> list[tuple[Variant, str]]:
         """Each with its setting. Those that fail on `release`, or if none does, on any."""
         occurrences = self.occurrences_on(release) or self.occurrences
         families = " or ".join({f"{occurrence.family}/" for occurrence in occurrences})
         measured = [variant for variant in collect(full=True, keyword=families).variants if not variant.beyond_default]
         return list(dict.fromkeys((v, s.setting) for s in occurrences for v in measured if matches(s.patterns, v.id)))
+
+
+@dataclass
+class Census:
+    """The known faults in groups that are counted apart. Each group has its most harmful kind first."""
+
+    jax_bugs: list[Entry] = field(default_factory=list)
+    library_bugs: list[Entry] = field(default_factory=list)
+    limits: list[Entry] = field(default_factory=list)
+    # Seen on a release beside this one, on a target where this one was not run.
+    unconfirmed: list[Entry] = field(default_factory=list)
+
+
+def recorded_around(release: str) -> tuple[str, ...]:
+    """The recorded releases that stand for this one: itself, or else its neighbours."""
+    return nearest(shipped_occurrences().releases, release)
+
+
+def take_census(release: str | None) -> Census:
+    """Of one release, or with None of them all."""
+    census = Census()
+    for fault in sorted(known_faults().values(), key=lambda fault: (KINDS.index(fault.kind), fault.name)):
+        entry = Entry(fault)
+        if release and not entry.occurrences_on(release):
+            continue
+        if release and not any(map(entry.was_seen_on, recorded_around(release))):
+            census.unconfirmed.append(entry)
+        elif fault.pitfall:
+            census.limits.append(entry)
+        elif fault.library:
+            census.library_bugs.append(entry)
+        else:
+            census.jax_bugs.append(entry)
+    return census
+
+
+def count_causes(entries: Iterable[Entry]) -> int:
+    """Names that share a cause count once."""
+    return len({entry.fault.same_cause_as or entry.fault.name for entry in entries})

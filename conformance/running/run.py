@@ -159,12 +159,17 @@ class Run:
                     changed.setdefault(answer, []).append(variant.id)
         return changed
 
-    def script_for(self, variant: Variant) -> str:
+    def script_for(self, variant: Variant, fault: str = "") -> str:
+        """Its head names the `fault` that was asked for, or else the one that the run met.
+
+        If the variant passed, it names those that the script shows on other releases.
+        """
         assert self.environment is not None
         result = self.results[variant.id]
         seen = what_was_seen(self.environment, result.status, result.message)
-        for fault in [result.fault] if result.fault in known_faults() else faults_seen_in(variant.id):
-            seen += f"\n{where_it_shows(known_faults()[fault])}"
+        names = [fault or result.fault] if fault or result.failed else faults_seen_in(variant.id)
+        for name in filter(known_faults().__contains__, names):
+            seen += f"\n{where_it_shows(known_faults()[name])}"
         return reproducer(variant, seen, self.partitioner, target_for(variant, self.target), self.examples[variant.id])
 
     def record(self, with_reproducers: bool) -> RunResults:

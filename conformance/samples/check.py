@@ -18,7 +18,7 @@ from ..compat import axis_types, library, skip_before, typed_mesh_context
 from ..compat.backends import compiles_only
 from ..compat.collectives import read_collectives
 from ..compat.inside import is_traced_late
-from ..compat.jaxprs import result_specs
+from ..compat.jaxprs import jaxpr_of, result_specs
 from ..compat.logs import is_deliberate_refusal, is_refusal_of_layout
 from ..isolation.scripts import IMPORTS
 from .trial import Attempt, Setting, Trial
@@ -80,7 +80,7 @@ class _Loaded:
         except Exception as error:
             raise _NotReached(type(error).__name__) from error
 
-    def _trace(self) -> Any:
+    def trace(self) -> Any:
         shape = lambda array, sharding: jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding)
         try:
             with self._context():
@@ -118,7 +118,7 @@ class _Loaded:
         return trial.explicit and is_plain_call and self._acts_on_each_row()
 
     def check(self, progress: Progress) -> None:
-        traced = self._trace()
+        traced = self.trace()
         if self.trial.values:
             self._compare(traced, progress)
         elif self.attempt == Attempt(self.trial.sample.call) and is_traced_late(traced):
@@ -167,6 +167,15 @@ def _operands(trial: Trial, call: str, mesh: Any) -> dict[str, Any]:
     return names
 
 
+def _mesh_of(trial: Trial) -> Any:
+    return trial.mesh.build(axis_types=axis_types(*trial.axis_kinds)) if trial.explicit else trial.mesh.build()
+
+
+def traced_attempt(trial: Trial, attempt: Attempt) -> Any:
+    """The jaxpr of one sharded program."""
+    return jaxpr_of(_Loaded(trial, attempt, _operands(trial, attempt.call, _mesh_of(trial))).trace())
+
+
 def check_trial(trial: Trial, progress: Progress) -> None:
     """Raises what the first program to fail raises. If none works unsharded, the trial is skipped."""
     if compiles_only() or jax.process_count() > 1:
@@ -174,7 +183,7 @@ def check_trial(trial: Trial, progress: Progress) -> None:
     skip_before(trial.first_release, "the types that this setting needs")
     if trial.sample.library:
         library(trial.sample.library, OLDEST[trial.sample.library])
-    mesh = trial.mesh.build(axis_types=axis_types(*trial.axis_kinds)) if trial.explicit else trial.mesh.build()
+    mesh = _mesh_of(trial)
     operands = functools.cache(lambda call: _operands(trial, call, mesh))
     given_up = set()
     for attempt in trial.attempts():

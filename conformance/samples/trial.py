@@ -58,6 +58,7 @@ class Trial:
     shared: int | None = None
     split: str = ""
     values: bool = False
+    check_vma: bool = True
 
     @property
     def label(self) -> str:
@@ -125,9 +126,10 @@ class Trial:
             return f"sharded = unsharded = jax.vmap(f, {tuple(0 if name in mapped else None for name in names)})\n"
         everything, own = ", ".join(names), ", ".join(mapped)
         blocks = ", ".join(f"{name}[0]" if name in mapped else name for name in names)
+        options = f"out_specs=P({self.mesh.names[0]!r})" + ("" if self.check_vma else ", check_vma=False")
         return (
             f"body = lambda {everything}: [r[None] for r in f({blocks})]\n"
-            f"sharded = jax.shard_map(body, mesh=mesh, in_specs=specs, out_specs=P({self.mesh.names[0]!r}))\n"
+            f"sharded = jax.shard_map(body, mesh=mesh, in_specs=specs, {options})\n"
             f"unsharded = lambda {everything}: lax.map(lambda own: (lambda {own}: f({everything}))(*own), ({own},))\n"
         )
 

@@ -63,7 +63,7 @@ def compared(session: Session, layout: Any) -> Comparison:
     return comparison
 
 
-def _what_is_wrong(name: str, comparison: Comparison) -> str:
+def _what_is_wrong(name: str, comparison: Comparison, with_hint: bool) -> str:
     outcome = comparison.outcome
     if outcome.status in ENDINGS:
         words = first_line(outcome.message, 600)
@@ -71,7 +71,7 @@ def _what_is_wrong(name: str, comparison: Comparison) -> str:
     wrong = comparison.having(Standing.WRONG) or comparison.having(Standing.UNCLEAR)
     text = f"{name} is wrong when sharded, in {len(wrong)} of {len(comparison.leaves)} results:\n"
     text += listed(wrong, how_wrong)
-    return f"{text}\n  hint: {comparison.hint}" if comparison.hint else text
+    return f"{text}\n  hint: {comparison.hint}" if comparison.hint and with_hint else text
 
 
 def step_is_wrong(name: str, session: Session, comparison: Comparison, culprit: Culprit | NoCulprit) -> StepIsWrong:
@@ -83,7 +83,8 @@ def step_is_wrong(name: str, session: Session, comparison: Comparison, culprit: 
         blame = f"No single op could be blamed: {culprit.why}."
         if fault:
             blame += f"\nThe message is that of jax's known fault {fault.name}. {fault.reason}"
-    error = StepIsWrong(f"{_what_is_wrong(name, comparison)}\n\n{blame}")
+    # A hint guesses at the author's mistake, and would mislead where the fault is known to be jax's.
+    error = StepIsWrong(f"{_what_is_wrong(name, comparison, with_hint=fault is None)}\n\n{blame}")
     error.fault = fault.name if fault else ""
     if comparison.outcome.failed:
         error.status = comparison.outcome.status

@@ -11,7 +11,7 @@ from ..verdicts.faults import Fault
 from ..verdicts.judging import Judge, Verdict
 from ..verdicts.outcomes import Outcome, outcome_in
 from ..verdicts.retry import Retrier, Ruling
-from ..verdicts.triggers import triggered
+from .evidence import fault_shown
 from .execution import execute
 from .properties import Effort, run_property
 from .variants import Variant, is_property
@@ -42,8 +42,7 @@ class Dispatcher:
             return self._rule_on_property(worker, variant, seconds)
 
         def verdict_on(outcome: Outcome) -> Verdict:
-            program = variant.program() if outcome.failed else None
-            pick = functools.partial(triggered, worker, program, outcome, self.judge.live_faults) if program else None
+            pick = functools.partial(fault_shown, worker, variant, outcome, self.judge.live_faults)
             return self.judge.verdict(variant.id, outcome, variant.beyond_default, pick)
 
         run = lambda: outcome_in(worker, execute, variant, tuple(map(str, sys.path)), timeout=seconds)

@@ -46,7 +46,7 @@ def _check_program(test: Any, variant: Variant) -> None:
         test.answer = "works" if refusal_types(program) else ""
 
 
-def _outcome_of_trial(trial: Trial) -> Outcome:
+def outcome_of_trial(trial: Trial) -> Outcome:
     progress = Progress()
     try:
         with configured(jax_traceback_filtering="off"):
@@ -71,7 +71,7 @@ def _outcome_of_trial(trial: Trial) -> Outcome:
 
 def _run(variant: Variant, mesh: MeshSpec, drawn: Mapping[str, Any]) -> Outcome:
     if trial := variant.trial():
-        return _outcome_of_trial(trial)
+        return outcome_of_trial(trial)
     suite, function, row = variant.suite_class(), variant.function(), variant.row()
     test = suite()
     if getattr(suite, "__unittest_skip__", False):

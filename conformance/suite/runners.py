@@ -18,10 +18,12 @@ from ..isolation.target import Target
 from ..isolation.worker import Worker
 from ..support.switches import is_on
 from ..verdicts.expectations import load_expectations
+from ..verdicts.faults import Fault
 from ..verdicts.judging import Judge
 from ..verdicts.results import Environment
 from ..verdicts.retry import Ruling
 from .dispatch import Dispatcher, target_for
+from .evidence import fault_shown
 from .execution import execute
 from .variants import Variant, is_property
 
@@ -56,7 +58,11 @@ def _rule(variant: Variant) -> Ruling:
         return _dispatcher(shared_worker(alone), files).rule(shared_worker(target), variant)
     use_fake_devices(devices)
     outcome, judge = execute(variant), _judge(Environment(**describe_release()), files)
-    return Ruling(outcome, judge.verdict(variant.id, outcome, variant.beyond_default))
+
+    def pick(alike: list[Fault]) -> Fault | None:
+        return fault_shown(shared_worker(alone), variant, outcome, judge.live_faults, alike)
+
+    return Ruling(outcome, judge.verdict(variant.id, outcome, variant.beyond_default, pick))
 
 
 def run_for_test_runner(variant: Variant) -> None:

@@ -25,6 +25,7 @@ class Fault(Struct, forbid_unknown_fields=True, frozen=True):
     symptoms: tuple[tuple[Literal["fail", "error", "crash", "timeout"], str], ...]
     scope: tuple[str, ...] = ()
     trigger: tuple[str, ...] = ()
+    control: str = ""
     workaround: str = ""
     link: str = ""
     library: str = ""
@@ -34,6 +35,7 @@ class Fault(Struct, forbid_unknown_fields=True, frozen=True):
     hangs: bool = False
     when_retried: str = ""
     formerly: str = ""
+    same_cause_as: str = ""
 
     def has_symptom(self, outcome: Outcome) -> bool:
         return any(status == outcome.status and words in outcome.message for status, words in self.symptoms)

@@ -13,7 +13,7 @@ from .occurrences import Neighbours, Occurrence, in_span, shipped_occurrences
 from .outcomes import Outcome
 from .results import Environment, family_of
 
-# Picks, from faults that have a failure's symptom, one that its program really triggers.
+# Picks, from faults that have a failure's symptom, one for which there is evidence.
 Picker = Callable[[list[Fault]], Fault | None]
 
 
@@ -75,7 +75,8 @@ class Judge:
     ) -> Verdict:
         """`beyond_default`: only `--full` or `--mesh` runs the variant, so it was not measured.
 
-        There a program needs a fault's trigger, which `pick` looks for, and a hand-written case must be in its scope.
+        A failure that is not on record is known only if `pick` finds evidence for a fault. So is a wrong value that
+        is on record only for another release or target. Without `pick`, a scope is enough for all but a wrong value.
         """
         if outcome.status == "skip":
             return Verdict(True)
@@ -105,17 +106,29 @@ class Judge:
             covered = matches(entry.id, case_id) or (beyond_default and matches(entry.may_also, case_id))
             if covered and entry.explains(outcome):
                 return entry
-        for occurrence in () if beyond_default else self._recorded(case_id):
-            fault = self._faults[occurrence.fault]
-            if fault.has_symptom(outcome) and (fault.varies or occurrence.status in (outcome.status, "sometimes")):
-                return fault
-        for fault in self.live_faults:  # One run cannot have seen every id that a flaky fault touches.
-            if fault.flaky and fault.has_symptom(outcome) and matches(fault.scope, case_id):
-                return fault
-        if not beyond_default and (self._is_measured(case_id) or not _is_shipped(case_id)):
-            return None
+        on_record = [] if beyond_default else [s for s in self._recorded(case_id) if self._explains(s, outcome)]
+        recorded = [self._faults[occurrence.fault] for occurrence in on_record]
         alike = [fault for fault in self.live_faults if fault.has_symptom(outcome)]
-        return pick(alike) if pick else next((fault for fault in alike if matches(fault.scope, case_id)), None)
+        # One run cannot have seen every id that a flaky fault touches.
+        likely = recorded + [fault for fault in alike if fault.flaky and matches(fault.scope, case_id)]
+        if likely and (not outcome.is_wrong_value or any(map(self._was_seen_here, on_record))):
+            return likely[0]
+        is_unmeasured = beyond_default or (_is_shipped(case_id) and not self._is_measured(case_id))
+        candidates = list(dict.fromkeys(likely + alike)) if is_unmeasured else likely
+        if pick and candidates:
+            return pick(candidates)
+        if outcome.is_wrong_value:
+            return None
+        return next((fault for fault in candidates if matches(fault.scope, case_id)), None)
+
+    def _explains(self, occurrence: Occurrence, outcome: Outcome) -> bool:
+        fault = self._faults[occurrence.fault]
+        return fault.has_symptom(outcome) and (fault.varies or occurrence.status in (outcome.status, "sometimes"))
+
+    def _was_seen_here(self, occurrence: Occurrence) -> bool:
+        """On this very release and target."""
+        releases = shipped_occurrences().releases_with(occurrence)
+        return occurrence.setting == self.environment.setting and self.environment.jax in releases
 
     def fault_in_own_code(self, case_id: str, outcome: Outcome) -> Fault | None:
         """The fault that XLA's or an import's words identify in a user's code. It names a failure, and excuses none."""

@@ -46,6 +46,10 @@ class Outcome:
     def failed(self) -> bool:
         return self.status in FAILURES
 
+    @property
+    def is_wrong_value(self) -> bool:
+        return _KINDS_OF_CHECKS.get(self.error_type) == "wrong-value"
+
 
 def describe_error(error: BaseException) -> str:
     return f"{type(error).__name__}: {str(error).strip()}"[:4000]

@@ -7,10 +7,16 @@
   `overlapping`, `grouped`, `dot-like` (a convolution that the partitioner takes for a contraction).
 - For slices: `strided`, `one-strided` (a stride that keeps one element).
 - For contractions: `batched`, `several-summed` (dims).
-- `narrow-index` for indices that are not int32, `index-groups` for a collective.
+- `narrow-index` for indices that are not int32. `keys` for an op that gives typed random keys.
+- For collectives: `index-groups`, and `axes-reordered` where its axes are not in the mesh's order.
+- `sparse` for a primitive of `jax.experimental.sparse` whose result's type forgets an axis that an operand varies over.
 - `diverging` for a collective in a branch or loop that not all of its devices may enter.
 - `lost-varying` for a branch or loop whose condition varies over an axis, and whose result's type does not.
 - Of the mesh: `several-axes`, `three-axes`, `size-1-axis`.
+- Of the whole program: `has:PRIMITIVE`, `under:grad`, and `mode:explicit` or `mode:mixed`.
+- `returned` for a callback whose result the program returns as it is.
+- Only in a diagnosis: `clamped` for a slice that starts out of range, and `residual` in a `shard_map` whose replicas
+  disagree on a value that jax saves for the backward pass.
 """
 
 from collections.abc import Callable, Sequence
@@ -19,7 +25,9 @@ from typing import Any
 from shardcheck.meshes import MeshSpec
 from shardcheck.meshes.placement import Spec, divides, ways
 
-from ..compat.jaxprs import Place, is_backward, is_call, name_of, opened, varying_axes
+from ..comparing.shards import is_key
+from ..compat.dataflow import is_returned
+from ..compat.jaxprs import Place, collective_axes, is_backward, is_call, name_of, opened, varying_axes, walk
 from ..compat.manual import is_fully_manual
 from ..compat.unsharding import COLLECTIVES
 from .faults import Traits
@@ -105,14 +113,41 @@ def diverging_guard(place: Place) -> Any:
     """The branch or loop around a collective whose condition may differ among the collective's devices, if any."""
     if name_of(place[-1]) not in COLLECTIVES:
         return None
-    return next((outer for outer in place[:-1] if _condition_varies_over(outer)), None)
+    axes = set(collective_axes(place[-1]))
+    return next((outer for outer in place[:-1] if _condition_varies_over(outer) & axes), None)
 
 
 def loses_varying(equation: Any) -> bool:
     return any(_condition_varies_over(equation) - varying_axes(result) for result in equation.outvars)
 
 
-def traits_of(place: Place, mesh: MeshSpec, layout_of: LayoutOf) -> Traits:
+def _is_sparse_and_forgets(equation: Any) -> bool:
+    if not name_of(equation).startswith(("bcoo_", "bcsr_", "coo_", "csr_")):
+        return False
+    varying = frozenset().union(*map(varying_axes, equation.invars))
+    return any(varying - varying_axes(result) for result in equation.outvars)
+
+
+def _reorders_axes(equation: Any, mesh: MeshSpec) -> bool:
+    if name_of(equation) not in COLLECTIVES:
+        return False
+    axes = list(collective_axes(equation))
+    return axes != [name for name in mesh.names if name in axes]
+
+
+def words_of_jaxpr(jaxpr: Any, axis_kinds: Sequence[str] = ()) -> Traits:
+    """The words of the whole program, which each of its ops carries."""
+    places = list(walk(jaxpr))
+    words = {f"has:{name_of(place[-1])}" for place in places}
+    if any(map(is_backward, places)):
+        words.add("under:grad")
+    if "Explicit" in axis_kinds:
+        words.add("mode:mixed" if "Auto" in axis_kinds else "mode:explicit")
+    return frozenset(words)
+
+
+def traits_of(jaxpr: Any, place: Place, mesh: MeshSpec, layout_of: LayoutOf) -> Traits:
+    """Describes the op at `place` in `jaxpr`, without the words of the whole."""
     equation = place[-1]
     words, dims = _describe(equation)
     arrays = [variable for variable in (*equation.invars, *equation.outvars) if getattr(variable.aval, "shape", ())]
@@ -131,6 +166,10 @@ def traits_of(place: Place, mesh: MeshSpec, layout_of: LayoutOf) -> Traits:
         backward=is_backward(place),
         diverging=diverging_guard(place),
         lost_varying=loses_varying(equation),
+        sparse=_is_sparse_and_forgets(equation),
+        axes_reordered=_reorders_axes(equation, mesh),
+        keys=any(is_key(result.aval) for result in equation.outvars if hasattr(result.aval, "dtype")),
+        returned=name_of(equation).endswith("_callback") and is_returned(jaxpr, place),
         several_axes=wide_axes > 1,
         three_axes=wide_axes > 2,
         size_1_axis=1 in mesh.shape,
