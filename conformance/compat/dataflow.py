@@ -25,6 +25,11 @@ def is_returned(jaxpr: Any, place: Place) -> bool:
     return any(_uses(jaxpr, place, number)[1] for number in range(len(place[-1].outvars)))
 
 
+def is_read_by(jaxpr: Any, place: Place, primitive: str) -> bool:
+    """Whether the op's first result goes straight into such a primitive."""
+    return any(name_of(reader[-1]) == primitive for reader in _uses(jaxpr, place, 0)[0])
+
+
 def is_residual(jaxpr: Any, place: Place, number: int) -> bool:
     """Whether this result of an op is one that jax added for a gradient: only the backward pass reads it."""
     readers, returned = _uses(jaxpr, place, number)

@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import sys
+from collections.abc import Container
 from typing import Any
 
 import jax
@@ -17,20 +19,21 @@ from ..comparing.shards import ShardingError, blocks_of
 from ..compat.jaxprs import Equation, Interpreter, uses_refs, walk
 from ..compat.propagation import OpLayouts, in_whole_axes, number_of, op_numbers, read_layouts
 from ..compat.unsharding import Unsharded
+from ..verdicts.faults import Fault
 from ..verdicts.outcomes import Outcome, outcome_of_call
 from .replay import pinned_to
-from .suspects import Suspect, suspect_at
+from .suspects import Suspect, suspect_at, traits_in_any_layout
 
 
-class _ReplicatedFrom(Interpreter):
-    """The function as it was written, but for the ops from number `end` on."""
+class _Replicating(Interpreter):
+    """The function as it was written, but for the ops with the `chosen` numbers."""
 
-    def __init__(self, call: TracedCall, end: int):
+    def __init__(self, call: TracedCall, chosen: Container[int]):
         super().__init__()
-        self.end, self.numbers, self.mesh = end, op_numbers(call.jaxpr), call.mesh
+        self.chosen, self.numbers, self.mesh = chosen, op_numbers(call.jaxpr), call.mesh
 
     def apply(self, equation: Equation, operands: list[Any]) -> list[Any]:
-        if number_of(self.place, self.numbers) < self.end or uses_refs(equation):
+        if number_of(self.place, self.numbers) not in self.chosen or uses_refs(equation):
             return super().apply(equation, operands)
         results = super().apply(equation, [pinned_to(operand, (), self.mesh) for operand in operands])
         return [pinned_to(result, (), self.mesh) for result in results]
@@ -65,9 +68,23 @@ def try_sharded_up_to(layout: Any, folder: str, end: int, pinned: bool) -> Outco
     Unless they are `pinned` to those layouts, the compiler chooses them anew.
     """
     call = traced(layout)
-    interpreter: _PartlySharded | _ReplicatedFrom = _ReplicatedFrom(call, end)
     if pinned:
-        interpreter = _PartlySharded(call, read_layouts(folder, call.mesh_spec), end)
+        return _try(call, _PartlySharded(call, read_layouts(folder, call.mesh_spec), end))
+    return _try(call, _Replicating(call, range(end, sys.maxsize)))
+
+
+def is_fixed_by_replicating(layout: Any, folder: str, fault: Fault) -> bool:
+    """Whether the function has ops with the fault's trigger, and is right once just those are replicated."""
+    call = traced(layout)
+    numbers, places = op_numbers(call.jaxpr), walk(call.jaxpr)
+    chosen = {
+        number_of(place, numbers) for place in places if fault.is_triggered_by([traits_in_any_layout(call, place)])
+    }
+    return bool(chosen) and _try(call, _Replicating(call, chosen)).status == "pass"
+
+
+def _try(call: TracedCall, interpreter: _PartlySharded | _Replicating) -> Outcome:
+    pinned = isinstance(interpreter, _PartlySharded)
 
     def placed(argument: Any, value: Any) -> Any:
         sharding = getattr(argument, "sharding", None)

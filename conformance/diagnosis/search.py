@@ -1,11 +1,12 @@
 """The owner's side of a diagnosis: narrows a failure down to one op, and says whose fault it is."""
 
 import bisect
+import contextlib
 import hashlib
 import tempfile
 import textwrap
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -24,9 +25,8 @@ from ..verdicts.faults import ANYTHING, Fault
 from ..verdicts.occurrences import where_it_shows
 from ..verdicts.outcomes import Outcome, kind_of, outcome_in, symptom
 from ..verdicts.results import Environment
-from ..verdicts.traits import traits_of
 from . import bisection, replay
-from .suspects import Suspect, words_of_call
+from .suspects import Suspect, traits_in_any_layout
 
 SCRIPTS_FOLDER = "shardcheck-findings"
 MOST_FALSE_LEADS = 8
@@ -113,8 +113,7 @@ class Culprit:
 def may_trigger(layout: Any, faults: Sequence[Fault]) -> bool:
     """In a worker: whether some op would have the trigger of one of these faults, in some layout and on some data."""
     call = traced(layout)
-    possible = words_of_call(call) | {"clamped", "residual"}
-    operations = [traits_of(call.jaxpr, place, call.mesh_spec, lambda _: None) | possible for place in walk(call.jaxpr)]
+    operations = [traits_in_any_layout(call, place) | {"clamped", "residual"} for place in walk(call.jaxpr)]
     return any(fault.is_triggered_by(operations) for fault in faults if ANYTHING not in fault.trigger)
 
 
@@ -174,12 +173,25 @@ class _Search:
             return culprit
         for pinned in (True, False) if thorough else ():
             if suspect := self._after_others(pinned):
-                return self._blamed(suspect, self.failure, alone=False)
+                culprit = self._blamed(suspect, self.failure, alone=False)
+                if culprit.fault or culprit.users_mistake:
+                    return culprit
+                return replace(culprit, fault=self._fault_of_another_op())
         return NoCulprit("each is right alone")
 
     def _blamed(self, suspect: Suspect, outcome: Outcome, *, alone: bool) -> Culprit:
         fault = suspect.known_fault(outcome, self.session.known_faults)
         return Culprit(suspect, outcome, self.session.mesh_of(self.layout), fault, alone)
+
+    def _fault_of_another_op(self) -> Fault | None:
+        """A fault that needs several ops can show at a later one than that which has its trigger."""
+        for fault in self.session.known_faults:
+            if fault.has_symptom(self.failure) and ANYTHING not in fault.trigger:
+                with contextlib.suppress(WorkerDied):  # Then replicating has not fixed it.
+                    if self._call(bisection.is_fixed_by_replicating, fault):
+                        return fault
+                self.session.worker.make_sure_it_works()
+        return None
 
     def _alone(self, passing_over: Sequence[Fault] = ()) -> tuple[Suspect, Outcome] | None:
         cleared: list[int] = []

@@ -74,8 +74,13 @@ def with_parts_as_axes(mesh: MeshSpec, specs: tuple[Specs, Specs]) -> tuple[Mesh
 
 
 @functools.lru_cache(maxsize=1)
-def words_of_call(call: TracedCall) -> Traits:
+def _words_of_call(call: TracedCall) -> Traits:
     return words_of_jaxpr(call.jaxpr, axis_kinds(call.mesh))
+
+
+def traits_in_any_layout(call: TracedCall, place: Place) -> Traits:
+    """For an op whose layouts are not known."""
+    return traits_of(call.jaxpr, place, call.mesh_spec, lambda variable: None) | _words_of_call(call)
 
 
 def _body_of(place: Place) -> list[Place]:
@@ -90,8 +95,7 @@ def _traits(call: TracedCall, place: Place, specs: tuple[Specs, Specs], operands
     own = traits_of(jaxpr, place, mesh, lambda variable: layouts.get(id(variable))) | {ANYTHING}
     if _is_clamped(place, operands):
         own |= {"clamped"}
-    inside = [traits_of(jaxpr, inner, mesh, lambda variable: None) for inner in _body_of(place)]
-    return [traits | words_of_call(call) for traits in (own, *inside)]
+    return [own | _words_of_call(call), *(traits_in_any_layout(call, inner) for inner in _body_of(place))]
 
 
 def _line_to_look_at(place: Place) -> Place:

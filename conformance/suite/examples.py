@@ -33,6 +33,8 @@ class _Question:
 
 
 class _RemoteData:
+    __slots__ = ()  # An object with an empty __dict__ makes the pickler search every module for its name.
+
     def draw(self, strategy: st.SearchStrategy, label: Any = None) -> Any:
         parcel = ask(_Question(pack(strategy, what="a strategy given to data.draw"), label))
         if parcel is None:

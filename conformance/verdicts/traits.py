@@ -5,6 +5,7 @@
 - `split`: the partitioner may cut a dim that it works along. `uneven`: a dim may be cut unevenly.
 - For pads, pools and convolutions: `negative`, `interior` (or dilated), `irregular` (either), `padded`, `strided`,
   `overlapping`, `grouped`, `dot-like` (a convolution that the partitioner takes for a contraction).
+- `concatenated` for a negative pad that goes straight into a concatenation, `in-jnp-pad` for an op of `jnp.pad`.
 - For slices: `strided`, `one-strided` (a stride that keeps one element).
 - For contractions: `batched`, `several-summed` (dims).
 - `narrow-index` for indices that are not int32. `keys` for an op that gives typed random keys.
@@ -26,7 +27,7 @@ from shardcheck.meshes import MeshSpec
 from shardcheck.meshes.placement import Spec, divides, ways
 
 from ..comparing.shards import is_key
-from ..compat.dataflow import is_returned
+from ..compat.dataflow import is_read_by, is_returned
 from ..compat.jaxprs import Place, collective_axes, is_backward, is_call, name_of, opened, varying_axes, walk
 from ..compat.manual import is_fully_manual
 from ..compat.unsharding import COLLECTIVES
@@ -170,6 +171,8 @@ def traits_of(jaxpr: Any, place: Place, mesh: MeshSpec, layout_of: LayoutOf) -> 
         axes_reordered=_reorders_axes(equation, mesh),
         keys=any(is_key(result.aval) for result in equation.outvars if hasattr(result.aval, "dtype")),
         returned=name_of(equation).endswith("_callback") and is_returned(jaxpr, place),
+        concatenated="negative" in words and is_read_by(jaxpr, place, "concatenate"),
+        in_jnp_pad=any(outer.params.get("name") == "_pad" for outer in place[:-1]),
         several_axes=wide_axes > 1,
         three_axes=wide_axes > 2,
         size_1_axis=1 in mesh.shape,
