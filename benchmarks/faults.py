@@ -14,13 +14,17 @@ from pathlib import Path
 from fuzz import campaign
 from measuring import shardcheck, variables_for
 
+from shardcheck.running.catalogue import Entry, count_causes
+from shardcheck.verdicts.faults import known_faults
 from shardcheck.verdicts.results import Result, family_of, is_trial, read_results
 
 PROGRAMS = 1000
 
 
 def faults_in(results: Iterable[Result]) -> int:
-    return len({result.fault for result in results if result.failed and result.fault and not result.pitfall})
+    """Bugs, counted by today's catalogue whichever commit met them."""
+    met = [known_faults()[result.fault] for result in results if result.failed and result.fault in known_faults()]
+    return count_causes(Entry(fault) for fault in met if not fault.pitfall)
 
 
 def show(name: str, faults: int, cpu: float) -> None:

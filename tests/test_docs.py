@@ -35,6 +35,7 @@ def test_the_generated_tables_are_current(monkeypatch):
         assert "<!-- end -->" in text and tool["refreshed"](text) == text, "run tools/tables.py"
 
 
+@pytest.mark.needs_fault("padded-conv-gradient")
 def test_the_readmes_fault_is_found_as_shown(tmp_path):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     assert replay(blocks("README.md")[0], tmp_path).returncode == 1

@@ -73,6 +73,7 @@ def test_one_abort_for_several_dtypes_is_one_cause():
     assert not abort("Unsupported indices type: U8").has_cause_of(abort("Unsupported operand type: U8"))
 
 
+@pytest.mark.needs_fault("pad-abort")
 def test_a_real_abort_is_shrunk_confirmed_and_counted_once(tmp_path, worker):
     pad = Step("pad_interior", (2,), {"widths": ((0, 1, 0), (-1, 1, 2)), "value": 7}, (None, "x"))
     steps = (Step("add", (0, 1), spec=("y", "x")), pad, Step("negate", (3,)))

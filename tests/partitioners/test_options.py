@@ -65,6 +65,7 @@ def test_an_abort_or_a_hang_is_a_finding(react, kind):
     assert kind in failure(picky(react), MATRIX, budget=3, timeout=2)
 
 
+@pytest.mark.needs_fault("reshard-slice-abort")
 def test_xlas_own_abort_is_not_the_authors_fault():
     op = lambda x: jax.shard_map(lambda b: 2 * b, in_specs=P(("x", "y")), out_specs=P(("x", "y")))(x)
     with pytest.warns(RuntimeWarning, match="XLA is at fault.*known fault reshard-slice-abort"):

@@ -52,6 +52,7 @@ def test_a_rule_that_loses_the_row_dim_gathers_under_plain_data_parallelism():
         with_rule("i k, k j -> m j")
 
 
+@pytest.mark.needs_fault("max-pool-gradient")
 def test_plain_jax_is_not_blamed_for_a_known_fault():
     pool = lambda x: lax.reduce_window(x, -jnp.inf, lax.max, (1, 2), (1, 1), "VALID")
     with pytest.warns(RuntimeWarning, match="test_real_ops.py.*max-pool-gradient.*Workaround"):

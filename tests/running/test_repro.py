@@ -1,13 +1,18 @@
 import ast
 import builtins
+import re
 import symtable
 import sys
 
+import jax
 import pytest
-from helpers import DATA, cli_here, planting, run
+from helpers import DATA, cli, cli_here, planting, run
 
 from shardcheck.running.collect import collect, find_variant
 from shardcheck.running.repro import reproducer
+from shardcheck.verdicts.occurrences import faults_seen_in
+
+needs_fault = pytest.mark.needs_fault
 
 
 def undefined_names(script):
@@ -41,9 +46,11 @@ def test_every_case_has_a_script_that_needs_only_jax_and_numpy():
         ("trees/custom_nodes[3x2p-jit]", 0),
         ("communication/batch_sharded[5x3-jit-sort]", 0),
         ("reshard/two_constraints[3x2p-jit-x,_-to-y,_]", 0),
-        ("reshard/two_constraints[3x2p-jit-x,_-to-_,x+y]", -6),
-        ("divisibility/returned_from_jit[4x2-jit-common_factor]", 1),
-        ("ops/strided_slice[2-jit-1-1-3]", 1),
+        pytest.param("reshard/two_constraints[3x2p-jit-x,_-to-_,x+y]", -6, marks=needs_fault("reshard-slice-abort")),
+        pytest.param(
+            "divisibility/returned_from_jit[4x2-jit-common_factor]", 1, marks=needs_fault("unnameable-layout")
+        ),
+        pytest.param("ops/strided_slice[2-jit-1-1-3]", 1, marks=needs_fault("strided-slice-wrong-value")),
         ("manual/xmap_axis_refused[2-eager]", 77),
         ("troubles/d_wrong[2-jit]", 1),
     ],
@@ -62,13 +69,34 @@ def test_script_sees_a_planted_fault(tmp_path):
     assert done.returncode == 1 and "but should hold" in done.stderr
 
 
+@needs_fault("spmd-axis-name-closure")
 def test_a_hand_written_case_is_short_and_says_what_was_seen():
     script = cli_here("repro", "manual/closure_under_spmd_axis_name[2-jit]").stdout
-    assert len(script.splitlines()) <= 80 and "# Seen on jax 0.12.1, jaxlib 0.12.1 (shardy, cpu): error" in script
+    assert len(script.splitlines()) <= 80
+    assert f"# Seen on jax {jax.__version__}, jaxlib {jax.__version__} (shardy, cpu): error" in script
 
 
+@needs_fault("pad-wrong-value")
 def test_a_faults_name_gives_a_script_that_shows_it(tmp_path):
-    (tmp_path / "r.py").write_text(cli_here("repro", "max-pool-gradient").stdout)
+    (tmp_path / "r.py").write_text(cli_here("repro", "pad-wrong-value").stdout)
     done = run([sys.executable, tmp_path / "r.py"])
     assert done.returncode == 1 and "but should hold" in done.stderr
-    assert "max-pool-gradient shows on jax 0.4.30 to 0.12.1." in (tmp_path / "r.py").read_text()
+    assert "pad-wrong-value shows on jax 0.4.30 to " in (tmp_path / "r.py").read_text()
+
+
+def faults_named_in(script):
+    return re.findall(r"^# The known fault (\S+)", script, re.MULTILINE)
+
+
+@needs_fault("needless-gather-conv")
+def test_a_script_names_only_the_fault_that_it_shows():
+    by_name = cli_here("repro", "needless-gather-conv").stdout
+    case_id = re.match(r"# (\S+\]):", by_name)[1]
+    assert len(faults_seen_in(case_id)) > 1
+    assert faults_named_in(by_name) == faults_named_in(cli_here("repro", case_id).stdout) == ["needless-gather-conv"]
+
+
+def test_the_script_of_a_new_failure_names_no_known_fault(tmp_path):
+    planted = planting(tmp_path, "jax.lax.with_sharding_constraint = lambda x, s: 1 / 0")
+    script = cli("repro", "ops/strided_slice[2-jit-1-1-3]", **planted).stdout
+    assert "ZeroDivisionError" in script and faults_named_in(script) == []

@@ -162,6 +162,7 @@ def test_plain_tests_beside_a_suite_are_run_and_an_abort_is_their_result(tmp_pat
     assert_refused(cli_here("run", "--suite", "test_plain.py"), 2, "--pytest")
 
 
+@pytest.mark.needs_fault("reshard-slice-abort")
 def test_a_known_abort_in_a_users_test_is_named_and_fails_until_it_is_accepted(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     script = cli_here("repro", "reshard-slice-abort").stdout

@@ -47,16 +47,17 @@ def test_the_functions_that_are_not_tried_are_few_and_have_reasons():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("samples", [function_samples, layer_samples])
-def test_every_other_function_and_layer_is_reached(samples):
-    assert {sample.name: why for sample in samples() if (why := why_it_does_not_trace(sample))} == {}
+@pytest.mark.parametrize("of_nnx", [False, pytest.param(True, marks=pytest.mark.needs_nnx)])
+def test_every_other_function_and_layer_is_reached(of_nnx):
+    samples = [sample for sample in (*function_samples(), *layer_samples()) if (sample.library == "flax.nnx") == of_nnx]
+    assert samples and {sample.name: why for sample in samples if (why := why_it_does_not_trace(sample))} == {}
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("prefix", "module", "base"),
     [
-        ("nnx", "flax.nnx", "Module"),
+        pytest.param("nnx", "flax.nnx", "Module", marks=pytest.mark.needs_nnx),
         ("linen", "flax.linen", "Module"),
         ("equinox", "equinox.nn", "Linear"),
         ("keras", "keras.layers", "Layer"),

@@ -10,7 +10,6 @@ import numpy as np
 import optax
 import pytest
 import transformer
-from flax import nnx
 from helpers import run
 from jax import lax
 from jax.sharding import NamedSharding
@@ -213,7 +212,10 @@ def test_a_helpers_constraint_names_its_caller(mesh):
     assert finding.kind == "uneven" and f"test_audit.py:{line}" in finding.detail
 
 
+@pytest.mark.needs_nnx
 def test_nnx_refs_and_keyword_arguments(mesh):
+    from flax import nnx
+
     def step(model, optimizer, seen, *, x, spec):
         optimizer.update(model, nnx.grad(lambda m: (m(x) ** 2).mean())(model))
         model.kernel[...] = lax.with_sharding_constraint(model.kernel[...], P(*spec))

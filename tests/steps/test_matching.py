@@ -12,7 +12,6 @@ import numpy as np
 import optax
 import pytest
 from custom_ops import partitioned
-from flax import nnx
 from helpers import run
 from jax import lax
 from jax.sharding import AxisType, NamedSharding
@@ -66,6 +65,7 @@ def convolve(x, kernel):
     return lax.conv_general_dilated(x, kernel, (1, 1), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC"))
 
 
+@pytest.mark.needs_fault("max-pool-gradient")
 def test_a_cnn_that_meets_the_max_pool_fault():
     def loss(params, x):
         x = jnp.tanh(convolve(x, params["first"]))
@@ -92,8 +92,8 @@ def test_the_same_cnn_with_the_workaround_matches():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("fault", [name for name in FAULTY if name != "negative-pad-concatenate"])
-def test_each_live_wrong_value_between_other_layers(fault):
+@pytest.mark.parametrize("fault", [pytest.param(name, marks=pytest.mark.needs_fault(name)) for name in FAULTY])
+def test_each_known_wrong_value_between_other_layers(fault):
     with loaded(FAULTY[fault]) as ready:
         faulty, out = ready.names["program"], ready.names["options"].get("out_shardings")
         shardings = ready.names["shardings"]
@@ -110,15 +110,19 @@ def test_each_live_wrong_value_between_other_layers(fault):
 
 
 def test_an_op_is_blamed_even_where_rounding_hides_it():
+    partition = lambda mesh, args, result: (mesh, lambda x: x + 1, args[0].sharding, (args[0].sharding,))
+    off_when_sharded = partitioned(lambda x: x, partition, "... -> ...")
+
     def step(x, noise):
-        pool = lambda x: lax.reduce_window(x, -jnp.inf, lax.max, (2,), (1,), "VALID").sum()  # guilty
-        return jax.grad(pool)(x) + ((noise @ noise).sum() - (noise.T @ noise.T).sum()) * 1e7
+        x = off_when_sharded(x)  # guilty
+        return x + ((noise @ noise).sum() - (noise.T @ noise.T).sum()) * 1e7
 
     mesh = parse_mesh("2").build()
     report = report_on(step, put(mesh, np.arange(12.0, dtype="float32"), "x"), put(mesh, normal(64, 64), "x"))
-    assert_blames(report, test_an_op_is_blamed_even_where_rounding_hides_it, "max-pool-gradient")
+    assert_blames(report, test_an_op_is_blamed_even_where_rounding_hides_it, "the op's partition rule")
 
 
+@pytest.mark.needs_fault("clamped-update-dropped")
 def test_a_clamped_update_inside_a_scan():
     mesh = parse_mesh("3").build()
 
@@ -134,6 +138,7 @@ def test_a_clamped_update_inside_a_scan():
     assert_blames(report, test_a_clamped_update_inside_a_scan, "clamped-update-dropped", "inside scan")
 
 
+@pytest.mark.needs_fault("pad-abort")
 def test_an_abort_is_narrowed_down():
     mesh = parse_mesh("2").build()
 
@@ -158,6 +163,7 @@ def test_replicas_that_disagree_are_the_users_fault():
     assert_blames(report, test_replicas_that_disagree_are_the_users_fault, "yours: replicas disagree")
 
 
+@pytest.mark.needs_fault("cond-varying-gradient")
 def test_a_gradient_through_a_branch_that_devices_take_differently():
     mesh = parse_mesh("3").build()
 
@@ -214,7 +220,10 @@ def test_shapes_keys_keywords_remat_and_an_explicit_mesh_in_context():
         assert assert_matches_unsharded(jax.value_and_grad(loss), *arguments, rate=0.5).unclear == []
 
 
+@pytest.mark.needs_nnx
 def test_what_nnx_changes_in_place_is_compared():
+    from flax import nnx
+
     mesh = parse_mesh("2x2").build()
 
     @nnx.jit(donate_argnums=(0, 1))
@@ -293,6 +302,7 @@ def test_a_dump_that_was_not_written_is_said(monkeypatch):
         audit(jnp.sin, put(parse_mesh("2").build(), normal(4), "x")).assert_clean()
 
 
+@pytest.mark.needs_fault("strided-slice-wrong-value")
 def test_the_script_of_a_float64_fault_turns_x64_on():
     with jax.enable_x64(True):
         x = put(parse_mesh("2").build(), np.arange(2.0), "x")

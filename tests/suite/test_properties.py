@@ -4,8 +4,6 @@ import sys
 import pytest
 from helpers import DATA, cli, load, run
 
-from shardcheck.compat import since
-
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
@@ -34,7 +32,7 @@ def test_a_wrong_value_does_not_shrink_to_an_error(folder):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not since("0.12.1"), reason="other releases have other aborts")
+@pytest.mark.needs_fault("reshard-slice-abort")
 def test_the_properties_find_a_reshard_abort_and_shrink_it(tmp_path):
     options = "-k", "properties/any_spec", "--no-known", "--examples", "100", "--seed", "3"
     done = cli("run", *options, cwd=tmp_path)

@@ -15,6 +15,7 @@ def test_pytest_survives_aborts_and_hangs():
     assert "4 failed, 1 passed" in done.stdout and "Check failed" in done.stdout, done.output
 
 
+@pytest.mark.needs_fault("reshard-slice-abort")
 def test_a_known_abort_is_an_xfail():
     done = run([*PYTEST, "cases/test_reshard.py::Reshard::test_two_constraints[3x2p-jit-x,_-to-_,x+y]"], cwd=ROOT)
     assert done.returncode == 0 and "1 xfailed" in done.stdout, done.output

@@ -10,7 +10,7 @@ from shardcheck.isolation.worker import Worker
 from shardcheck.meshes import parse_mesh
 from shardcheck.programs.execute import check_program
 from shardcheck.programs.model import Input, Program, Step, Transform
-from shardcheck.running.catalogue import Entry
+from shardcheck.running.catalogue import Entry, count_causes, take_census
 from shardcheck.running.collect import collect
 from shardcheck.running.surface import listed_names, sharding_names
 from shardcheck.verdicts.expectations import matches
@@ -88,6 +88,7 @@ CONV_DIMS = {
 
 
 @pytest.mark.parametrize("dims", [*CONV_DIMS, "one whole", "whole part"])
+@pytest.mark.needs_fault("pointwise-conv-wrong-value")
 def test_a_grouped_convolution_has_the_trigger_exactly_where_it_is_wrong(shardcheck_devices, dims):
     sizes, window, *settings = zip(*(CONV_DIMS[name] for name in dims.split()))
     params = dict(zip(("strides", "padding", "base_dilation", "dilation"), settings), groups=2)
@@ -216,9 +217,27 @@ def test_every_live_wrong_value_has_a_workaround_that_a_case_proves():
             assert fault.workaround and (fault.name in workarounds.FAULTY or fault.name in promises), fault.name
 
 
-def test_faults_lists_pitfalls_apart_and_gives_one_in_full():
-    faults, _, pitfalls = cli_here("faults").stdout.partition("Pitfalls")
-    assert "max-pool-gradient" in faults and "optax-jitted-init" in pitfalls and "ppermute-axis-order" not in faults
+def test_the_count_of_jaxs_bugs_has_only_those_seen_on_the_release():
+    census = take_census("0.12.2")
+    group_of = {entry.fault.name: group for group, entries in vars(census).items() for entry in entries}
+    assert group_of["pad-wrong-value"] == "jax_bugs" and "max-pool-gradient" not in group_of
+    assert group_of["nnx-import-error"] == group_of["keras-rnn-explicit"] == "library_bugs"
+    assert group_of["explicit-vmap-reshape"] == group_of["psum-index-groups"] == "limits"
+    assert group_of["tpu-explicit-svd"] == group_of["device-put-nan"] == "unconfirmed"
+    sparse = [entry for entry in census.jax_bugs if entry.fault.name.startswith("sparse-")]
+    assert (len(sparse), count_causes(sparse)) == (2, 1)
+    assert take_census("0.13.0") == census
+
+
+def test_a_shared_cause_is_a_fault_that_has_its_own():
+    causes = {fault.same_cause_as for fault in known_faults().values()} - {""}
+    assert causes and not any(known_faults()[name].same_cause_as for name in causes)
+
+
+def test_faults_lists_limits_apart_and_gives_one_in_full():
+    bugs, _, limits = cli_here("faults", "--all").stdout.partition("Limits and pitfalls")
+    assert "max-pool-gradient" in bugs and "optax-jitted-init" in limits and "optax-jitted-init" not in bugs
+    assert "ppermute-axis-order" not in cli_here("faults").stdout
     text = cli_here("faults", "clamped-update-dropped").stdout
     assert all(words in text for words in ("workaround: Clamp", "releases: 0.4.30 to", "49118", "update_clamped]"))
 

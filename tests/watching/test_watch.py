@@ -33,8 +33,15 @@ def verdicts(done):
     return {row[0]: (int(row[2]), row[3]) for row in rows if len(row) == 4}
 
 
+@pytest.mark.needs_fault("padded-conv-gradient")
 @pytest.mark.parametrize(
-    "name", ["plain", *(pytest.param(name, marks=pytest.mark.slow) for name in ("in_flax", "in_equinox", "in_keras"))]
+    "name",
+    [
+        "plain",
+        pytest.param("in_flax", marks=[pytest.mark.slow, pytest.mark.needs_nnx]),
+        pytest.param("in_equinox", marks=pytest.mark.slow),
+        pytest.param("in_keras", marks=pytest.mark.slow),
+    ],
 )
 def test_a_program_as_it_is_in_a_right_form_and_with_a_fault(tmp_path, name):
     script = DATA / "programs" / f"{name}.py"
@@ -96,6 +103,7 @@ def test_the_program_is_not_affected(tmp_path):
     assert verdicts(done) == {"step": (3, "right"), "inside": (1, "right"), "method": (1, "right")}
 
 
+@pytest.mark.needs_fault("clamped-update-dropped")
 def test_pmap_shard_map_later_calls_limits_and_results(tmp_path):
     text = """
     @jax.shard_map(mesh=mesh, in_specs=P("x"), out_specs=P(), check_vma=False)
@@ -200,6 +208,7 @@ class Old(unittest.TestCase):
 
 
 @pytest.mark.parametrize("options", [[], pytest.param(["-n", "2"], marks=pytest.mark.slow)])
+@pytest.mark.needs_fault("clamped-update-dropped")
 def test_under_pytest_a_wrong_call_fails_the_test_that_made_it(tmp_path, options):
     command = [sys.executable, "-m", "pytest", written(tmp_path, TESTS, "test_it.py"), "--shardcheck-watch", *options]
     done = run(command, cwd=tmp_path, **TWO_DEVICES)
@@ -207,6 +216,7 @@ def test_under_pytest_a_wrong_call_fails_the_test_that_made_it(tmp_path, options
     assert re.search(r"<lambda> +test_it.py:7 +2 +WRONG", done.stdout)
 
 
+@pytest.mark.needs_fault("clamped-update-dropped")
 def test_the_gate_can_watch_and_is_not_green_if_it_saw_nothing(tmp_path):
     name = written(tmp_path, TESTS, "test_it.py")
     options = "run", "--no-suite", "--pytest", f"{name}::test_weak"

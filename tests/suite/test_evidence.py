@@ -1,0 +1,90 @@
+"""On a release that is not recorded, a known fault excuses its own wrong value and no other."""
+
+import jax
+import msgspec
+import pytest
+from helpers import PLANTING
+
+from shardcheck.isolation.target import Target
+from shardcheck.isolation.worker import Worker
+from shardcheck.running.collect import collect, find_variant
+from shardcheck.suite.dispatch import Dispatcher
+from shardcheck.suite.evidence import controls_of
+from shardcheck.verdicts.expectations import matches
+from shardcheck.verdicts.faults import known_faults
+from shardcheck.verdicts.judging import Judge
+from shardcheck.verdicts.results import Environment
+
+DOUBLING = """
+import functools
+from jax.experimental import sparse
+def double(module, name, when=lambda: True):
+    function = getattr(module, name)
+    twice = lambda result: jax.tree.map(lambda leaf: leaf * 2, result) if when() else result
+    setattr(module, name, functools.wraps(function)(lambda *args, **options: twice(function(*args, **options))))
+in_a_body = lambda: bool(jax.sharding.get_abstract_mesh().manual_axes)
+"""
+# A variant that meets the fault, and a new fault in what it calls.
+CASES = {
+    "cond-varying-gradient": ("varying/gradient_through_branches[3p-jit-switch]", "double(jax.lax, 'switch')"),
+    "callback-answer-on-one-device": ("callbacks/returned_as_it_is[3x2p-jit-pure]", "double(jax, 'pure_callback')"),
+    "device-put-aliases-numpy": ("transfers/no_alias_of_numpy[3p-eager-sharded]", "double(jax, 'device_put')"),
+    "strided-slice-wrong-value": ("ops/strided_slice[2-jit-1-1-3]", "double(jax.lax, 'slice')"),
+    "sparse-gradient-summed": (
+        "library/in_body[3p-jit-sparse_grad-values]",
+        "double(sparse, 'todense', in_a_body)",
+    ),
+}
+EACH_FAULT = [pytest.param(name, marks=pytest.mark.needs_fault(name)) for name in CASES]
+
+
+@pytest.fixture(scope="module")
+def worker():
+    with Worker(preload=["shardcheck.suite"]) as worker:
+        yield worker
+
+
+def ruling_on(worker, case_id, plant=""):
+    worker.prepare = exec, (PLANTING + DOUBLING + plant, {})
+    worker.restart()
+    unrecorded = msgspec.structs.replace(Environment.of(worker), jax=f"{jax.__version__}.post1")
+    return Dispatcher(Judge(unrecorded)).rule(worker, find_variant(case_id))
+
+
+@pytest.mark.parametrize("fault", EACH_FAULT)
+def test_the_fault_itself_is_known(worker, fault):
+    ruling = ruling_on(worker, CASES[fault][0])
+    assert ruling.outcome.is_wrong_value and ruling.verdict.cause.name == fault
+
+
+@pytest.mark.parametrize("fault", CASES)
+def test_another_wrong_value_in_the_same_variant_is_not(worker, fault):
+    ruling = ruling_on(worker, *CASES[fault])
+    assert ruling.outcome.is_wrong_value and not ruling.verdict.expected
+
+
+@pytest.mark.parametrize(
+    ("case_id", "plant"),
+    [
+        ("library/in_body[3p-jit-sparse_eye-values]", "double(sparse, 'eye', in_a_body)"),
+        ("varying/gradient_through_branches[5-jit-where]", "double(jnp, 'where')"),
+        ("modes/batch_only_explicit[5-jit-pad_interior-plain]", "double(jax.lax, 'pad')"),
+    ],
+)
+def test_nor_is_one_in_the_scope_of_a_fault_or_with_its_trigger(worker, case_id, plant):
+    ruling = ruling_on(worker, case_id, plant)
+    assert ruling.outcome.is_wrong_value and not ruling.verdict.expected
+
+
+@pytest.mark.slow
+def test_nor_is_one_that_a_flaky_fault_could_have_given_over_two_processes():
+    with Worker(Target(processes=2), preload=["shardcheck.suite"]) as worker:
+        ruling = ruling_on(worker, "multiprocess/large_blocks[6x2-jit-psum_scatter]", "double(jax.lax, 'psum_scatter')")
+    assert ruling.outcome.is_wrong_value and not ruling.verdict.expected
+
+
+def test_each_hand_written_case_that_may_be_excused_a_wrong_value_has_a_control():
+    variants = [v for v in collect().variants if not v.trial() and not hasattr(v.function(), "returns_program")]
+    faults = [f for f in known_faults().values() if ("fail", "wrong values on devices") in f.symptoms]
+    in_scope = [(fault, variant) for fault in faults for variant in variants if matches(fault.scope, variant.id)]
+    assert in_scope and [variant.id for fault, variant in in_scope if not any(controls_of(fault, variant))] == []

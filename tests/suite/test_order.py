@@ -1,0 +1,29 @@
+"""No case may need what ran before it. The opposite, a case that fails only after others, is caught by the retry."""
+
+import pytest
+
+from shardcheck.isolation.target import Target
+from shardcheck.isolation.worker import Worker
+from shardcheck.running.collect import collect
+from shardcheck.suite.dispatch import Dispatcher, target_for
+from shardcheck.suite.properties import Effort
+from shardcheck.verdicts.judging import Judge
+from shardcheck.verdicts.results import Environment
+
+PARTS = 4  # So that xdist can share them out.
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("part", range(PARTS))
+def test_each_case_is_as_expected_in_a_fresh_worker(part):
+    one_of_each = list({variant.case: variant for variant in collect().variants}.values())
+    chosen = [variant for variant in one_of_each[part::PARTS] if target_for(variant, Target()) == Target()]
+    surprises = {}
+    with Worker(preload=["shardcheck.suite"]) as worker:
+        dispatcher = Dispatcher(Judge(Environment.of(worker)), effort=Effort(examples=2))
+        for variant in chosen:
+            worker.restart()
+            ruling = dispatcher.rule(worker, variant)
+            if not ruling.verdict.expected:
+                surprises[variant.id] = ruling.outcome.message
+    assert chosen and surprises == {}
