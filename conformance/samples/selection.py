@@ -6,14 +6,21 @@ from dataclasses import replace
 
 from shardcheck.meshes import MeshSpec
 
-from .trial import Trial
+from .trial import Setting, Trial
 
 _SLOW_TO_COMPILE = ("scipy.", "random.", "sparse.", "ode.", "optax.lbfgs")
+_GRADIENTS_OF_LAST_OPERAND = ("sparse.grad", "sparse.value_and_grad", "sparse.jacobian", "sparse.jacrev")
 
 
 def _is_traced(trial: Trial) -> bool:
     """The distributions are formulas over `scipy.special`, whose own operands are mixed at a fraction of the cost."""
     return trial.shows_in_types and not (trial.shared is not None and trial.sample.name.startswith("scipy.stats."))
+
+
+def _has_a_reference(trial: Trial) -> bool:
+    """shard_map sums the gradient of a replicated operand over the devices, by design. A loop over them does not."""
+    is_summed = trial.setting is Setting.BODY and trial.shared == -1 and trial.sample.name in _GRADIENTS_OF_LAST_OPERAND
+    return not is_summed
 
 
 def _is_drawn(trial: Trial, one_in: int) -> bool:
@@ -31,7 +38,7 @@ def with_values(
         for trial in traced(mesh):
             if _is_traced(trial):
                 yield trial
-            if full or _is_drawn(trial, one_in) or trial.label in witnesses:
+            if _has_a_reference(trial) and (full or _is_drawn(trial, one_in) or trial.label in witnesses):
                 yield replace(trial, values=True)
 
     return lambda mesh, full: {trial.label: trial for trial in trials(mesh, full)}

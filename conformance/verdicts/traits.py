@@ -123,7 +123,7 @@ def loses_varying(equation: Any) -> bool:
 
 
 def _is_sparse_and_forgets(equation: Any) -> bool:
-    if not name_of(equation).startswith(("bcoo_", "bcsr_", "coo_", "csr_")):
+    if not name_of(equation).startswith(("bcoo_", "bcsr_", "coo_", "csr_", "spsolve", "todense")):
         return False
     varying = frozenset().union(*map(varying_axes, equation.invars))
     return any(varying - varying_axes(result) for result in equation.outvars)

@@ -57,6 +57,12 @@ def test_the_fault_itself_is_known(worker, fault):
     assert ruling.outcome.is_wrong_value and ruling.verdict.cause.name == fault
 
 
+@pytest.mark.needs_fault("sparse-gradient-summed")
+def test_it_is_known_in_a_variant_that_was_never_recorded(worker):
+    ruling = ruling_on(worker, "library/in_body[3p-jit-sparse_linalg_spsolve-values]")
+    assert ruling.outcome.is_wrong_value and ruling.verdict.cause.name == "sparse-gradient-summed"
+
+
 @pytest.mark.parametrize("fault", CASES)
 def test_another_wrong_value_in_the_same_variant_is_not(worker, fault):
     ruling = ruling_on(worker, *CASES[fault])
