@@ -81,13 +81,17 @@ def _analyse(text: str) -> _Code:
     return _Code(text, tuple(sorted(names)), attributes)
 
 
+def _is_needed(member: ast.stmt, owner: ast.ClassDef, methods: frozenset[str]) -> bool:
+    if isinstance(member, ast.AnnAssign) and member.value is None:  # Only a base or a decorator makes a field of it.
+        return bool(owner.bases or owner.decorator_list)
+    return not isinstance(member, Function) or member.name in methods
+
+
 @functools.cache
 def _render(node: ast.stmt, methods: frozenset[str]) -> _Code:
     if isinstance(node, ast.ClassDef):
         node = copy.copy(node)
-        node.body = [part for part in node.body if not isinstance(part, Function) or part.name in methods] or [
-            ast.Pass()
-        ]
+        node.body = [member for member in node.body if _is_needed(member, node, methods)] or [ast.Pass()]
     return _analyse(ast.unparse(ast.fix_missing_locations(node)).replace("\n\n", "\n"))
 
 

@@ -72,7 +72,7 @@ def test_script_sees_a_planted_fault(tmp_path):
 @needs_fault("spmd-axis-name-closure")
 def test_a_hand_written_case_is_short_and_says_what_was_seen():
     script = cli_here("repro", "manual/closure_under_spmd_axis_name[2-jit]").stdout
-    assert len(script.splitlines()) <= 80
+    assert len(script.splitlines()) < 80
     assert f"# Seen on jax {jax.__version__}, jaxlib {jax.__version__} (shardy, cpu): error" in script
 
 
