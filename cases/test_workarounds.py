@@ -51,10 +51,13 @@ FAULTY["three-dim-contraction"] = Program(
 )
 FAULTY["negative-pad-concatenate"] = Program(
     parse_mesh("3"),
-    (Input((6,), placed=("x",)),),
+    (Input((3,), placed=("x",)),),
     (
-        *(Step("pad_negative", (0,), {"widths": (widths,), "value": 0}) for widths in ((-5, 0, 0), (0, -1, 0))),
+        *(Step("pad_negative", (0,), {"widths": (widths,), "value": 0}) for widths in ((-2, 0, 0), (0, -1, 0))),
         Step("concatenate", (1, 2), {"axis": 0}),
+        *(Step("pad_negative", (0,), {"widths": (widths,), "value": 0}) for widths in ((-1, 0, 0), (0, -2, 0))),
+        Step("concatenate", (4, 5), {"axis": 0}),
+        Step("add", (3, 6)),
     ),
     out=("x",),
 )

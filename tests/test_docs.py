@@ -66,6 +66,7 @@ def test_every_variable_for_users_is_in_the_reference():
     assert names(source) - between_our_processes == names((ROOT / "docs" / "commands.md").read_text())
 
 
+@pytest.mark.slow
 def test_the_properties_in_the_docs_pass(tmp_path):
     (tmp_path / "test_negation.py").write_text(blocks("docs/writing-cases.md", "## Properties")[0])
     (tmp_path / "test_put.py").write_text(blocks("docs/fuzzing.md", "## Strategies")[0])

@@ -46,10 +46,16 @@ def _families() -> str:
     return table(["Family", "Variants", "What it covers"], ([f"`{f}`", counts[f], summary(f)] for f in sorted(counts)))
 
 
+def _gives_wrong_values(entry: Entry) -> bool:
+    """On this release: a fault can turn from a wrong value into an error."""
+    statuses = {occurrence.status for occurrence in entry.occurrences_on(RELEASE)}
+    return entry.fault.kind == "wrong-value" and bool(statuses & {"fail", "sometimes"})
+
+
 def _counts() -> str:
     variants = [variant for variant in collect().variants if variant.family != FOUND_AT_RUN_TIME]
     releases = shipped_occurrences().releases
-    silent = [entry for entry in CENSUS.jax_bugs if entry.fault.kind == "wrong-value"]
+    silent = list(filter(_gives_wrong_values, CENSUS.jax_bugs))
     return (
         f"- The default run has {len(variants):,} variants of {len({variant.case for variant in variants})} cases, "
         "and several more for each public function of jax.\n"

@@ -149,6 +149,7 @@ def test_a_campaign_does_not_depend_on_its_workers(tmp_path):
     assert first == campaign(2) and min(first[:2]) > 0
 
 
+@pytest.mark.slow
 def test_a_planted_fault_is_new_and_is_replayed_once_mended(tmp_path):
     options = ["fuzz", "--seed", "3", "--out", tmp_path / "out", "--json", tmp_path / "f.json", "--jobs", "1"]
     done = cli(*options, "--programs", "6", "--run-all", **planting(tmp_path, WRONG_ON_A_MESH))
@@ -166,6 +167,7 @@ def test_a_wrong_reference_is_no_finding(tmp_path, worker):
     assert done.returncode == 0 and "gives two answers on one device" in load(tmp_path / "f.json")["dismissed"]
 
 
+@pytest.mark.slow
 def test_a_saved_finding_of_format_1_is_replayed_and_survives_ctrl_c(tmp_path):
     shutil.copy(DATA / "format1.finding.json", tmp_path)
     command = [*COMMAND, "fuzz", "--jobs", "1", "--seed", "5", "--out", tmp_path, "--json", tmp_path / "f.json"]

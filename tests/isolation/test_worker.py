@@ -69,6 +69,7 @@ def test_the_number_of_workers_respects_a_containers_quota(tmp_path):
         (tmp_path / name).unlink()
 
 
+@pytest.mark.slow
 def test_the_users_variables_change_no_verdict_and_kept_ones_are_named():
     hostile = {"JAX_DISABLE_JIT": 1, "JAX_ENABLE_X64": 1, "PYTHONWARNINGS": "error", "PYTHONOPTIMIZE": 2}
     keyword = "strided_slice[2-jit-1-1-3] or placement/weak_type[2-"

@@ -48,6 +48,7 @@ def test_release(): jax.__version__ == "0.10.2" or os.abort()
 """
 
 
+@pytest.mark.slow
 def test_a_projects_own_tests_on_two_releases_and_an_unknown_one(tmp_path, cache):
     for name, text in {"pyproject.toml": PROJECT, "test_mine.py": TESTS, "mine.py": "ANSWER = 1"}.items():
         (tmp_path / name).write_text(text)
@@ -78,6 +79,7 @@ def test_a_projects_own_tests_on_two_releases_and_an_unknown_one(tmp_path, cache
     assert cli("releases", "--show-cache", **cache).stdout.startswith("0 environment")
 
 
+@pytest.mark.slow
 def test_a_source_that_replaces_jax_is_named(tmp_path, cache):
     (tmp_path / "fork").mkdir()
     (tmp_path / "fork" / "pyproject.toml").write_text('[project]\nname = "jax"\nversion = "0.12.2"')

@@ -54,6 +54,7 @@ def test_a_file_that_was_named_and_aborts_on_import_is_the_only_result(path):
     assert statuses(results) == {"test_a.py": "crash"}
 
 
+@pytest.mark.slow
 def test_an_import_that_hangs_is_named(monkeypatch):
     monkeypatch.setattr(pytest_tests, "TEST_SECONDS", 10)
     results = results_of({"t/test_a.py": "import time; time.sleep(600)\n", "t/test_b.py": PASSING}, "t")
@@ -115,6 +116,7 @@ def test_xlas_last_words_are_read_from_pytests_capture():
     )
 
 
+@pytest.mark.slow
 def test_every_command_works_when_pasted():
     files = {
         "package/pytest.ini": "[pytest]\n",

@@ -19,6 +19,7 @@ def results(tmp_path_factory):
     return {result["id"].partition("/")[2]: {**result, "script": script(result)} for result in document["results"]}
 
 
+@pytest.mark.slow
 def test_nothing_passes_without_checking(results, tmp_path):
     failures = {
         "on_a_mixin[2-jit]": "it ran",
@@ -41,6 +42,7 @@ def test_nothing_passes_without_checking(results, tmp_path):
     assert run([sys.executable, tmp_path / "r.py"]).returncode == -6
 
 
+@pytest.mark.slow
 def test_the_same_under_pytest(tmp_path):
     command = [
         sys.executable,

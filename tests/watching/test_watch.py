@@ -173,6 +173,7 @@ finally: print("saved")
 """
 
 
+@pytest.mark.slow
 def test_a_long_run_ends_cleanly_after_its_seconds(tmp_path):
     done = watch(tmp_path, ENDLESS, "--seconds", "12")
     assert done.returncode == 0 and done.stdout.endswith("saved\n") and "Traceback" not in done.stderr, done.output
@@ -217,6 +218,7 @@ def test_under_pytest_a_wrong_call_fails_the_test_that_made_it(tmp_path, options
 
 
 @pytest.mark.needs_fault("clamped-update-dropped")
+@pytest.mark.slow
 def test_the_gate_can_watch_and_is_not_green_if_it_saw_nothing(tmp_path):
     name = written(tmp_path, TESTS, "test_it.py")
     options = "run", "--no-suite", "--pytest", f"{name}::test_weak"
