@@ -91,8 +91,14 @@ def test_the_same_cnn_with_the_workaround_matches():
     assert (match.leaves, match.unclear) == (3, [])
 
 
+# The program of gather-scatter-wrong meets the fault that was split off it.
+SHOWS_AS = {name: name for name in FAULTY} | {"gather-scatter-wrong": "scatter-invalid-hlo"}
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("fault", [pytest.param(name, marks=pytest.mark.needs_fault(name)) for name in FAULTY])
+@pytest.mark.parametrize(
+    "fault", [pytest.param(name, marks=pytest.mark.needs_fault(SHOWS_AS[name])) for name in FAULTY]
+)
 def test_each_known_wrong_value_between_other_layers(fault):
     with loaded(FAULTY[fault]) as ready:
         faulty, out = ready.names["program"], ready.names["options"].get("out_shardings")
