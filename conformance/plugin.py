@@ -18,6 +18,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add("--shardcheck-full", action="store_true", help="add the exhaustive and the slow variants of Suite cases")
     add("--shardcheck-strict", action="store_true", help="fail a Suite case that is expected to fail but passes")
     add("--shardcheck-watch", action="store_true", help="fail a test that makes a sharded call with a wrong result")
+    add("--shardcheck-accept", action="append", default=[], metavar="NAME", help="a fault or function to let pass")
     add("--shardcheck-max-mib", type=int, default=1024, metavar="N", help="the largest call that is copied for that")
 
 
@@ -54,6 +55,11 @@ def pytest_configure(config: pytest.Config) -> None:
     if config.getoption("shardcheck_watch"):
         _start_watching(config, config.getoption("shardcheck_max_mib"))
     try:
+        if config.getoption("shardcheck_watch") and (entries := config.getoption("shardcheck_accept")):
+            from .watching.rows import read_accepted
+
+            watching: Any = config.pluginmanager.get_plugin("shardcheck-watch")
+            watching.accepted = read_accepted(entries)
         if config.getoption("shardcheck_mesh"):
             os.environ["SHARDCHECK_MESHES"] = " ".join(mesh.name for mesh in _meshes(config))
         if files := config.getoption("shardcheck_expect"):

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
@@ -24,7 +24,7 @@ def on_host(value: Any) -> Any:
     if is_key(value):
         bits: Any = np.asarray(jax.random.key_data(value))
         return jax.random.wrap_key_data(bits, impl=jax.random.key_impl(value))
-    return np.asarray(value)
+    return np.asarray(reduced(value))
 
 
 def as_results(values: Sequence[Any]) -> list[Any]:
@@ -54,7 +54,13 @@ class TracedCall:
     mesh: Any
     context: Callable[[], Any] = contextlib.nullcontext
     needs_x64: bool = False
+    # These two are shared by the calls of one jaxpr on other arguments, so that nothing is compiled twice.
     _wider: dict[str, "TracedCall"] = field(default_factory=dict)
+    _jitted: dict[str, Callable] = field(default_factory=dict)
+
+    def with_arguments(self, arguments: Sequence[Any]) -> "TracedCall":
+        """Others of the same types, in the same places."""
+        return replace(self, arguments=arguments)
 
     @functools.cached_property
     def mesh_spec(self) -> MeshSpec:
@@ -72,9 +78,11 @@ class TracedCall:
     def options(self) -> Any:
         return configured(jax_enable_x64=True) if self.needs_x64 else contextlib.nullcontext()
 
-    @functools.cached_property
+    @property
     def _noisy(self) -> Callable:
-        return jax.jit(lambda noise, values: list(map(bits_of, run_noisily(self.jaxpr, noise, values))))
+        jaxpr = self.jaxpr
+        noisy = jax.jit(lambda noise, values: list(map(bits_of, run_noisily(jaxpr, noise, values))))
+        return self._jitted.setdefault("noisy", noisy)
 
     def on_one_device(self, values: Sequence[Any], noise: Noise) -> list[np.ndarray]:
         """Keys come back as their bits."""
@@ -91,8 +99,9 @@ class TracedCall:
         return True
 
     def run(self) -> list[Any]:
+        sharded = self._jitted.setdefault("sharded", Interpreter().jitted(self.jaxpr))
         with self.options(), self.context():
-            return as_results(Interpreter().jitted(self.jaxpr)(*self.arguments))
+            return as_results(sharded(*self.arguments))
 
     def rewritten(self, interpreter: Interpreter, arguments: Sequence[Any], needs_x64: bool = False) -> "TracedCall":
         """The call that `interpreter` makes of this one."""
@@ -104,8 +113,8 @@ class TracedCall:
 
     def widened(self, least: str) -> "TracedCall":
         """With floats of `least`, which is float32 or float64, in place of narrower ones."""
+        with configured(jax_enable_x64=True):
+            arguments = [widened_value(argument, least) for argument in self.arguments]
         if least not in self._wider:
-            with configured(jax_enable_x64=True):
-                arguments = [widened_value(argument, least) for argument in self.arguments]
             self._wider[least] = self.rewritten(Widening(least), arguments, needs_x64=least == "float64")
-        return self._wider[least]
+        return self._wider[least].with_arguments(arguments)

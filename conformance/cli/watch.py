@@ -1,29 +1,34 @@
 """`shardcheck watch`."""
 
 import argparse
+import contextlib
 import importlib.util
+import os
 import shlex
 import signal
 import sys
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
 from shardcheck.meshes import parse_mesh
 
 from ..errors import NothingTested, UsageError
-from ..reports.review import Review, check_accepted
+from ..reports.review import Review
 from ..reports.terminal import notices
 from ..support.files import json_text, require_writable, write_each
 from ..support.signals import interrupt_once
 from ..verdicts.results import Result, RunResults
 from ..watching import summary
-from ..watching.judging import FAMILY, CallJudge
+from ..watching.judging import CallJudge
+from ..watching.leftovers import GRACE_SECONDS, end_processes, guarded_folder
+from ..watching.orders import Orders
 from ..watching.program import Ending, run_program, variables_for
-from ..watching.spool import Spool
+from ..watching.rows import FAMILY, accepts, is_unchecked, read_accepted, results_of
+from ..watching.spool import Caught, Spool
 from . import options
 
-_TAKING_A_VALUE = ("--devices", "--first", "--seconds", "--json", "--accept", "--max-mib")
+_TAKING_A_VALUE = ("--devices", "--first", "--seconds", "--json", "--accept", "--max-mib", "--only")
+_OPS_BETWEEN_WORDS = 25
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,6 +38,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--audit", action="store_true", help="audit each call's layout too; a finding is a failure")
     parser.add_argument(
         "--meshes", type=options.mesh, nargs="*", action="extend", metavar="MESH", help="compare on other meshes too"
+    )
+    parser.add_argument(
+        "--only", action="append", default=[], metavar="PATTERN", help="check just these functions, such as 'train_*'"
     )
     parser.add_argument("--first", type=options.count, default=1, metavar="N", help="calls to check for each signature")
     parser.add_argument("--seconds", type=options.seconds, metavar="S", help="end the program after this long")
@@ -71,16 +79,42 @@ def _require_program(words: Sequence[str]) -> None:
             raise UsageError(f"there is no module {words[1]}: install it, or run from its folder")
 
 
-def _judge_all(judge: CallJudge, spool: Spool) -> bool:
-    """Returns whether it got through."""
-    pending, caught = spool.take(), None
+def _tell(text: str) -> None:
+    with contextlib.suppress(OSError):  # The terminal may be gone, and the results are still to be written.
+        print(text, file=sys.stderr, flush=True)  # stdout is the program's.
+
+
+def _judge_and_tell(judge: CallJudge, caught: Caught, told: set[str]) -> None:
+    rows = judge.judge(caught)
+    for row in filter(summary.has_verdict, rows):
+        verdict = summary.verdict_of(row)
+        if not caught.function.is_op or verdict != "right":
+            _tell(f"  {row.name}: {verdict}")
+        for text in summary.accounts(row):
+            if text not in told:
+                told.add(text)
+                _tell(f"\n{text}\n")
+
+
+def _judge_all(judge: CallJudge, calls: Sequence[Caught]) -> bool:
+    """The user's functions come before jax's own ops. Returns whether it got through."""
+    pending = sorted(calls, key=lambda caught: caught.function.is_op)
+    told: set[str] = set()
+    done = 0
     interrupt_once()  # One Ctrl-C has perhaps ended the program. Another ends the checks.
     try:
-        for caught in pending:
-            judge.judge(caught)
+        for done, caught in enumerate(pending):
+            function = caught.function
+            if not function.is_op:
+                _tell(f"checking {done + 1} of {len(pending)}: {function.name}, {function.short_file}:{function.line}")
+            elif done % _OPS_BETWEEN_WORDS == 0 or not pending[done - 1].function.is_op:
+                _tell(f"checking {done + 1} of {len(pending)}: ops outside jit")
+            _judge_and_tell(judge, caught, told)
     except KeyboardInterrupt:
-        for left in filter(None, [caught, *pending]):
-            judge.leave_unchecked(left, "the checks were interrupted")
+        for caught in pending[done:]:
+            judge.row(caught.function).not_checked.append("the checks were interrupted")
+        untold = [text for row in judge.rows.values() for text in summary.accounts(row) if text not in told]
+        _tell("".join(f"\n{text}\n" for text in untold))
         return False
     return True
 
@@ -94,38 +128,61 @@ def _program_result(ending: Ending, command: str) -> Result:
     return result
 
 
+def _about_left_out(calls: Sequence[Caught]) -> str:
+    names = list(dict.fromkeys(c.function.name for c in calls if c.is_left_out and not c.function.is_op))
+    more = f" and {len(names) - 20} more" if len(names) > 20 else ""
+    return f"--only left out {', '.join(names[:20])}{more}." if names else ""
+
+
 def execute(arguments: argparse.Namespace) -> int:
     _require_program(arguments.passed_on)
     require_writable(arguments.json, sparing=arguments.passed_on[:1])
-    check_accepted(arguments.accept)
+    accepted = read_accepted(arguments.accept)
     command = shlex.join(["shardcheck", *arguments.argv])
-    with tempfile.TemporaryDirectory() as folder, CallJudge(arguments.audit, arguments.meshes) as judge:
+    with guarded_folder() as folder, CallJudge(folder, arguments.audit, arguments.meshes, _tell) as judge:
         spool = Spool(folder)
-        variables = variables_for(folder, arguments.devices, arguments.first, arguments.max_mib * 2**20)
-        ending = run_program(arguments.passed_on, variables, arguments.seconds)
-        complete = _judge_all(judge, spool)
-        environment = judge.environment(arguments.devices or 1)
+        orders = Orders(
+            folder,
+            arguments.first,
+            arguments.max_mib * 2**20,
+            arguments.only,
+            with_python=arguments.meshes is not None,
+            owner=os.getpid() if arguments.seconds else 0,
+            prefix=sys.prefix,
+        )
+        ending = run_program(arguments.passed_on, variables_for(orders, arguments.devices), arguments.seconds, _tell)
+        end_processes(folder, GRACE_SECONDS, sparing_daemons=not ending.out_of_time and not ending.signals)
+        calls = spool.take()
+        complete = _judge_all(judge, [caught for caught in calls if not caught.is_left_out])
+        environment, counts, is_whole = judge.environment(arguments.devices or 1), spool.calls(), spool.is_whole
     rows, program = list(judge.rows.values()), _program_result(ending, command)
-    record = RunResults(environment=environment, complete=complete, results=summary.results_of(rows, command))
-    is_checked = any(result.status != "skip" for result in record.results)
-    if is_checked or program.failed:
-        record.results.append(program)
+    results = [result for _, result in results_of(rows, command)]
+    has_checked = any(row.checked for row in rows)
+    if has_checked or program.failed:
+        results.append(program)
+    record = RunResults(environment=environment, complete=complete and is_whole, results=results)
     unwritten = write_each({arguments.json: lambda: json_text(record)})
-    review = Review([record], accept=arguments.accept)
+    review = Review([record], accept=accepted)
+    gaps = list(filter(is_unchecked, results))
+    review.needless = [entry for entry in review.needless if not any(accepts([entry], gap) for gap in gaps)]
 
-    parts = [*summary.notes(rows), *summary.reports(rows), program.message, *notices(review)]
-    if ending.out_of_time:
-        parts.append(f"The program was ended after {arguments.seconds:g} s.")
-    if rows:
-        parts.append(summary.table_of([summary.table_row(row, spool.counts[row.function.number]) for row in rows]))
-    print("".join(f"\n{part}\n" for part in parts if part), end="", file=sys.stderr)  # stdout is the program's.
+    parts = [*(summary.about_gaps(row) for row in rows if row.gaps), program.message, *notices(review)]
+    parts += [_about_left_out(calls), f"The program was ended after {arguments.seconds:g} s." if ending.out_of_time else ""]
+    if cells := summary.cells_of(rows, counts):
+        parts.append(summary.table_of(cells))
+    _tell("".join(f"\n{part}\n" for part in parts if part).removesuffix("\n"))
     if unwritten:
         raise unwritten
-    if any(results for _, results in review.unexpected):
+    if any(unexpected for _, unexpected in review.unexpected):
         return 1
-    if ending.interrupted or not complete:
+    if ending.signals or not complete:
         return 130
-    if not is_checked:
-        nothing = summary.NOTHING_SHARDED.format(option="--devices")
-        raise NothingTested("no call could be checked, for the reasons above" if rows else nothing)
+    if not is_whole:
+        raise NothingTested(summary.LOST_CALLS)
+    if unaccepted := [gap.id for gap in gaps if not accepts(accepted, gap)]:
+        raise NothingTested(summary.how_to_accept(unaccepted, "--accept"))
+    if not has_checked and calls:
+        raise NothingTested("no call was checked, for the reasons above" if cells else "--only matches no function")
+    if not has_checked:
+        raise NothingTested(summary.NOTHING_SHARDED.format(option="--devices"))
     return 0

@@ -25,6 +25,11 @@ class Contexts:
         keras = getattr(sys.modules.get("keras"), "distribution", None)
         return cls(current_mesh(), current_legacy_mesh(), rules, keras.distribution() if keras else None)
 
+    @classmethod
+    def of_meshes(cls) -> Self:
+        """All that still matters once a step has been traced."""
+        return cls(current_mesh(), current_legacy_mesh(), ())
+
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
@@ -39,7 +44,11 @@ class Contexts:
             yield
 
 
+def no_mesh() -> contextlib.AbstractContextManager:
+    """Leaves the mesh of `jax.set_mesh`, for a while."""
+    return contextlib.nullcontext() if current_mesh() is None else typed_mesh_context(None)
+
+
 def leave_global_mesh() -> None:
     """A module that a worker imports may call `jax.set_mesh` for good, which would put a reference on that mesh."""
-    if current_mesh() is not None:
-        typed_mesh_context(None).__enter__()
+    no_mesh().__enter__()

@@ -43,6 +43,20 @@ def site_of(error: BaseException) -> str:
     return "{}:{} in {}".format(*causes[-1]) if causes else ""
 
 
+def public_functions_in(error: BaseException) -> list[str]:
+    """jax's functions that were running, spelled as in the ids of the `library` family, and `shard_map` if one was."""
+    names = []
+    hidden = error.__cause__ if type(error.__cause__).__name__ == "UnfilteredStackTrace" else error
+    for frame, _ in traceback.walk_tb(hidden.__traceback__ if hidden else None):
+        found = re.search(r"/jax/(?:_src|experimental)/(.*)\.py$", frame.f_code.co_filename)
+        if found and found[1] == "shard_map":
+            names.append("shard_map")
+        elif found:
+            parts, function = found[1].split("/"), frame.f_code.co_name.lstrip("_")
+            names += [f"{parts[0]}_{function}", "_".join([*parts, function])]
+    return names
+
+
 def is_traced_late(traced: Any) -> bool:
     """Whether a program has a primitive that can still meet a type error when it is lowered."""
     return any(_TRACED_LATE.fullmatch(name_of(place[-1])) for place in walk(jaxpr_of(traced)))

@@ -99,13 +99,10 @@ def meshes_in(jaxpr: Any) -> list[Any]:
     return [mesh for mesh in meshes if not mesh.empty]
 
 
-def meshes_of_jit(traced: Any) -> list[Any]:
-    """Those of a traced `jax.jit`: in its body, in its own shardings, and of the arrays that it closes over."""
-    params = getattr(traced, "_params", None) or traced._lower_callable.keywords
-    shardings = [*params.get("in_shardings", ()), *params.get("out_shardings", ())]
-    constants = [*traced.jaxpr.consts, *getattr(traced, "_consts", ())]
-    shardings += [getattr(constant, "sharding", None) for constant in constants]
-    return [*meshes_in(traced.jaxpr), *(sharding.mesh for sharding in shardings if hasattr(sharding, "mesh"))]
+def constants_in(jaxpr: Any) -> list[Any]:
+    """The arrays that it closes over, at any depth."""
+    jaxprs = [jaxpr, *(inner for *_, equation in walk(jaxpr) for inner in inner_jaxprs(equation))]
+    return [constant for inner in jaxprs for constant in getattr(inner, "consts", ())]
 
 
 def dtypes_in(jaxpr: Any) -> set[Any]:
@@ -128,11 +125,6 @@ def donated_arguments(jaxpr: Any) -> set[int]:
         if given_up
     }
     return {position for position, variable in enumerate(opened(jaxpr).invars) if id(variable) in donated}
-
-
-def donated_to_jit(traced: Any) -> list[bool]:
-    """For each argument that a jitted function has traced."""
-    return [info.donated for info in jax.tree.leaves(traced.args_info)]
 
 
 def context_of(equation: Equation) -> Any:

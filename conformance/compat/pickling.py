@@ -13,8 +13,9 @@ import sysconfig
 import threading
 import types
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import IO, Any
 
 import cloudpickle
 import jax
@@ -28,6 +29,8 @@ from .pytrees import is_node_class, keeping_registration
 from .spellings import is_ref, new_ref
 
 _CACHED = type(functools.cache(abs))
+_EFFECT: Any = pkgutil.resolve_name("jax._src.effects:Effect")
+_SINGLETONS = ("AutoLayout", "AutoLayoutSingleton", "PRNGImpl", "UnspecifiedValue")
 
 
 def _is_installed(function: Any) -> bool:
@@ -118,8 +121,18 @@ class _HomelessPrimitive(Exception):
     pass
 
 
-def _import_names() -> dict[int, list[str]]:
-    """What has to go by name, by id: a copied primitive has no rules, and a copied sentinel is another."""
+def _is_singleton(value: Any) -> bool:
+    """jax tells these apart by identity."""
+    kind = type(value)
+    return issubclass(kind, Primitive | _EFFECT) or kind.__name__ in _SINGLETONS
+
+
+@functools.lru_cache(maxsize=1)
+def _import_names(module_count: int) -> dict[int, list[str]]:
+    """What has to go by name, by id: a copied primitive has no rules, and a copied sentinel is another.
+
+    The search is made again once the count of modules has changed.
+    """
     names: dict[int, list[str]] = {}
     for home, module in list(sys.modules.items()):
         if home == "__main__":  # In the worker, that is another module.
@@ -128,9 +141,20 @@ def _import_names() -> dict[int, list[str]]:
         is_installed = "-packages" in str(members.get("__file__"))
         for name, value in list(members.items()):
             is_librarys = (home.startswith("jax.") and _is_wrapper(value)) or (is_installed and _is_sentinel(value))
-            if issubclass(type(value), Primitive) or is_librarys:
+            if _is_singleton(value) or is_librarys:
                 names.setdefault(id(value), []).append(f"{home}:{name}")
-    return names
+    # Another library may hold one of jax's too, and importing that would run its code.
+    return {key: sorted(found, key=lambda name: not name.startswith("jax.")) for key, found in names.items()}
+
+
+def _names_of(value: Any) -> list[str]:
+    """Those that still lead to it: an id can pass to another object."""
+    found = []
+    for name in _import_names(len(sys.modules)).get(id(value), ()):
+        home, _, attribute = name.partition(":")
+        if getattr(sys.modules.get(home), "__dict__", {}).get(attribute) is value:
+            found.append(name)
+    return found
 
 
 def _first_importable(names: list[str]) -> Any:
@@ -140,16 +164,20 @@ def _first_importable(names: list[str]) -> Any:
     raise ImportError(f"{names[0]} does not import")
 
 
-class _Pickler(cloudpickle.Pickler):
-    @functools.cached_property
-    def _import_names(self) -> dict[int, list[str]]:
-        return _import_names()
+class Pickler(cloudpickle.Pickler):
+    advice = (
+        "Define it at the top level of a module, or create locks, files and the like inside it rather than closing "
+        "over them."
+    )
+
+    def __init__(self, file: IO[bytes]):
+        super().__init__(file, protocol=5)  # Arrays then go straight to the file, with no copy in memory.
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
-        may_go_by_name = _is_wrapper(value) or isinstance(value, Primitive) or _is_sentinel(value)
-        if may_go_by_name and id(value) in self._import_names:
-            return _first_importable, (self._import_names[id(value)],)
+        may_go_by_name = _is_wrapper(value) or _is_singleton(value) or _is_sentinel(value)
+        if may_go_by_name and (names := _names_of(value)):
+            return _first_importable, (names,)
         if isinstance(value, Primitive):
             raise _HomelessPrimitive(value.name)
         if kind.__name__ in ("ArrayMapping", "CompoundFactor") and isinstance(value, tuple):
@@ -205,7 +233,9 @@ class LeftBehind:
         raise TypeError(f"it uses a {self._kind}, which cannot be copied to another process")
 
 
-class _LenientPickler(_Pickler):
+class LenientPickler(Pickler):
+    """For a value that nobody wrote to be sent: what cannot be pickled fails only when it is used."""
+
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
         if kind is type(threading.Lock()):
@@ -245,7 +275,8 @@ class Parcel:
         return pickle.loads(self.data)
 
 
-def _authors_modules() -> list[Any]:
+@functools.lru_cache(maxsize=1)
+def _authors_modules(module_count: int) -> list[Any]:
     installed = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
     return [
         module
@@ -255,32 +286,42 @@ def _authors_modules() -> list[Any]:
         and "site-packages" not in file
         and name == module.__name__
         and name.partition(".")[0] not in ("shardcheck", "jax", "jaxlib", "__main__")
-        and name not in cloudpickle.list_registry_pickle_by_value()
     ]
 
 
-def pack(value: Any, by_value: bool = False, what: str = "the op", leave_behind: bool = False) -> Parcel:
-    """`by_value` copies the author's own modules. With `leave_behind`, what cannot be pickled fails only when used."""
-    modules = _authors_modules() if by_value else []
+def dump(value: Any, pickler: Pickler, by_value: bool, what: str) -> None:
+    """`by_value` copies the author's own modules. Raises TypeError if it cannot be sent, and what the file raises."""
+    registered = cloudpickle.list_registry_pickle_by_value()
+    candidates = _authors_modules(len(sys.modules)) if by_value else []
+    modules = [m for m in candidates if m.__name__ not in registered and sys.modules.get(m.__name__) is m]
     for module in modules:
         cloudpickle.register_pickle_by_value(module)
     try:
-        buffer = io.BytesIO()
-        (_LenientPickler if leave_behind else _Pickler)(buffer).dump(value)
+        pickler.dump(value)
     except _HomelessPrimitive as error:
         raise TypeError(
             f"{what} cannot be sent to the worker process: the rules of its primitive '{error}' would be lost. "
             "Define the primitive at the top level of an importable module."
         ) from None
+    except OSError:
+        raise
     except Exception as error:
         raise TypeError(
-            f"{what} cannot be sent to the worker process ({type(error).__name__}: {error}). Define it at the top "
-            "level of a module, or create locks, files and the like inside it rather than closing over them."
+            f"{what} cannot be sent to the worker process ({type(error).__name__}: {error}). {pickler.advice}"
         ) from None
     finally:
         for module in modules:
             cloudpickle.unregister_pickle_by_value(module)
-    return Parcel(buffer.getvalue(), list(map(str, sys.path)), os.getcwd())
+
+
+def import_path() -> list[str]:
+    return [os.path.abspath(entry) for entry in sys.path]
+
+
+def pack(value: Any, by_value: bool = False, what: str = "the op", pickler: Callable[..., Pickler] = Pickler) -> Parcel:
+    buffer = io.BytesIO()
+    dump(value, pickler(buffer), by_value, what)
+    return Parcel(buffer.getvalue(), import_path(), os.getcwd())
 
 
 def callers_options() -> dict[str, Any]:

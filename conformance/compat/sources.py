@@ -4,20 +4,16 @@ import linecache
 import os
 import re
 import traceback
-import types
-from collections.abc import Iterable, Iterator
-from typing import Any
-
-import jax
+from collections.abc import Iterable
 
 from .jaxprs import Place, inner_jaxprs, walk
+from .tracebacks import is_ours, starts_a_trace
 
 _NOT_THE_USERS = re.compile(r"[/\\](site-packages|dist-packages|jax[/\\]_src)[/\\]|[/\\]lib[/\\]python3|^<frozen")
-_OURS = os.path.dirname(os.path.dirname(__file__))
 
 
-def _is_users(file: str) -> bool:
-    return not _NOT_THE_USERS.search(file) and not file.startswith(_OURS)
+def is_users(file: str) -> bool:
+    return not _NOT_THE_USERS.search(file) and not is_ours(file)
 
 
 def _shown(file: str, line: int) -> str:
@@ -28,9 +24,9 @@ def users_line(frames: Iterable[tuple[str, int]]) -> str:
     """`frames` runs from the innermost call outwards. Failing a frame of the user's, a library's will do."""
     fallback = ""
     for file, line in frames:
-        if _is_users(file):
+        if is_users(file):
             return _shown(file, line)
-        if not fallback and "_src" not in file and not file.startswith(_OURS):
+        if not fallback and "_src" not in file and not is_ours(file):
             fallback = f"{file.rpartition('-packages' + os.sep)[2]}:{line}"
     return fallback
 
@@ -40,11 +36,7 @@ def _frames(place: Place) -> list[tuple[str, int]]:
     frames = []
     for equation in reversed(place):
         for frame in getattr(equation.source_info.traceback, "frames", ()):
-            if (
-                "trace_to_jaxpr" in frame.function_name
-                and "partial_eval" in frame.file_name
-                and "nounits" not in frame.function_name
-            ):
+            if starts_a_trace(frame.file_name, frame.function_name):
                 break
             frames.append((frame.file_name, frame.line_num))
     return frames
@@ -53,12 +45,12 @@ def _frames(place: Place) -> list[tuple[str, int]]:
 def lines_of(place: Place) -> list[str]:
     """The user's line that makes an equation, then the lines that call it."""
     frames = _frames(place)
-    own = list(dict.fromkeys(_shown(*frame) for frame in frames if _is_users(frame[0])))
+    own = list(dict.fromkeys(_shown(*frame) for frame in frames if is_users(frame[0])))
     if own:
         return own
     # A step that is itself a `shard_map` was never called by a line of the user's, but its body has some.
     inside = [inner for jaxpr in inner_jaxprs(place[-1]) for inner in walk(jaxpr, place)]
-    lines = [_shown(*frame) for inner in reversed(inside) for frame in _frames(inner) if _is_users(frame[0])]
+    lines = [_shown(*frame) for inner in reversed(inside) for frame in _frames(inner) if is_users(frame[0])]
     return lines[:1] or [users_line(frames)]
 
 
@@ -66,28 +58,6 @@ def line_that_raised(error: BaseException) -> str:
     """The user's, with its code."""
     frames = traceback.extract_tb(error.__traceback__)
     return with_code(users_line((frame.filename, frame.lineno or 0) for frame in reversed(frames)))
-
-
-def _codes_in(function: Any) -> Iterator[types.CodeType]:
-    """Those of a function, and of what it wraps."""
-    for _ in range(20):
-        if isinstance(function, types.FunctionType):
-            yield function.__code__
-        inner = (getattr(function, name, None) for name in ("__wrapped__", "__func__", "func", "fun"))
-        function = next(filter(callable, inner), None)
-
-
-def definition_of(function: Any, arguments: Any) -> tuple[str, str, int]:
-    """A name, a file and a line. A library's wrapper may get the user's function among its static `arguments`."""
-    codes = list(_codes_in(function))
-    name = getattr(function, "__name__", codes[-1].co_name if codes else type(function).__name__)
-    passed = [leaf for leaf in jax.tree.leaves(arguments) if isinstance(leaf, types.FunctionType)]
-    codes += [code for leaf in passed for code in _codes_in(leaf) if code.co_name == name]
-    for code in codes:
-        if _is_users(code.co_filename):
-            return name, code.co_filename, code.co_firstlineno
-    callers = [frame for frame in traceback.extract_stack() if _is_users(frame.filename)]
-    return name, callers[-1].filename if callers else "unknown", (callers[-1].lineno if callers else 0) or 0
 
 
 def with_code(line: str) -> str:

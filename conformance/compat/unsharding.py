@@ -37,14 +37,25 @@ COLLECTIVES = (*_SUMS, *_GATHERS, *_SCATTERS, "pmax", "pmin", "ppermute", "all_t
 # Ops whose author, and not the compiler, says what each device does.
 HAND_PARTITIONED = ("shard_map", "custom_partitioning")
 # vmap draws other bits from an rbg key than a loop does, and runs these others only if their author says how.
-_ONE_DEVICE_AT_A_TIME = ("rng_bit_generator", "pure_callback", "ffi_call", "pallas_call")
+_ONE_DEVICE_AT_A_TIME = ("rng_bit_generator", "pure_callback", "io_callback", "ffi_call", "pallas_call")
+# vmap takes these with only some of their operands batched.
+_PARTLY_BATCHED = ("ragged_dot", "bcoo_", "bcsr_", "coo_", "csr_", "spsolve")
 _DRAWING = ("random_bits", "random_split", "random_fold_in", "random_gamma")
 
 
 def _needs_a_loop(equation: Equation) -> bool:
     if name_of(equation) in _DRAWING:
         return "rbg" in str(equation.invars[0].aval.dtype)
-    return name_of(equation) in _ONE_DEVICE_AT_A_TIME
+    return name_of(equation) in _ONE_DEVICE_AT_A_TIME or name_of(equation).startswith(_PARTLY_BATCHED)
+
+
+def _apply_unplaced(equation: Equation, operands: Sequence[Any]) -> list[Any]:
+    params = equation.params
+    if name_of(equation) != "io_callback":
+        return bind(equation, operands, {key: None if key.endswith("sharding") else params[key] for key in params})
+    # It has a stand-in by now, whose calls need no order.
+    shapes = [jax.ShapeDtypeStruct(result.aval.shape, result.aval.dtype) for result in equation.outvars]
+    return jax.pure_callback(params["callback"], shapes, *operands)
 
 
 def stays_sharded(equation: Equation) -> bool:
@@ -92,10 +103,10 @@ class Unsharded(Interpreter):
         return value
 
     def apply(self, equation: Equation, operands: list[Any]) -> list[Any]:
-        name, params = name_of(equation), equation.params
+        name = name_of(equation)
         if name in _PLACING:
             return operands
-        if name in _WATCHING:
+        if name in _WATCHING or (name == "io_callback" and not equation.outvars):
             return []
         if name == "custom_partitioning":
             return self.run(inner_jaxprs(equation)[0], operands)
@@ -105,10 +116,9 @@ class Unsharded(Interpreter):
             return [self._rank(collective_axes(equation))]
         if name in COLLECTIVES:
             return [self._collective(equation, operand) for operand in operands]
-        unplaced = {key: None if key.endswith("sharding") else params[key] for key in params}
         if self._manual and _needs_a_loop(equation):
-            return jax.custom_batching.sequential_vmap(lambda *values: bind(equation, values, unplaced))(*operands)
-        return bind(equation, operands, unplaced)
+            return jax.custom_batching.sequential_vmap(lambda *values: _apply_unplaced(equation, values))(*operands)
+        return _apply_unplaced(equation, operands)
 
     def _rank(self, axes: Sequence[str]) -> Any:
         rank = jnp.int32(0)

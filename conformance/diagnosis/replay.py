@@ -169,7 +169,11 @@ class _Replay(Unsharded):
         ]
         if not errors:
             return
-        suspect = describe()
+
+        def goes_wrong_on(others: list[Any]) -> bool:
+            return not all(map(_is_plainly_right, self._compiled[key](others), plain(*others)))
+
+        suspect = describe(goes_wrong_on)
         disagreeing = [at for at, leaf in enumerate(leaves) if leaf.reason is Reason.REPLICAS]
         if disagreeing and name_of(equation) in HAND_PARTITIONED:
             suspect = with_disagreeing_replicas(suspect, self.call, self.place, disagreeing)

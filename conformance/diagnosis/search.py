@@ -3,8 +3,10 @@
 import bisect
 import contextlib
 import hashlib
+import math
 import tempfile
 import textwrap
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -18,8 +20,8 @@ from ..compat.propagation import read_dump
 from ..compat.sources import with_code
 from ..errors import UsageError
 from ..isolation.scripts import mesh_source, script_opening
-from ..isolation.worker import RemoteError, WorkerDied
-from ..support.files import make_folder, write_text
+from ..isolation.worker import OutOfTime, RemoteError, WorkerDied
+from ..support.files import make_folder, write_bytes, write_text
 from ..support.text import first_line
 from ..verdicts.faults import ANYTHING, Fault
 from ..verdicts.occurrences import where_it_shows
@@ -30,17 +32,22 @@ from .suspects import Suspect, traits_in_any_layout
 
 SCRIPTS_FOLDER = "shardcheck-findings"
 MOST_FALSE_LEADS = 8
+BUDGET_SECONDS = 180.0
 
 
 @dataclass(frozen=True)
 class Culprit:
-    """`alone`: it also goes wrong with no other op around it. `fault` is the known one that it meets, if any."""
+    """`alone`: it also goes wrong with no other op around it. `fault` is the known one that it meets, if any.
+
+    `further` are the later ops that meet other known faults.
+    """
 
     suspect: Suspect
     outcome: Outcome
     mesh: MeshSpec
     fault: Fault | None
     alone: bool
+    further: tuple["Culprit", ...] = ()
 
     @property
     def users_mistake(self) -> str:
@@ -73,26 +80,37 @@ class Culprit:
 
     def _script(self, environment: Environment) -> str:
         """Writes it, and says where."""
-        if not self.suspect.source or not self.alone:
+        if not self.suspect.script.body or not self.alone:
             return f"`shardcheck repro {self.fault.name}` prints one" if self.fault else ""
         versions = f"jax {environment.jax} with jaxlib {environment.jaxlib}"
         title = f"{self.suspect.primitive} goes wrong when sharded, on {versions}."
-        title += f"\n{first_line(self.outcome.message)}"
+        # The message of a wrong value quotes the user's data.
+        title += "\nIt gives wrong values." if self.outcome.is_wrong_value else f"\n{first_line(self.outcome.message)}"
         if self.fault:
             title += f"\n{where_it_shows(self.fault)}"
         opening = script_opening(title, self.mesh)
         if self.suspect.needs_x64:
             opening += 'jax.config.update("jax_enable_x64", True)\n'
-        text = f"{opening}mesh = {mesh_source(self.suspect.source_mesh)}\n\n{self.suspect.source}"
-        path = Path(SCRIPTS_FOLDER, f"{self.suspect.primitive}-{hashlib.sha256(text.encode()).hexdigest()[:8]}.py")
+        text = f"{opening}mesh = {mesh_source(self.suspect.source_mesh)}\n\n{self.suspect.script.body}"
+        users_data = self.suspect.script.users_data
+        digest = hashlib.sha256(text.encode() + users_data).hexdigest()[:8]
+        path = Path(SCRIPTS_FOLDER, f"{self.suspect.primitive}-{digest}.py")
         try:
             make_folder(path.parent)
             write_text(path, text)
+            if users_data:
+                write_bytes(path.with_suffix(".npz"), users_data)
         except UsageError as error:
             return f"not written ({error})"
+        if users_data:
+            return f"{path}\ndata: made-up ones do not show it, so {path.with_suffix('.npz')} holds YOUR OWN operands"
         return str(path)
 
     def describe(self, environment: Environment) -> str:
+        later = [f"A later op goes wrong too:\n{other._details(environment)}" for other in self.further]
+        return "\n\n".join([f"The first op that goes wrong:\n{self._details(environment)}", *later])
+
+    def _details(self, environment: Environment) -> str:
         suspect = self.suspect
         lines = [with_code(suspect.lines[0])]
         lines += [f"called from {line}" for line in suspect.lines[1:3]]
@@ -107,7 +125,7 @@ class Culprit:
         ]
         if not self.users_mistake and (script := self._script(environment)):
             lines.append(f"script: {script}")
-        return "The first op that goes wrong:\n" + textwrap.indent("\n".join(lines), "  ")
+        return textwrap.indent("\n".join(lines), "  ")
 
 
 def may_trigger(layout: Any, faults: Sequence[Fault]) -> bool:
@@ -135,10 +153,15 @@ def diagnose(session: Session, layout: Any, failure: Outcome, thorough: bool = T
     """Tries each op alone. If all are right, a `thorough` search bisects the whole function."""
     with tempfile.TemporaryDirectory() as folder:
         search = _Search(session, layout, failure, folder)
+        session.worker.deadline = time.monotonic() + BUDGET_SECONDS
         try:
             return search.culprit(thorough)
+        except OutOfTime:
+            return NoCulprit(f"the search for it was ended after {BUDGET_SECONDS:g} s. A smaller model is quicker")
         except (RemoteError, WorkerDied) as error:
             return NoCulprit(f"the search for it failed ({first_line(str(error), 200)})")
+        finally:
+            session.worker.deadline = math.inf
 
 
 def named_by_message(session: Session, failure: Outcome) -> Fault | None:
@@ -166,11 +189,7 @@ class _Search:
         if not read_dump(self.folder):
             return NoCulprit("the compiler wrote no dump of its layouts")
         if found := self._alone():
-            culprit = self._blamed(*found, alone=True)
-            # A known fault must not hide a mistake, or a new fault, further on.
-            if culprit.fault and self.failure.status == "fail" and (other := self._alone(self.session.known_faults)):
-                return self._blamed(*other, alone=True)
-            return culprit
+            return self._with_what_it_hides(self._blamed(*found, alone=True))
         for pinned in (True, False) if thorough else ():
             if suspect := self._after_others(pinned):
                 culprit = self._blamed(suspect, self.failure, alone=False)
@@ -178,6 +197,18 @@ class _Search:
                     return culprit
                 return replace(culprit, fault=self._fault_of_another_op())
         return NoCulprit("each is right alone")
+
+    def _with_what_it_hides(self, first: Culprit) -> Culprit:
+        """A known fault must not hide a mistake, a new fault or another known one further on."""
+        known = [first]
+        while first.fault and self.failure.status == "fail":
+            found = self._alone([culprit.fault for culprit in known if culprit.fault])
+            if found is None:
+                break
+            known.append(self._blamed(*found, alone=True))
+            if not known[-1].fault:
+                return known[-1]
+        return replace(first, further=tuple(known[1:]))
 
     def _blamed(self, suspect: Suspect, outcome: Outcome, *, alone: bool) -> Culprit:
         fault = suspect.known_fault(outcome, self.session.known_faults)

@@ -1,7 +1,7 @@
 """One op of a traced call, described so that the owner of a worker can report it even after an abort."""
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -19,7 +19,7 @@ from ..compat.spellings import axis_kinds
 from ..verdicts.faults import ANYTHING, Fault, Traits
 from ..verdicts.outcomes import Outcome
 from ..verdicts.traits import diverging_guard, loses_varying, traits_of, words_of_jaxpr
-from .op_script import op_source
+from .op_script import OpScript, op_script
 
 Specs = Sequence[Spec | None]
 _X64 = ("float64", "complex128", "int64", "uint64")
@@ -27,7 +27,7 @@ _X64 = ("float64", "complex128", "int64", "uint64")
 
 @dataclass(frozen=True)
 class Suspect:
-    """`lines` starts with the user's own, and goes on with its callers. `source` is a script's body, or empty.
+    """`lines` starts with the user's own, and goes on with its callers. `script` is written for `source_mesh`.
 
     `traits` describe the op and, for a `shard_map`, each op in its body. `replicas_disagree` is set where the code
     that the author wrote makes them differ.
@@ -40,7 +40,7 @@ class Suspect:
     operands: list[str]
     results: list[str]
     traits: list[Traits]
-    source: str
+    script: OpScript
     source_mesh: MeshSpec
     needs_x64: bool
     replicas_disagree: bool = False
@@ -128,9 +128,14 @@ def with_disagreeing_replicas(suspect: Suspect, call: TracedCall, place: Place, 
 
 
 def suspect_at(
-    call: TracedCall, place: Place, number: int, specs: tuple[Specs, Specs], operands: Sequence[Any]
+    call: TracedCall,
+    place: Place,
+    number: int,
+    specs: tuple[Specs, Specs],
+    operands: Sequence[Any],
+    goes_wrong_on: Callable[[list[Any]], bool] | None = None,
 ) -> Suspect:
-    """`operands` are the op's values on one device, where they are known."""
+    """`operands` are the op's values on one device, where they are known. `goes_wrong_on` tries it on others."""
     equation, shown = place[-1], _line_to_look_at(place)
     circumstances = [f"inside {name_of(outer)}" for outer in shown[:-1] if not is_call(outer)]
     if is_backward(shown):
@@ -144,7 +149,7 @@ def suspect_at(
         _described(equation.invars, specs[0]),
         _described(equation.outvars, specs[1]),
         _traits(call, place, specs, operands),
-        op_source(equation, finer_specs, operands),
+        op_script(equation, finer_specs, operands, goes_wrong_on),
         finer,
         any(str(getattr(variable.aval, "dtype", "")) in _X64 for variable in (*equation.invars, *equation.outvars)),
     )

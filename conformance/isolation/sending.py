@@ -2,13 +2,17 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Protocol
 
 import jax
 
 from ..compat.contexts import leave_global_mesh
-from ..compat.pickling import Parcel, callers_options, pack
+from ..compat.pickling import callers_options, pack
 from .worker import START_SECONDS, Worker
+
+
+class Openable(Protocol):
+    def open(self) -> Any: ...
 
 
 @dataclass(frozen=True)
@@ -16,34 +20,26 @@ class Packed:
     """A value as it was at some moment, with the jax options of that moment. It stands for the value in `send`."""
 
     name: str
-    parcel: Parcel
+    parcel: Openable
     options: dict[str, Any]
-
-    @classmethod
-    def of(cls, value: Any, name: str) -> Self:
-        """For a value that nobody wrote to be sent: what cannot travel with it is left behind."""
-        try:
-            parcel = pack(value, by_value=True, what="it", leave_behind=True)
-        except TypeError:
-            parcel = pack(value, by_value=False, what="it", leave_behind=True)
-        return cls(name, parcel, callers_options())
 
 
 @dataclass
 class Received:
     """In a worker: what it was last sent. The parcel can be opened again, for a copy."""
 
-    parcel: Parcel | None = None
+    parcel: Any = None
     value: Any = None
 
 
 received = Received()
 
 
-def _receive(parcel: Parcel, options: dict[str, Any], wrap: Callable | None) -> str:
+def _receive(parcel: Openable, options: dict[str, Any], wrap: Callable | None) -> str:
     """Returns what went wrong, if anything did."""
     for name, value in options.items():
-        jax.config.update(name, value)
+        if name in jax.config.values and jax.config.values[name] != value:  # A library may have options of its own.
+            jax.config.update(name, value)
     try:
         value = parcel.open()
     except Exception as error:

@@ -7,6 +7,7 @@ import os
 import re
 
 KEPT = ("XLA_FLAGS", "JAX_USE_SHARDY_PARTITIONER")
+WATCH_ORDERS = "SHARDCHECK_WATCH"  # Empty, it keeps a worker from being watched along with its owner.
 _DROPPED = re.compile(r"JAX_.*|PYTHONWARNINGS|PYTHONOPTIMIZE|PYTHONDEVMODE|TF_CPP_MIN_LOG_LEVEL")
 
 # The same policy, as the first lines of a script.
@@ -24,7 +25,7 @@ os.environ["JAX_PLATFORMS"] = "cpu"
 
 def neutral_variables() -> dict[str, str]:
     users = {name: value for name, value in os.environ.items() if name in KEPT or not _DROPPED.fullmatch(name)}
-    return {**users, "JAX_PLATFORMS": "cpu", "KERAS_BACKEND": "jax"}
+    return {**users, "JAX_PLATFORMS": "cpu", "KERAS_BACKEND": "jax", WATCH_ORDERS: ""}
 
 
 def kept_settings() -> dict[str, str]:

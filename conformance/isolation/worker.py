@@ -42,6 +42,14 @@ class WorkerDied(Exception):
         self.status = "timeout" if cause in (Cause.STUCK, Cause.STILL_BUSY) else "crash"
 
 
+class WorkerKilled(Exception):
+    """By a signal that only another process sends. The worker is ready for the next call."""
+
+
+class OutOfTime(Exception):
+    """The worker's `deadline` has passed. It is ready for the next call."""
+
+
 class RemoteError(RuntimeError):
     """The called function raised."""
 
@@ -66,6 +74,8 @@ class Worker:
         self.target, self.partitioner = target or Target(), partitioner
         self.recycle_bytes, self.runaway_bytes = recycle_bytes, runaway_bytes
         self.set_up: Callable[[], None] | None = None
+        self.tells_kills_apart = False  # Whether a kill from outside raises `WorkerKilled`, or counts as an abort.
+        self.deadline = math.inf  # By `time.monotonic`, for all calls together.
         self.prepare: tuple[Callable, tuple] | None = None
         self.peak_bytes = 0
         self._flags = list(flags)
@@ -201,11 +211,13 @@ class Worker:
         asked = dict.fromkeys(waiting, 0)
         deadline, end_of_grace = time.monotonic() + timeout, math.inf
         while waiting and time.monotonic() < end_of_grace:
+            if time.monotonic() > self.deadline:
+                raise OutOfTime
             ready: list[Any] = wait(list(waiting), min(0.25, timeout))
             if not ready:
                 self._check_limits(list(waiting.values()), deadline, timeout)
             for connection in ready:
-                kind, value, _ = reply = _receive(waiting[connection])
+                kind, value, _ = reply = _receive(waiting[connection], self.tells_kills_apart)
                 if kind == "question":
                     if asked[connection] == len(answers):
                         answers.append(answer(value) if answer else None)
@@ -228,13 +240,15 @@ class Worker:
             )
 
 
-def _receive(process: Process) -> tuple:
+def _receive(process: Process, tells_kills_apart: bool) -> tuple:
     assert process.tasks is not None
     try:
         return process.tasks.recv()
     except (EOFError, OSError):
         status = process.end_child()
         ending = signal.Signals(-status).name if status < 0 else f"exit status {status}"
+        if tells_kills_apart and -status in (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP):
+            raise WorkerKilled(ending) from None
         raise WorkerDied(Cause.ABORT, f"{ending}: {process.last_words() or 'no last words'}") from None
 
 

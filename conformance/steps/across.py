@@ -10,6 +10,7 @@ from ..calls.comparison import LeafResult, Reason, Standing
 from ..calls.session import Comparison, Session
 from ..diagnosis.search import diagnose
 from ..errors import CouldNotTell, UsageError
+from ..isolation.harmless import harmless
 from ..isolation.sending import Packed
 from ..isolation.worker import RemoteError, Worker, WorkerDied
 from ..support.text import first_line
@@ -199,8 +200,9 @@ def same_in(
 
 def dependence_on_device_count(worker: Worker, call: Call | Packed) -> tuple[bool, str]:
     """Whether the step is seen to differ between its own mesh and one device, and the words for that or for a doubt."""
-    across = _Across(worker, call, ())
-    tour = across.best_tour([[across.given]])
+    with harmless(worker):
+        across = _Across(worker, call, ())
+        tour = across.best_tour([[across.given]])
     if tour.failure and not across.survey.frozen.unexplained:
         paths = ", ".join(leaf.path for leaf in tour.failure[1].having(Standing.WRONG)[:4])
         return True, (

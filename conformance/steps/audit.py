@@ -11,6 +11,7 @@ import jax
 from shardcheck.meshes import MeshSpec
 
 from ..calls.call import Call
+from ..calls.trace import Trace, shape_of, trace_of
 from ..compat.collectives import read_collectives
 from ..compat.logs import rematerialization_warnings, warnings_are_silenced
 from ..compat.sources import HloSources
@@ -19,7 +20,7 @@ from ..isolation.target import Target
 from ..isolation.worker import RemoteError, Worker, WorkerDied
 from .audit_report import CPU_LIMITS, Audit, AuditFinding
 from .boundary import Layouts, donation_notes, moved_state
-from .compiling import compile_step, shape_of
+from .compiling import compile_step
 from .constraints import find_constraints, result_lines
 from .intermediates import Intermediates
 from .pairing import carried_state
@@ -60,36 +61,47 @@ def audit(fn: Callable, *args: Any, large: int = LARGE, target: str | None = Non
         >>> shardcheck.audit(train_step, params, optimizer_state, batch).assert_clean(allow=["args[2]"])
     """
     call = Call(fn, args, kwargs)
+    home = Target(target or "cpu", devices=jax.device_count())
+    if not home.runs:  # A trace holds the kind of device that it was made for.
+        return audit_in_worker(call.without_values(shape_of), home, _audit_call, large)
+    trace = trace_of(call)
     if target is not None:
-        return audit_in_worker(call, Target(target, devices=jax.device_count()), _audit_received, large)
+        return audit_in_worker(trace.of_shapes().packed(), home, _audit_trace, large)
     if not warnings_are_silenced():
-        return audit_here(call, large)
+        return audit_here(trace, large)
     if jax.default_backend() == "cpu":  # A worker's warnings are not silenced.
         with contextlib.suppress(TypeError, ValueError):
-            return audit_in_worker(call, Target(devices=jax.device_count()), _audit_received, large)
-    report = audit_here(call, large)
+            return audit_in_worker(trace.of_shapes().packed(), home, _audit_trace, large)
+    report = audit_here(trace, large)
     return dataclasses.replace(report, findings=[*report.findings, _UNSEEN])
 
 
-def audit_in_worker(call: Call, target: Target, work: Callable, *arguments: Any, by_value: bool = False) -> Audit:
-    """`work` finds the call in `received`."""
+def audit_in_worker(
+    step: Call | Packed, target: Target, work: Callable, *arguments: Any, by_value: bool = False
+) -> Audit:
+    """`work` finds the step in `received`."""
     with Worker(target, flags=(), preload=[__name__], recycle_bytes=math.inf, runaway_bytes=math.inf) as worker:
-        send(worker, call if target.runs else call.without_values(shape_of), "the step", by_value=by_value)
+        send(worker, step, "the step", by_value=by_value)
         try:
             return worker.call(work, *arguments, timeout=COMPILE_SECONDS)
         except (WorkerDied, RemoteError) as error:
             raise ValueError(f"the step cannot be audited for {target.platform}: {error}") from None
 
 
-def audit_in(worker: Worker, packed: Packed) -> Audit:
+def audit_in(worker: Worker, trace: Packed) -> Audit:
     worker.restart(flags=())  # Ours change what is compiled.
-    send(worker, packed, "the step")
-    return worker.call(_audit_received, LARGE, timeout=COMPILE_SECONDS)
+    send(worker, trace, "the step")
+    return worker.call(_audit_trace, LARGE, timeout=COMPILE_SECONDS)
 
 
-def _audit_received(large: int) -> Audit:
+def _audit_trace(large: int) -> Audit:
     with received.value.contexts.entered():
         return audit_here(received.value, large)
+
+
+def _audit_call(large: int) -> Audit:
+    with received.value.contexts.entered():
+        return audit_here(trace_of(received.value), large)
 
 
 def _mesh(shardings: list[Any]) -> jax.sharding.Mesh:
@@ -109,8 +121,8 @@ def _platform_note(mesh: jax.sharding.Mesh) -> str:
     return f"This was compiled for {mesh.size} {device.device_kind} devices, and not run: values were not checked."
 
 
-def audit_here(call: Call, large: int) -> Audit:
-    step = compile_step(call)
+def audit_here(trace: Trace, large: int) -> Audit:
+    step = compile_step(trace)
     in_paths = [value.path for value in step.inputs] if len(step.inputs) == len(step.jaxpr.invars) else []
     out_paths = [value.path for value in step.outputs]
     constraints = list(find_constraints(step.jaxpr, in_paths, out_paths))

@@ -13,6 +13,7 @@ from shardcheck.meshes.placement import axes_of
 
 from ..calls.call import Call
 from ..calls.meshes import read_mesh
+from ..calls.trace import shape_of, trace_of
 from ..compat.moving import open_moved
 from ..compat.pickling import mesh_options, rebuild_mesh
 from ..compat.spellings import entries_of
@@ -21,7 +22,6 @@ from ..isolation.sending import received
 from ..isolation.target import Target
 from .audit import LARGE, audit_here, audit_in_worker
 from .audit_report import Audit
-from .compiling import shape_of
 
 
 def _require_fit(call: Call, mesh: MeshSpec) -> None:
@@ -58,7 +58,7 @@ def _audit_moved(large: int, mesh: MeshSpec) -> Audit:
     assert received.parcel is not None
     call, _ = open_moved(received.parcel, lambda sizes: mesh.sizes if set(sizes) == set(mesh.names) else None)
     with call.contexts.entered():
-        report = audit_here(call.without_values(_on_devices), large)
+        report = audit_here(trace_of(call.without_values(_on_devices)), large)
     if report.mesh.sizes != mesh.sizes:
         raise UsageError(f"the step keeps the mesh {report.mesh.sizes}: pass its mesh in, or close over it")
     return report

@@ -7,7 +7,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from ..calls.call import Call, Keys
+from ..calls.call import Keys
+from ..calls.trace import Trace
 from ..comparing.shards import is_key
 from ..comparing.tolerances import is_float
 from ..compat.spellings import key_like
@@ -25,16 +26,17 @@ def _made_up(keys: Keys, leaf: Any, rng: np.random.Generator, bound: int) -> Any
     return (np.abs(values) if _NEVER_NEGATIVE.search("".join(keys)) else values).astype(leaf.dtype)
 
 
-def arguments_of(call: Call) -> list[Any]:
-    """The same each time."""
+def arguments_of(trace: Trace) -> list[Any]:
+    """All as arrays, and the same each time."""
     rng = np.random.default_rng(0)
-    bound = min((size for _, leaf in call.inputs for size in leaf.shape if size > 1), default=2)
+    avals = trace.params["jaxpr"].in_avals
+    bound = min((size for aval in avals for size in aval.shape if size > 1), default=2)
     arguments = []
-    for keys, leaf in call.inputs:
+    for keys, leaf, aval in zip(trace.in_keys, trace.arguments, avals, strict=True):
         if isinstance(leaf, jax.ShapeDtypeStruct):
             values = _made_up(keys, leaf, rng, bound)
             leaf = values if leaf.sharding is None else jax.device_put(values, leaf.sharding)
-        elif isinstance(leaf, np.ndarray):
-            leaf = leaf.astype(jax.dtypes.canonicalize_dtype(leaf.dtype), copy=False)
+        elif not isinstance(leaf, jax.Array):
+            leaf = np.asarray(leaf).astype(aval.dtype, copy=False)
         arguments.append(leaf)
     return arguments

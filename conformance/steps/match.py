@@ -1,5 +1,6 @@
 """What the comparisons of a whole step share: their worker, their patience, and how they end."""
 
+import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -8,8 +9,8 @@ from ..calls.comparison import Standing
 from ..calls.session import Comparison, Session, new_worker
 from ..comparing.shards import ShardingError
 from ..diagnosis.search import Culprit, NoCulprit, named_by_message
-from ..errors import UsageError
-from ..isolation.worker import Cause, Worker, WorkerDied
+from ..errors import CouldNotTell, UsageError
+from ..isolation.worker import Cause, Worker, WorkerDied, WorkerKilled
 from ..support.text import first_line
 from .memory import most_for_a_worker
 from .trial import Step
@@ -17,30 +18,59 @@ from .wording import ENDINGS, how_wrong, listed
 
 REFERENCE_SECONDS = 3600.0
 LEAST_PATIENCE = 20.0
+TRIES_WHEN_KILLED = 3
 Value = TypeVar("Value")
 
 
 class StepIsWrong(ShardingError):
-    """The sharded step does not give what it gives on one device. `fault` names the known one behind it, if any."""
+    """The sharded step does not give what it gives on one device.
+
+    `fault` names the known one behind it, if any. `further_faults` are other known ones that the same call meets.
+    """
 
     fault = ""
+    further_faults: tuple[str, ...] = ()
     status = "fail"
 
 
 @dataclass(frozen=True)
 class Match:
-    """`leaves` counts the results. `unclear` names those that could not be told."""
+    """`leaves` counts the results. `unclear` names those that could not be told.
+
+    `is_partial`: too much is unclear for a verdict on the whole. `other_data` describes those on which it was judged,
+    where its own would have hidden a wrong gradient. `shows_nothing`: no data that were tried would have shown one.
+    """
 
     leaves: int
     unclear: list[str]
     text: str
+    is_partial: bool = False
+    other_data: str = ""
+    shows_nothing: bool = False
 
     def __str__(self) -> str:
         return self.text
 
 
 def worker_for_steps(devices: int) -> Worker:
-    return new_worker(devices, Step.__module__, most_for_a_worker())
+    worker = new_worker(devices, Step.__module__, most_for_a_worker())
+    worker.tells_kills_apart = True
+    return worker
+
+
+def with_retries(check: Callable[[], Value]) -> Value:
+    """A worker that is killed from outside, as for want of memory, says nothing about the step."""
+    __tracebackhide__ = True
+    for _ in range(TRIES_WHEN_KILLED - 1):
+        with contextlib.suppress(WorkerKilled):
+            return check()
+    try:
+        return check()
+    except WorkerKilled as kill:
+        raise CouldNotTell(
+            f"its worker was killed from outside {TRIES_WHEN_KILLED} times ({kill}): free some memory, or use a smaller "
+            "model or batch"
+        ) from None
 
 
 def prepare(session: Session, method: Callable[..., Value], *arguments: Any) -> Value:
@@ -86,6 +116,8 @@ def step_is_wrong(name: str, session: Session, comparison: Comparison, culprit: 
     # A hint guesses at the author's mistake, and would mislead where the fault is known to be jax's.
     error = StepIsWrong(f"{_what_is_wrong(name, comparison, with_hint=fault is None)}\n\n{blame}")
     error.fault = fault.name if fault else ""
+    if isinstance(culprit, Culprit):
+        error.further_faults = tuple(other.fault.name for other in culprit.further if other.fault)
     if comparison.outcome.failed:
         error.status = comparison.outcome.status
     return error

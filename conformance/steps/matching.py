@@ -1,60 +1,154 @@
-"""`shardcheck.assert_matches_unsharded`."""
+"""`shardcheck.assert_matches_unsharded`, and the comparison of a trace with one device that `watch` shares with it."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import jax
 
 from ..calls.call import Call
 from ..calls.comparison import Reason, Standing
-from ..calls.session import Session
-from ..diagnosis.search import Culprit, diagnose
-from ..errors import CouldNotTell
+from ..calls.session import Comparison, Session
+from ..diagnosis.search import Culprit, NoCulprit, diagnose
+from ..errors import CouldNotTell, UsageError
 from ..isolation.sending import Packed
 from ..isolation.worker import Worker
-from ..support.text import warn
+from ..support.text import first_line, warn
 from ..verdicts.outcomes import outcome_of
 from .across import dependence_on_device_count
-from .match import Match, compared, prepare, step_is_wrong, worker_for_steps
+from .match import Match, StepIsWrong, compared, prepare, step_is_wrong, with_retries, worker_for_steps
 from .memory import require_room_for
-from .trial import Step
+from .other_data import OtherData
+from .tracing import traced_step
+from .trial import Run, Step
 from .wording import about_widening, how_unclear, listed
 
+_SHOWN_ARGUMENTS = 6
 
-def match_in(worker: Worker, call: Call | Packed) -> tuple[Match, list[str]]:
-    """Raises as `assert_matches_unsharded` does. Returns what that would warn of, too."""
-    __tracebackhide__ = True
-    session = Session(worker, call, Step, "the step")
-    prepared = prepare(session, Step.prepare)
-    comparison = compared(session, None)
-    if comparison.outcome.failed:
-        raise step_is_wrong(call.name, session, comparison, diagnose(session, None, comparison.outcome))
-    unclear = comparison.having(Standing.UNCLEAR)
-    for leaf in unclear:
-        if leaf.reason in (Reason.RARE_ROUNDING, Reason.DEPENDS_ON_DTYPE) and leaf.error:  # An op alone can decide.
-            culprit = diagnose(session, None, outcome_of(leaf.error), thorough=False)
-            if isinstance(culprit, Culprit):
-                raise step_is_wrong(call.name, session, comparison, culprit)
-            break
-    total = len(comparison.leaves)
-    if len(unclear) == total:
-        raise CouldNotTell(f"no result of {call.name} could be confirmed:\n{listed(unclear, how_unclear)}")
-    text = f"{call.name} matches its unsharded run in {total - len(unclear)} of {total} results."
-    text += about_widening(comparison.leaves)
-    if unclear:
-        text += f" It cannot be told for:\n{listed(unclear, how_unclear)}"
-    depends = False
-    if prepared.has_manual_region:
-        depends, words = dependence_on_device_count(worker, call)
-        text = f"{text}\n{words}".strip()
-    return Match(total, [leaf.path for leaf in unclear], text), [text] if unclear or depends else []
+
+class Matching:
+    """Compares one trace with its run on one device. `on_failure` hears of a failure before it is diagnosed."""
+
+    def __init__(self, worker: Worker, trace: Packed, on_failure: Callable[[StepIsWrong], None] = lambda error: None):
+        self.name, self._on_failure = trace.name, on_failure
+        self.session = Session(worker, trace, Step, "the step")
+        self.prepared = prepare(self.session, Step.require_mesh)
+
+    def require_equal_replicas(self) -> None:
+        if split := self.prepared.split_arguments:
+            lines = [f"{self.name} is given {len(split)} argument(s) whose replicas disagree:"]
+            lines += [f"  {words}" for words in split[:_SHOWN_ARGUMENTS]]
+            lines.append(
+                "Their sharding says that these devices hold the same block. Look at where each was made: an earlier "
+                "step that lacks a psum, or per-device data given to make_array_from_single_device_arrays as replicated."
+            )
+            raise StepIsWrong("\n".join(lines))
+
+    def _wrong(self, name: str, layout: Run | OtherData, comparison: Comparison) -> StepIsWrong:
+        self._on_failure(step_is_wrong(name, self.session, comparison, NoCulprit("the search was interrupted")))
+        return step_is_wrong(name, self.session, comparison, diagnose(self.session, layout, comparison.outcome))
+
+    def judged(self, layout: Run | OtherData, name: str) -> Comparison:
+        """Raises if it is wrong."""
+        comparison = compared(self.session, layout)
+        is_programs = layout is Run.PROGRAMS_OWN and self.prepared.has_own_results
+        if comparison.outcome.failed and is_programs and not compared(self.session, Run.IN_THE_WORKER).outcome.failed:
+            # The program was compiled without our flags. So must the reference be, and the ops that are tried.
+            self.session.worker.restart(flags=())
+            comparison = compared(self.session, layout)
+        if comparison.outcome.failed:
+            raise self._wrong(name, layout, comparison)
+        for leaf in comparison.having(Standing.UNCLEAR):
+            if leaf.reason in (Reason.RARE_ROUNDING, Reason.DEPENDS_ON_DTYPE) and leaf.error:  # An op alone can decide.
+                culprit = diagnose(self.session, layout, outcome_of(leaf.error), thorough=False)
+                if isinstance(culprit, Culprit):
+                    raise step_is_wrong(name, self.session, comparison, culprit)
+                break
+        return comparison
+
+    def works_unsharded(self) -> bool:
+        try:
+            prepare(self.session, Step.is_defined)
+        except CouldNotTell:
+            raise
+        except UsageError:
+            return False
+        return True
+
+    def match_op(self) -> Match:
+        """For one of jax's own ops, which has no layers to hide a fault behind, and may well give NaN."""
+        self.require_equal_replicas()
+        prepare(self.session, Step.is_defined)
+        comparison = self.judged(Run.PROGRAMS_OWN, self.name)
+        leaves = [
+            replace(leaf, standing=Standing.RIGHT) if leaf.reason is Reason.UNDEFINED else leaf
+            for leaf in comparison.leaves
+        ]
+        return self._summary(replace(comparison, leaves=leaves))
+
+    def match(self) -> Match:
+        """Raises as `assert_matches_unsharded` does."""
+        self.require_equal_replicas()
+        if not prepare(self.session, Step.is_defined):
+            raise UsageError(
+                "on one device the step gives only NaN, infinity or nothing: pass data on which it is defined"
+            )
+        comparison = self.judged(Run.PROGRAMS_OWN, self.name)
+        is_blind = self.session.ask(Step.hides_its_gradient, Run.PROGRAMS_OWN)
+        data, words = self.session.ask(Step.other_data)
+        if data is None:
+            return replace(self._summary(comparison), shows_nothing=is_blind)
+        other = self.judged(data, f"{self.name}, on other data ({words}),")
+        if not is_blind:
+            return self._summary(_better_of(comparison, other))
+        return replace(
+            self._summary(other), other_data=words, shows_nothing=self.session.ask(Step.hides_its_gradient, data)
+        )
+
+    def _summary(self, comparison: Comparison) -> Match:
+        unclear, total = comparison.having(Standing.UNCLEAR), len(comparison.leaves)
+        if len(unclear) == total:
+            raise CouldNotTell(f"no result of {self.name} could be confirmed:\n{listed(unclear, how_unclear)}")
+        text = f"{self.name} matches its unsharded run in {total - len(unclear)} of {total} results."
+        text += about_widening(comparison.leaves)
+        if unclear:
+            text += f" It cannot be told for:\n{listed(unclear, how_unclear)}"
+        is_partial = len(unclear) > total / 2 or any(leaf.reason is Reason.UNKNOWN_CALL for leaf in unclear)
+        return Match(total, [leaf.path for leaf in unclear], text, is_partial=is_partial)
+
+
+def _better_of(real: Comparison, other: Comparison) -> Comparison:
+    """A result that rounding hides on the real data is confirmed if it is plainly right on the other data."""
+    leaves = [
+        again if leaf.reason in (Reason.ROUNDING, Reason.SMALL_UPDATE) and again.standing is Standing.RIGHT else leaf
+        for leaf, again in zip(real.leaves, other.leaves, strict=True)
+    ]
+    return replace(real, leaves=leaves)
+
+
+def about_device_count(worker: Worker, matching: Matching, call: Call | Packed | None) -> tuple[bool, str]:
+    """Whether a step with a `shard_map` is seen to depend on the number of devices, and the words for that or a doubt.
+
+    Another mesh needs another trace, so this runs the step's Python, in a worker that can change nothing.
+    """
+    if not matching.prepared.has_manual_region:
+        return False, ""
+    if call is None or matching.prepared.has_callbacks:
+        why = "its Python function is not at hand" if call is None else "its callbacks would run again"
+    else:
+        try:
+            return dependence_on_device_count(worker, call)
+        except (TypeError, ValueError, RuntimeError) as error:
+            why = first_line(str(error))
+    return False, f"Whether it depends on the number of devices could not be told: {why}."
 
 
 def assert_matches_unsharded(step: Callable, /, *args: Any, **kwargs: Any) -> Match:
     """Asserts that `step(*args, **kwargs)` gives on every shard what it gives with no sharding at all.
 
-    Both runs are made under jit in a worker process, so your arguments are neither donated nor changed. If the step is
-    wrong, aborts or hangs, the error names the first op that goes wrong, its source line, and whose fault it is.
+    The step is traced here, and that trace is run in a worker process, so your arguments are neither donated nor
+    changed. If the step is wrong, aborts or hangs, the error names the first op that goes wrong, its source line, and
+    whose fault it is. Where zeros among the arguments could hide a fault, other data are tried as well.
 
     Args:
         step: Any function that works under `jax.jit`, jitted or not. Its mesh may be closed over, or in context.
@@ -65,7 +159,7 @@ def assert_matches_unsharded(step: Callable, /, *args: Any, **kwargs: Any) -> Ma
         A summary. Its `unclear` names the results that could not be told; these also warn.
 
     Raises:
-        AssertionError: The sharded step is wrong, aborts or hangs.
+        AssertionError: The sharded step is wrong, aborts or hangs, or the replicas of an argument differ.
         TypeError, ValueError: The step cannot be sent or traced, has no sharding or is too large to run, or none
             of its results could be told.
 
@@ -76,8 +170,18 @@ def assert_matches_unsharded(step: Callable, /, *args: Any, **kwargs: Any) -> Ma
     __tracebackhide__ = True
     call = Call(step, args, kwargs)
     require_room_for(call)
+    trace = traced_step(call).packed()
+
+    def check() -> tuple[Match, bool, str]:
+        __tracebackhide__ = True
+        matching = Matching(worker, trace)
+        return matching.match(), *about_device_count(worker, matching, call)
+
     with worker_for_steps(jax.device_count()) as worker:
-        match, warnings = match_in(worker, call)
-    for text in warnings:
-        warn(text)
+        match, depends, words = with_retries(check)
+    if match.shows_nothing:
+        words = f"But no result of its backward pass moves, so a wrong gradient would not show.\n{words}"
+    match = replace(match, text=f"{match.text}\n{words}".strip())
+    if match.unclear or depends or match.shows_nothing:
+        warn(match.text)
     return match

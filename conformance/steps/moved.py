@@ -27,7 +27,8 @@ from ..isolation.sending import received
 from ..support.text import first_line
 from ..verdicts.outcomes import Outcome, outcome_of
 from .frozen_sizes import FrozenSizes, Guess, apply_guess, frozen_sizes
-from .trial import Prepared, Step
+from .tracing import traced_step
+from .trial import Step
 
 
 @dataclass(frozen=True)
@@ -43,9 +44,10 @@ class Move:
 
 
 @dataclass(frozen=True)
-class Survey(Prepared):
+class Survey:
     """`dims` has the sizes of the dims that each axis splits."""
 
+    mesh: MeshSpec
     dims: dict[str, set[int]]
     paths: list[str]
     frozen: FrozenSizes
@@ -77,6 +79,11 @@ def _split_dims(call: TracedCall) -> dict[str, set[int]]:
     return dict(dims)
 
 
+def _step_of(call: Call) -> Step:
+    with call.contexts.entered():
+        return Step(traced_step(call))
+
+
 class StepOnMeshes:
     def __init__(self, call: Call):
         self.call = call
@@ -84,7 +91,7 @@ class StepOnMeshes:
         self._steps: dict[Move, Step] = {}
 
     def _given(self) -> MeshSpec:
-        self.mesh = self.mesh or Step(self.call).require_mesh().mesh
+        self.mesh = self.mesh or _step_of(self.call).require_mesh().mesh
         return self.mesh
 
     def _copy(self, mesh: MeshSpec) -> tuple[Call, list[Any]]:
@@ -98,7 +105,7 @@ class StepOnMeshes:
         if move not in self._steps:
             call, objects = self._copy(move.mesh)
             apply_guess(move.guess, objects, self._given(), move.mesh)
-            step = Step(call)
+            step = _step_of(call)
             if any(dict(mesh.shape) != move.mesh.sizes for mesh in meshes_in(step.traced().jaxpr)):
                 raise UsageError(
                     "it keeps a mesh of its own, as pmap does, or a step that makes its mesh: pass the mesh in, or "
@@ -108,12 +115,12 @@ class StepOnMeshes:
         return self._steps[move]
 
     def survey(self) -> Survey:
-        step = Step(self.call)
+        step = _step_of(self.call)
         prepared = step.require_mesh()
         self.mesh = prepared.mesh
         dims = _split_dims(step.traced())
         frozen = frozen_sizes(self._copy(prepared.mesh)[1], prepared.mesh, dims)
-        return Survey(prepared.mesh, prepared.has_manual_region, dims, step.paths, frozen)
+        return Survey(prepared.mesh, dims, step.paths, frozen)
 
     def traced(self, move: Move) -> TracedCall:
         return self._step(move).traced()
@@ -122,7 +129,8 @@ class StepOnMeshes:
         """Returns why that cannot be done, if so."""
         try:
             one = self._step(move.to_one_device)
-            one.require_defined()
+            if not one.is_defined():
+                return "it then gives only NaN, infinity or nothing"
             if lines := first_rows_taken(one.traced().jaxpr, self.traced(Move(self._given(), move.guess)).jaxpr):
                 return (
                     f"it takes the first row of a block that has one row on the given mesh alone, at {lines[0]}. "
@@ -135,7 +143,7 @@ class StepOnMeshes:
     def compare(self, move: Move) -> Comparison:
         try:
             one = self._step(move.to_one_device)
-            reference = one.reference
+            reference = one.reference_for()
             step = self._step(move)
             if step.paths != one.paths:
                 raise UsageError("its results are another tree")

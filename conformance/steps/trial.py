@@ -1,5 +1,7 @@
-"""The worker's side of `assert_matches_unsharded`."""
+"""The worker's side of the comparison of a trace with its run on one device."""
 
+import contextlib
+import enum
 import functools
 from dataclasses import dataclass, replace
 from typing import Any
@@ -7,110 +9,153 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import jaxpr_as_fun
 
 from shardcheck.meshes import MeshSpec
 
-from ..calls.call import Call, arrays_in
 from ..calls.comparison import LeafResult, Reason, Standing, compare
 from ..calls.hints import hint
 from ..calls.reference import Reference
 from ..calls.session import Comparison
-from ..calls.traced import TracedCall, as_results, on_host
-from ..comparing.shards import bits_of
-from ..comparing.tolerances import is_float, widen
+from ..calls.trace import Trace
+from ..calls.traced import TracedCall, as_results
+from ..comparing.shards import ShardingError, bits_of, check_replicas
+from ..comparing.tolerances import is_float, is_narrow, widen
+from ..compat.callbacks import heeding
 from ..compat.dataflow import Dependence
-from ..compat.jaxprs import donated_arguments, jaxpr_of, meshes_in, name_of, size_in_bytes, walk
+from ..compat.jaxprs import donated_arguments, dtypes_in, jaxpr_of, meshes_in, name_of, size_in_bytes, walk
 from ..compat.logs import authors_error
-from ..compat.sources import line_that_raised
-from ..compat.spellings import reduced
+from ..compat.spellings import reduced, unreduced_axes
+from ..compat.staging import call_inside_trace, call_jit, shardings_of
+from ..compat.tracebacks import attributed_to
 from ..compat.unsharding import stays_sharded, takes_parts_of_a_sum
 from ..errors import CouldNotTell, NotSharded, UsageError
-from ..support.text import first_line
 from ..verdicts.outcomes import outcome_of
 from .made_up import arguments_of
 from .memory import require_room
+from .other_data import OtherData, choose_other_data, gradient_results, idle
+
+
+class Run(enum.Enum):
+    """Where the sharded results come from. `OtherData` is a third choice."""
+
+    PROGRAMS_OWN = enum.auto()  # Or the worker's, if the program kept none.
+    IN_THE_WORKER = enum.auto()
 
 
 @dataclass(frozen=True)
 class Prepared:
+    """`split_arguments` has a message for each argument whose replicas differ."""
+
     mesh: MeshSpec
     has_manual_region: bool
+    has_own_results: bool
+    has_callbacks: bool
+    split_arguments: list[str]
 
 
 def _fresh(array: Any) -> Any:
-    return jax.device_put(jnp.copy(array), array.sharding) if isinstance(array, jax.Array) else array
+    return jnp.copy(array) if isinstance(array, jax.Array) else array
+
+
+def _is_partial_sum(value: Any) -> bool:
+    return bool(unreduced_axes(getattr(getattr(value, "sharding", None), "spec", None)))
 
 
 class Step:
-    """It has one layout, `None`: the one that its arguments have."""
+    """A trace has the one layout that it was made for. What a session calls a layout is here a `Run`, or other data."""
 
-    def __init__(self, call: Call):
-        self.call = call
+    def __init__(self, trace: Trace):
+        self.trace = trace
+        self.paths = ["".join(keys) for keys in trace.out_keys]
+        self._on_other_data: dict[OtherData, TracedCall] = {}
+        self._references: dict[TracedCall, Reference] = {}
 
     @functools.cached_property
     def arguments(self) -> list[Any]:
-        return arguments_of(self.call)
+        return arguments_of(self.trace)
 
-    @functools.cached_property
-    def paths(self) -> list[str]:
-        self.traced()
-        return ["".join(keys) for keys in self.call.out_keys]
+    def _jaxpr(self) -> Any:
+        """With the user's own jit as its one equation, and with partial sums added up."""
+        trace, jaxpr = self.trace, self.trace.params["jaxpr"]
+        if not trace.has_own_jit and not any(map(_is_partial_sum, jaxpr.out_avals)):
+            return jaxpr
 
-    @functools.cached_property
-    def _staged(self) -> Any:
-        try:
-            with self.call.contexts.entered():
-                return jax.jit(lambda *arrays: list(map(reduced, self.call.flat(*arrays)))).trace(*self.arguments)
-        except CouldNotTell:
-            raise
-        except Exception as error:
-            raise UsageError(self._why_not_traced(error)) from None
+        def step(*arrays: Any) -> list[Any]:
+            with attributed_to(trace.caller):
+                results = call_inside_trace(trace.params, arrays) if trace.has_own_jit else jaxpr_as_fun(jaxpr)(*arrays)
+            return list(map(reduced, results))
 
-    def _why_not_traced(self, error: Exception) -> str:
-        details = f"\n  {line_that_raised(error)}\n  {first_line(authors_error(error), 600)}"
-        if self._traced_without_sharding():
-            return f"jax refuses the step when it is sharded, and takes it unsharded:{details}"
-        if isinstance(error, jax.errors.JAXTypeError | jax.errors.JAXIndexError):
-            details += "\nGive what is no array as a Python value, and move printing and saving out of the step."
-        return f"the step cannot be traced, but must work under jax.jit with these arguments:{details}"
+        with trace.contexts.entered():
+            return jaxpr_of(jax.jit(step).trace(*self.arguments))
 
-    def _traced_without_sharding(self) -> TracedCall | None:
-        """With plain arguments and no mesh in context. None if the step brings its own sharding, or fails so."""
-        values = list(map(on_host, self.arguments))
-        try:
-            jaxpr = jaxpr_of(jax.jit(lambda *arrays: self.call.flat(*arrays)).trace(*values))
-        except Exception:
-            return None
-        return None if meshes_in(jaxpr) else TracedCall(jaxpr, values, None)
+    def _mesh(self, jaxpr: Any) -> Any:
+        """The largest. A step that is sharded without one gets a row of its devices."""
+        contexts = self.trace.contexts
+        arrays = [value for value in (*self.arguments, *(self.trace.results or ())) if isinstance(value, jax.Array)]
+        shardings = [*(array.sharding for array in arrays), *shardings_of(self.trace.params)]
+        meshes = [getattr(sharding, "mesh", None) for sharding in shardings]
+        if inside := meshes_in(jaxpr):
+            meshes += [*inside, contexts.mesh, contexts.legacy_mesh]
+        for sharding in shardings:
+            if not hasattr(sharding, "mesh") and len(sharding.device_set) > 1:
+                meshes.append(jax.sharding.Mesh(sorted(sharding.device_set, key=lambda device: device.id), ("x",)))
+        concrete = [mesh for mesh in meshes if isinstance(mesh, jax.sharding.Mesh)]
+        return max(concrete, key=lambda mesh: mesh.size, default=None)
 
     @functools.cached_property
     def _traced(self) -> TracedCall:
-        jaxpr, contexts = jaxpr_of(self._staged), self.call.contexts
-        meshes = [getattr(getattr(value, "sharding", None), "mesh", None) for value in (*self.arguments, *jaxpr.consts)]
-        if inside := meshes_in(jaxpr):
-            meshes += [*inside, contexts.mesh, contexts.legacy_mesh]
-        if not jaxpr.out_avals:
+        inner = self.trace.params["jaxpr"]
+        if not inner.out_avals:
             raise UsageError("the step returns no array and changes none in place, so there is nothing to compare")
-        concrete = [mesh for mesh in meshes if isinstance(mesh, jax.sharding.Mesh)]
-        largest = max(concrete, key=lambda mesh: mesh.size, default=None)
-        return TracedCall(jaxpr, self.arguments, largest, contexts.entered)
+        dtypes = {*dtypes_in(inner), *(aval.dtype for aval in inner.in_avals)}
+        has_wide_types = any(str(dtype) in ("float64", "int64", "uint64", "complex128") for dtype in dtypes)
+        call = TracedCall(None, self.arguments, None, self.trace.contexts.entered, needs_x64=has_wide_types)
+        with call.options():
+            call.jaxpr = self._jaxpr()
+        call.mesh = self._mesh(call.jaxpr)
+        return call
 
-    def traced(self, layout: None = None) -> TracedCall:
-        return self._traced
+    def traced(self, layout: Run | OtherData | None = None) -> TracedCall:
+        if not isinstance(layout, OtherData):
+            return self._traced
+        if layout not in self._on_other_data:
+            self._on_other_data[layout] = self._traced.with_arguments(layout.arguments_for(self._traced))
+        return self._on_other_data[layout]
 
-    @functools.cached_property
-    def reference(self) -> Reference:
-        try:
-            return Reference.of(self.traced())
-        except Exception as error:
-            problem = authors_error(error)
-        try:
-            if plain := self._traced_without_sharding():
-                return Reference.of(plain)
-            self.run()
-        except Exception as error:
-            raise UsageError(f"the step fails, and not only when it is sharded: {authors_error(error)}") from None
-        raise CouldNotTell(f"the step runs, but its sharding could not be taken out for a reference: {problem}")
+    def _heeding_callbacks(self) -> contextlib.AbstractContextManager:
+        """Operands within the tolerance, as a share of their largest value, differ by rounding alone."""
+        return heeding(self.trace.answers, 2.0**-5 if any(map(is_narrow, self._traced.floats)) else 2.0**-13)
+
+    def reference_for(self, layout: Run | OtherData | None = None) -> Reference:
+        call = self.traced(layout)
+        if call not in self._references:
+            try:
+                with self._heeding_callbacks():
+                    self._references[call] = Reference.of(call)
+            except Exception as error:
+                raise self._without_reference(authors_error(error)) from None
+        if doubt := next((answers.doubt for answers in self.trace.answers if answers.doubt), ""):
+            raise CouldNotTell(doubt)
+        return self._references[call]
+
+    def _without_reference(self, problem: str) -> Exception:
+        if self.trace.results is None:
+            try:
+                self.run()
+            except Exception as error:
+                return UsageError(f"the step fails, and not only when it is sharded: {authors_error(error)}")
+        return CouldNotTell(f"the step runs, but its sharding could not be taken out for a reference: {problem}")
+
+    def _split_arguments(self) -> list[str]:
+        messages = []
+        for keys, argument in zip(self.trace.in_keys, self.arguments):
+            if isinstance(argument, jax.Array) and not _is_partial_sum(argument):
+                try:
+                    check_replicas(bits_of(argument))
+                except ShardingError as error:
+                    messages.append(f"{''.join(keys)}: {str(error).partition(' (wrong values')[0]}")
+        return messages
 
     def require_mesh(self) -> Prepared:
         traced = self.traced()
@@ -122,43 +167,50 @@ class Step:
         equations = [place[-1] for place in walk(traced.jaxpr)]
         sizes = [size_in_bytes(variable) for equation in equations for variable in equation.outvars]
         require_room(max(sizes, default=0), "its largest value")
-        return Prepared(traced.mesh_spec, any(name_of(equation) == "shard_map" for equation in equations))
+        return Prepared(
+            traced.mesh_spec,
+            has_manual_region=any(name_of(equation) == "shard_map" for equation in equations),
+            has_own_results=self.trace.results is not None,
+            has_callbacks=bool(self.trace.answers),
+            split_arguments=self._split_arguments(),
+        )
 
-    def require_defined(self) -> None:
-        values = self.reference.values
+    def is_defined(self) -> bool:
+        """Makes the reference, and says whether it has a finite value."""
+        values = self.reference_for().values
         floats = [value for value in values if is_float(value.dtype) and value.size] or values
-        if not any(np.isfinite(widen(value)).any() for value in floats):
-            raise UsageError(
-                "on one device the step gives only NaN, infinity or nothing: pass data on which it is defined"
-            )
+        return any(np.isfinite(widen(value)).any() for value in floats)
 
-    def prepare(self) -> Prepared:
-        prepared = self.require_mesh()
-        self.require_defined()
-        return prepared
+    def other_data(self) -> tuple[OtherData | None, str]:
+        """With the words for them. There are none for callbacks, whose answers hold for the real data alone."""
+        data = None if self.trace.answers else choose_other_data(self.traced(), self.reference_for().values)
+        return data, data.describe(["".join(keys) for keys in self.trace.in_keys]) if data else ""
 
-    def run(self) -> list[Any]:
+    def hides_its_gradient(self, layout: Run | OtherData) -> bool:
+        """Whether it has a backward pass, of which no result shows anything."""
+        call = self.traced(layout)
+        gradients = gradient_results(call)
+        return bool(gradients) and idle(gradients, self.reference_for(layout).values, call.values) == gradients
+
+    def run(self, layout: Run | OtherData | None = None) -> list[Any]:
         """As the user would, with the step's own jit if it has one."""
-        donated = donated_arguments(self.traced().jaxpr)
-        arguments = [_fresh(array) if at in donated else array for at, array in enumerate(self.arguments)]
-        with self.call.contexts.entered():
-            if self.call.has_own_jit:
-                args, kwargs = self.call.with_arrays(arguments)
-                results = [leaf for _, leaf in arrays_in("out", self.call.function(*args, **kwargs))]
-            else:
-                results = self._staged.lower().compile()(*arguments)
-        return as_results(results)
+        call = self.traced(layout)
+        donated = donated_arguments(call.jaxpr)
+        with call.options(), call.context(), self._heeding_callbacks():
+            arguments = [_fresh(array) if at in donated else array for at, array in enumerate(call.arguments)]
+            return as_results(call_jit(self.trace.params, arguments))
 
-    def compare(self, layout: None = None) -> Comparison:
-        reference = self.reference
+    def compare(self, layout: Run | OtherData = Run.PROGRAMS_OWN) -> Comparison:
+        reference, call = self.reference_for(layout), self.traced(layout)
         try:
-            results = self.run()
+            is_kept = layout is Run.PROGRAMS_OWN and self.trace.results is not None
+            results = as_results(self.trace.results or ()) if is_kept else self.run(layout)
         except Exception as error:
             return Comparison(outcome_of(error))
-        leaves = compare(results, reference, self.traced)
-        jaxpr = self.traced().jaxpr
-        unknown = Dependence(jaxpr, lambda place: reference.calls[0] is self.traced() and stays_sharded(place[-1]))
-        from_parts = Dependence(jaxpr, lambda place: takes_parts_of_a_sum(place[-1]))
+        with call.options():
+            leaves = compare(results, reference, lambda: call)
+        unknown = Dependence(call.jaxpr, lambda place: stays_sharded(place[-1]))
+        from_parts = Dependence(call.jaxpr, lambda place: takes_parts_of_a_sum(place[-1]))
         for number, leaf in enumerate(leaves):
             proves_nothing = unknown.results[number] and leaf.standing is not Standing.WRONG
             if proves_nothing or (from_parts.results[number] and leaf.reason is Reason.VALUES):

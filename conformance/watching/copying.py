@@ -1,41 +1,125 @@
-"""Copies a call before it runs, since its arguments may be donated."""
+"""In a watched process: writes one call to the spool. Its arguments go before it runs, since it may donate them."""
 
-from collections.abc import Callable
+import contextlib
+import pickle
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 
 from ..calls.call import Call
-from ..compat.interception import outer_call
-from ..compat.jaxprs import is_plain_jit, meshes_of_jit
-from ..isolation.sending import Packed
-from ..support.text import first_line, show_bytes
-from .spool import Caught, Function
+from ..calls.trace import Trace
+from ..compat import callbacks
+from ..compat.callers import python_call
+from ..compat.jaxprs import name_of, size_in_bytes, walk
+from ..compat.pickling import LenientPickler, dump, import_path
+from ..compat.spellings import ref_contents
+from ..compat.staging import Params, argument_names, refs_of, result_names
+from ..compat.trace_pickling import program_options
+from ..compat.tracebacks import traceback_here
+from ..support.text import show_bytes
+from ..verdicts.raised import Raised
+from .orders import Orders
+from .spool import Caught, Journal, LimitedFile, TooLarge, write_whole
 
 
-def is_sharded(transformed: Any, args: tuple, kwargs: dict[str, Any]) -> bool:
-    """By its arguments, or else by its body. jax keeps that trace for the call, so the body's Python runs once."""
-    __tracebackhide__ = True
-    arrays = [leaf for leaf in jax.tree.leaves((args, kwargs)) if isinstance(leaf, jax.Array)]
-    if any(len(array.sharding.device_set) > 1 for array in arrays):
+class _PythonPickler(LenientPickler):
+    def __init__(self, file: LimitedFile):
+        super().__init__(file)  # type: ignore[arg-type]
+        self._file = file
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer) and value.nbytes > self._file.room:
+            raise TooLarge  # Its shards would be joined first.
+        return super().reducer_override(value)
+
+
+def _no_room(error: OSError) -> str:
+    return f"it could not be copied to the temporary folder ({error.strerror}). Make room there, or set TMPDIR"
+
+
+class Copy:
+    def __init__(self, journal: Journal, orders: Orders, caught: Caught):
+        self._journal, self._orders, self._caught = journal, orders, caught
+        self._trace: Trace | None = None
+        self._refs: list[Any] = []
+
+    def _start_files(self) -> None:
+        caught = self._caught
+        caught.stem, caught.devices = self._journal.new_stem(), jax.device_count()
+        caught.options, caught.import_path = program_options(), import_path()
+
+    def _give_up(self, why: str) -> None:
+        self._caught.remove_files()
+        self._journal.note(Caught(self._caught.function, self._caught.slot, why_not=why))
+
+    def _write_python(self) -> None:
+        """Only another mesh needs it. If it cannot be copied, the check that misses it reads why."""
+        path, found = self._caught.file("python"), python_call()
+        if found is None:
+            return
+        try:
+            write_whole(path, lambda file: dump(Call(*found), _PythonPickler(file), True, "it"), self._orders.most_bytes)
+        except (TypeError, OSError) as error:
+            with contextlib.suppress(OSError):
+                self._caught.file("no-python").write_text(getattr(error, "strerror", None) or str(error))
+
+    def add_call(self, params: Params, arguments: Sequence[Any], has_own_jit: bool = True) -> bool:
+        """Returns whether it was copied. If not, the reason has been noted."""
+        name, names = self._caught.function.name, (argument_names(params), result_names(params))
+        trace = Trace(name, params, list(arguments), *names, has_own_jit, caller=traceback_here())
+        size, limit = max(trace.bytes, sum(map(size_in_bytes, params["jaxpr"].jaxpr.outvars))), self._orders.most_bytes
+        if size > limit:
+            self._give_up(
+                f"it holds {show_bytes(size)}, and --max-mib allows {show_bytes(limit)}. Raise that, or use a smaller model"
+            )
+            return False
+        self._trace, self._refs = trace.without_refs(), refs_of(params, arguments)
+        self._start_files()
+        try:
+            write_whole(self._caught.file("trace"), self._trace.write)
+        except OSError as error:
+            self._give_up(_no_room(error))
+            return False
+        except TypeError as error:
+            self._give_up(str(error))
+            return False
+        has_manual_region = any(name_of(place[-1]) == "shard_map" for place in walk(params["jaxpr"]))
+        if (self._orders.with_python or has_manual_region) and not self._caught.function.is_op:
+            self._write_python()
+        self._journal.note(self._caught)
+        callbacks.recording.extend(self._trace.callbacks)
         return True
-    if jax.device_count() == 1 or jax.config.jax_disable_jit:
-        return False
-    if not is_plain_jit(transformed):  # A pmap or a shard_map.
-        return True
-    return any(mesh.size > 1 for mesh in meshes_of_jit(transformed.trace(*args, **kwargs)))
 
+    def _stop_recording(self) -> None:
+        for entry in self._trace.callbacks if self._trace else ():
+            callbacks.recording.remove(entry)
 
-def copied(function: Function, transformed: Callable, args: tuple, kwargs: dict[str, Any], most_bytes: int) -> Caught:
-    try:
-        call = Call(*outer_call(transformed, args, kwargs))
-        size = sum(leaf.size * leaf.dtype.itemsize for _, leaf in call.inputs)
-        if size <= most_bytes:
-            packed = Packed.of(call, function.name)
-            size = len(packed.parcel.data)  # With what it closes over.
-    except Exception as error:
-        return Caught(function, None, why_not=f"it could not be copied: {first_line(str(error))}")
-    if size > most_bytes:
-        limit = show_bytes(most_bytes)
-        return Caught(function, None, why_not=f"it holds {show_bytes(size)}, and --max-mib allows {limit}")
-    return Caught(function, packed, jax.device_count())
+    def add_results(self, results: Sequence[Any]) -> None:
+        """It waits for them. An error that jax has kept for that moment is kept for the program, too."""
+        trace = self._trace
+        assert trace is not None
+        try:
+            kept = jax.block_until_ready([*results, *map(ref_contents, self._refs)])
+        except Exception as error:
+            self.add_error(error)
+            return
+        self._stop_recording()
+        try:
+            write_whole(self._caught.file("ending"), lambda file: trace.write_ending(file, kept))
+        except OSError as error:
+            self._give_up(_no_room(error))
+
+    def add_error(self, error: Exception) -> None:
+        self._stop_recording()
+        try:
+            write_whole(self._caught.file("raised"), lambda file: pickle.dump(Raised.of(error), file))
+        except OSError as problem:
+            self._give_up(_no_room(problem))
+
+    def add_refusal(self, error: Exception) -> None:
+        """For an error from before there was a trace."""
+        self._start_files()
+        self._write_python()
+        self._journal.note(self._caught)
+        self.add_error(error)

@@ -1,84 +1,86 @@
-"""Has the engine judge each call that was caught, and keeps a result for each function."""
+"""Has the engine judge each call that was caught, and keeps a row for each function and check."""
 
 import contextlib
 import functools
 import os
+import pickle
+import tempfile
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
 from typing import Self
+from unittest import mock
 
 from shardcheck.meshes import MeshSpec
 
-from ..compat.interception import silence_callbacks
-from ..errors import NothingTested, NotSharded
+from ..compat.callbacks import silence_callbacks
+from ..compat.logs import is_runtime_error
+from ..compat.pickling import Parcel
+from ..errors import CouldNotTell, NothingTested, NotSharded
 from ..isolation.sending import Packed
 from ..isolation.worker import RemoteError, Worker, WorkerDied
 from ..steps.across import MOST_DEVICES, same_in
 from ..steps.audit import audit_in
-from ..steps.match import Match, worker_for_steps
-from ..steps.matching import match_in
-from ..verdicts.faults import known_faults
-from ..verdicts.results import Environment, Result
-from .spool import Caught, Function
+from ..steps.match import with_retries, worker_for_steps
+from ..steps.matching import Matching, about_device_count
+from ..steps.tracing import traces_unsharded_in
+from ..support.text import first_line
+from ..verdicts.judging import Judge
+from ..verdicts.raised import Raised, about_known_fault
+from ..verdicts.results import Environment
+from .rows import Row
+from .spool import Caught, Function, StoredTrace
 
-FAMILY = "watch"
-
-
-@dataclass
-class Row:
-    """One check of one function, over all its calls that were caught. `check` is empty for the plain comparison."""
-
-    function: Function
-    check: str
-    right: int = 0
-    wrong: list[AssertionError] = field(default_factory=list)
-    not_checked: list[str] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
-    seconds: float = 0.0
-
-    @property
-    def file(self) -> str:
-        path = self.function.file
-        return path.rpartition(f"-packages{os.sep}")[2].removeprefix(os.getcwd() + os.sep)
-
-    @property
-    def place(self) -> str:
-        return f"{self.file}:{self.function.line}"
-
-    def result(self, case_id: str, command: str) -> Result:
-        result = Result(case_id, "pass", True, "\n".join(self.warnings), round(self.seconds, 3))
-        if self.wrong:
-            error = self.wrong[0]
-            result.status, result.expected = getattr(error, "status", "fail"), False
-            result.message, result.command = str(error), command
-            result.error_type = type(error).__name__ if self.check == "audit" else "WrongValue"
-            if fault := known_faults().get(getattr(error, "fault", "")):
-                result.fault, result.reason, result.workaround = fault.name, fault.reason, fault.workaround
-        elif not self.right:
-            result.status, result.message = "skip", f"not checked: {self.not_checked[0]}"
-        return result
+RECYCLE_AFTER = 100  # Calls. A worker keeps all that it has compiled.
+_BLIND = (
+    "no result of its backward pass moves, on its own data or on others, so a wrong gradient would not show. "
+    "Use a learning rate above 0"
+)
+_NO_PYTHON = (
+    "other meshes need its Python function, which is not at hand for a pmap, a compiled executable or a call under "
+    "grad or vmap. Put the whole step under one jax.jit"
+)
+_WORKS_UNSHARDED = {
+    True: "It works unsharded.",
+    False: "It fails unsharded too.",
+    None: "Whether it works unsharded could not be told.",
+}
 
 
-def _audited(worker: Worker, packed: Packed) -> tuple[None, list[str]]:
-    audit_in(worker, packed).assert_clean()
-    return None, []
+def _trace_of(caught: Caught) -> Packed:
+    return Packed(caught.function.name, StoredTrace(caught), caught.options)
+
+
+def _python_of(caught: Caught) -> Packed | None:
+    if not caught.file("python").exists():
+        return None
+    parcel = Parcel(caught.file("python").read_bytes(), caught.import_path, os.getcwd())
+    return Packed(caught.function.name, parcel, caught.options)
 
 
 class CallJudge:
-    """`meshes` is None for no comparison on other meshes, and empty for meshes of our choice."""
+    """`meshes` is None for no comparison on other meshes, and empty for meshes of our choice.
 
-    def __init__(self, audit: bool = False, meshes: Sequence[MeshSpec] | None = None):
+    What it writes for a while goes into `folder`, and so is removed with that. `tell` hears how a long check is going.
+    """
+
+    def __init__(
+        self,
+        folder: str,
+        audit: bool = False,
+        meshes: Sequence[MeshSpec] | None = None,
+        tell: Callable[[str], None] = lambda text: None,
+    ):
         self.rows: dict[tuple[Function, str], Row] = {}
-        self._meshes = meshes
-        self._checks: dict[str, Callable[[Worker, Packed], tuple[Match | None, list[str]]]] = {"": match_in}
+        self._folder, self._meshes, self._tell = folder, meshes, tell
+        self._further_checks: dict[str, Callable[[Worker, Caught, Row], None]] = {}
         if meshes is not None:
-            self._checks["meshes"] = lambda worker, packed: same_in(worker, packed, meshes or None, ())
+            self._further_checks["meshes"] = self._compare_on_meshes
         if audit:
-            self._checks["audit"] = _audited
+            self._further_checks["audit"] = self._audit
         self._workers = contextlib.ExitStack()
         self._worker_with = functools.cache(self._new_worker)
         self._latest: Worker | None = None
+        self._calls = 0
 
     def __enter__(self) -> Self:
         return self
@@ -89,44 +91,119 @@ class CallJudge:
     def _new_worker(self, devices: int) -> Worker:
         if self._meshes is not None:
             devices = max(devices, MOST_DEVICES, *(mesh.size for mesh in self._meshes))
-        worker = self._workers.enter_context(worker_for_steps(devices))
-        worker.set_up = silence_callbacks
-        return worker
+        return self._workers.enter_context(worker_for_steps(devices))
 
     def environment(self, devices: int) -> Environment:
         """`devices` counts only if no call was caught."""
-        return Environment.of(self._latest or self._worker_with(devices))
+        return with_retries(lambda: Environment.of(self._latest or self._worker_with(devices)))
 
-    def _row(self, function: Function, check: str) -> Row:
+    def row(self, function: Function, check: str = "") -> Row:
         return self.rows.setdefault((function, check), Row(function, check))
 
-    def leave_unchecked(self, caught: Caught, why: str) -> None:
-        self._row(caught.function, "").not_checked.append(why)
+    def _compare(self, worker: Worker, caught: Caught, row: Row) -> None:
+        found_before = len(row.wrong)
 
-    def judge(self, caught: Caught) -> None:
-        if caught.packed is None:
-            self.leave_unchecked(caught, caught.why_not)
+        def keep_for_now(error: AssertionError) -> None:  # It stands if the diagnosis is interrupted.
+            row.wrong[found_before:] = [error]
+            self._tell(f"  {row.name}: WRONG; looking for the op")
+
+        try:
+            matching = Matching(worker, _trace_of(caught), keep_for_now)
+            match = matching.match_op() if caught.function.is_op else matching.match()
+        except AssertionError as error:
+            row.wrong[found_before:] = [error]
             return
-        for name, check in self._checks.items():
-            row, started = self._row(caught.function, name), time.monotonic()
-            worker = self._latest = self._worker_with(caught.devices)
-            try:
-                _, warnings = check(worker, caught.packed)
-            except AssertionError as error:
-                if getattr(error, "status", "") == "error":  # In the program it did not raise.
-                    row.not_checked.append(f"it raises when it is run again: {error}")
-                else:
-                    row.wrong.append(error)
-            except NotSharded:  # A pmap or a shard_map on one device.
-                if not (row.right or row.wrong or row.not_checked):
-                    del self.rows[caught.function, name]
-                return
-            except (TypeError, ValueError, RemoteError, WorkerDied, NothingTested) as error:
-                row.not_checked.append(str(error))
-            else:
-                row.right += 1
-                row.warnings += warnings
-            finally:  # A copy of one call must not meet the caches, options or classes of another.
-                worker.prepare = None
-                worker.restart()
-            row.seconds += time.monotonic() - started
+        if match.is_partial:
+            row.not_checked.append(f"too many of its results could not be told. {match.text}")
+        elif match.shows_nothing:
+            row.blind.append(_BLIND)
+        else:
+            depends, words = False, ""
+            if self._meshes is None and not caught.function.is_op:
+                depends, words = about_device_count(worker, matching, _python_of(caught))
+            row.right += 1
+            row.on_other_data |= bool(match.other_data)
+            if match.unclear or depends:
+                row.warnings.append(f"{match.text}\n{words}".strip())
+
+    def _compare_on_meshes(self, worker: Worker, caught: Caught, row: Row) -> None:
+        python = _python_of(caught)
+        if python is None:
+            reason = caught.file("no-python")
+            raise CouldNotTell(f"its Python could not be copied: {reason.read_text()}" if reason.exists() else _NO_PYTHON)
+        worker.set_up, worker.prepare = silence_callbacks, None
+        worker.restart()
+        row.warnings += same_in(worker, python, self._meshes or None, ())[1]
+        row.right += 1
+
+    def _audit(self, worker: Worker, caught: Caught, row: Row) -> None:
+        audit_in(worker, _trace_of(caught)).assert_clean()
+        row.right += 1
+
+    def _explain_error(self, worker: Worker, caught: Caught, row: Row) -> None:
+        """An error is the program's to deal with. Only an internal one, in a call that works unsharded, is a finding."""
+        raised: Raised = pickle.loads(caught.file("raised").read_bytes())
+        works, doubt = None, ""
+        try:
+            if caught.file("trace").exists():
+                matching = Matching(worker, _trace_of(caught))
+                works = matching.works_unsharded()
+                if works and is_runtime_error(raised.outcome.error_type):
+                    matching.match_op()
+            elif python := _python_of(caught):
+                works = traces_unsharded_in(worker, python)
+        except (TypeError, ValueError, RemoteError, WorkerDied) as error:
+            doubt = f" ({first_line(str(error))})"
+        words = [
+            f"{row.name} raised {first_line(raised.outcome.message, 600)}",
+            f"  {raised.line}",
+            _WORKS_UNSHARDED[works] + doubt,
+            about_known_fault(raised, Judge(Environment.of(worker)).live_faults),
+        ]
+        row.raised.append("\n".join(filter(None, words)))
+
+    @contextlib.contextmanager
+    def _turn_of(self, worker: Worker, row: Row, is_quick: bool) -> Iterator[None]:
+        """Puts what goes wrong in one check into its row, and leaves the worker fit for the next."""
+        started, findings = time.monotonic(), len(row.wrong) + len(row.not_checked)
+        try:
+            with mock.patch.dict(os.environ, TMPDIR=self._folder), mock.patch.object(tempfile, "tempdir", self._folder):
+                yield
+        except AssertionError as error:
+            row.wrong.append(error)
+        except NotSharded:  # Its mesh has one device after all.
+            pass
+        except (TypeError, ValueError, WorkerDied, NothingTested) as error:
+            row.not_checked.append(str(error))
+        except Exception as error:
+            words = str(error) if isinstance(error, RemoteError) else f"{type(error).__name__}: {error}"
+            row.not_checked.append(f"an internal error of shardcheck, {first_line(words, 600)}. Please report it")
+            if os.environ.get("SHARDCHECK_TRACEBACK"):
+                raise
+        row.seconds += time.monotonic() - started
+        worker.set_up = worker.prepare = None
+        self._calls += 1
+        # One call must not meet the caches, flags or classes of another. jax's own ops are many, and bring none.
+        if not is_quick or findings != len(row.wrong) + len(row.not_checked) or self._calls % RECYCLE_AFTER == 0:
+            worker.restart()
+
+    def judge(self, caught: Caught) -> list[Row]:
+        """Returns the rows that it has added to."""
+        function = caught.function
+        if caught.why_not:
+            self.row(function).not_checked.append(caught.why_not)
+            return [self.row(function)]
+        if caught.file("raised").exists():
+            checks = {"": self._explain_error}
+        elif caught.file("trace").exists():
+            checks = {"": self._compare, **({} if function.is_op else self._further_checks)}
+        else:  # It was given up, and a later line of the journal says why.
+            return []
+        rows = []
+        for name, check in checks.items():
+            rows.append(row := self.row(function, name))
+            with self._turn_of(worker := self._worker_with(caught.devices), row, is_quick=function.is_op):
+                self._latest = worker
+                with_retries(functools.partial(check, worker, caught, row))
+        caught.remove_files()
+        return rows

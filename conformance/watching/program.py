@@ -1,40 +1,41 @@
-"""Runs a program under watch, with our own terminal and with nothing else changed."""
+"""Runs a program under watch, with our own terminal, descriptors and signals, and with nothing else changed."""
 
 import contextlib
-import json
+import math
 import os
 import re
+import signal
 import subprocess
 import sys
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from typing import Self
 
-from .inside import ORDERS, STOP
+from .inside import STOP
+from .orders import Orders
 
-TIDYING_SECONDS = 20
-# It waits on a pipe that only we hold open, and ends the program when that closes: this covers SIGKILL too.
-_WATCHDOG = 'read _; kill -s KILL "$0"'
+LONGEST_ENDING = 600  # Seconds, for a program that has been asked to exit. It may have caught that and carried on.
+_ENDINGS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_PASSED_ON = (*_ENDINGS, signal.SIGUSR1, signal.SIGUSR2)
 
 
 @dataclass(frozen=True)
 class Ending:
-    """`status` is negative for a signal. It says nothing where we ended the program."""
+    """`status` is negative for a signal. `signals` are those with which it was asked to end from outside."""
 
     status: int
     out_of_time: bool = False
-    interrupted: bool = False
+    signals: frozenset[int] = frozenset()
 
     @property
     def failed(self) -> bool:
-        return self.status != 0 and not self.out_of_time and not self.interrupted
+        """To end by the signal that it was sent is no failure."""
+        return self.status not in (0, *(-number for number in self.signals), *(128 + number for number in self.signals))
 
 
-def variables_for(folder: str, devices: int | None, first: int, most_bytes: int) -> dict[str, str]:
-    own_path = os.environ.get("PYTHONPATH")
-    orders = {"folder": folder, "first": first, "most_bytes": most_bytes, "python_path": own_path}
-    path = os.pathsep.join(filter(None, [str(Path(__file__).with_name("startup")), own_path]))
-    variables = {**os.environ, ORDERS: json.dumps(orders), "PYTHONPATH": path}
+def variables_for(orders: Orders, devices: int | None) -> dict[str, str]:
+    variables = orders.added_to(os.environ)
     if devices:
         flags = re.sub(r"--xla_force_host_platform_device_count\S*", "", os.environ.get("XLA_FLAGS", ""))
         variables["XLA_FLAGS"] = f"{flags} --xla_force_host_platform_device_count={devices}".strip()
@@ -42,26 +43,61 @@ def variables_for(folder: str, devices: int | None, first: int, most_bytes: int)
     return variables
 
 
-def _stop(program: subprocess.Popen, grace: float) -> int:
-    """It gets `grace` seconds to end by itself, and is then asked to exit as if by `sys.exit`."""
-    for seconds, act in ((grace, lambda: program.send_signal(STOP)), (TIDYING_SECONDS, program.kill)):
+class _Relay:
+    """Sees that the program gets each of our signals just once: a second Ctrl-C would cut its checkpoint short.
+
+    A terminal sends its signal to our whole process group, program included, and `kill` sends one to us alone. To tell
+    which it was, a bystander waits in the group. If it has survived the signal, the program has not had it either.
+    """
+
+    def __init__(self) -> None:
+        self.endings: set[int] = set()
+        self._pending: set[int] = set()
+
+    def _new_bystander(self) -> None:
+        self._bystander = subprocess.Popen(["/bin/sh", "-c", "exec cat"], stdin=subprocess.PIPE, stdout=subprocess.DEVNULL)
+
+    def __enter__(self) -> Self:
+        heeded = [number for number in _PASSED_ON if signal.getsignal(number) != signal.SIG_IGN]
+        self._before = {number: signal.signal(number, lambda got, _: self._pending.add(got)) for number in heeded}
+        self._new_bystander()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.endings |= self._pending.intersection(_ENDINGS)
+        self._bystander.kill()
+        self._bystander.communicate()
+        for number, handler in self._before.items():
+            signal.signal(number, handler)
+
+    def pass_on(self, program: subprocess.Popen) -> None:
+        if not self._pending:
+            return
         with contextlib.suppress(subprocess.TimeoutExpired):
-            return program.wait(seconds)
-        act()
-    return program.wait()
+            self._bystander.wait(0.3)
+        pending, self._pending = self._pending, set()
+        self.endings |= pending.intersection(_ENDINGS)
+        if self._bystander.returncode is not None:
+            pending.discard(-self._bystander.returncode)
+            self._bystander.communicate()
+            self._new_bystander()
+        for number in pending:
+            program.send_signal(number)
 
 
-def run_program(arguments: Sequence[str], variables: dict[str, str], seconds: float | None) -> Ending:
-    """`arguments` are those of `python`."""
-    with subprocess.Popen([sys.executable, *arguments], env=variables) as program:
-        command = ["/bin/sh", "-c", _WATCHDOG, str(program.pid)]
-        with subprocess.Popen(command, stdin=subprocess.PIPE, process_group=0) as watchdog:
-            try:
-                return Ending(program.wait(seconds))
-            except subprocess.TimeoutExpired:
-                return Ending(_stop(program, grace=0), out_of_time=True)
-            except KeyboardInterrupt:  # From a terminal, the program has had it too.
-                return Ending(_stop(program, grace=2), interrupted=True)
-            finally:
-                if program.poll() is not None:
-                    watchdog.kill()
+def run_program(
+    arguments: Sequence[str], variables: dict[str, str], seconds: float | None, tell: Callable[[str], None]
+) -> Ending:
+    """`arguments` are those of `python`. After a signal, the program has as long as it takes."""
+    with _Relay() as relay, subprocess.Popen([sys.executable, *arguments], env=variables, close_fds=False) as program:
+        deadline, out_of_time = time.monotonic() + (seconds or math.inf), False
+        while program.poll() is None:
+            time.sleep(0.05)
+            relay.pass_on(program)
+            if time.monotonic() < deadline or relay.endings:
+                continue
+            if out_of_time:
+                tell(f"The program did not exit within {LONGEST_ENDING} s of being asked to, and is killed.")
+            program.send_signal(signal.SIGKILL if out_of_time else STOP)
+            deadline, out_of_time = time.monotonic() + LONGEST_ENDING, True
+    return Ending(program.returncode, out_of_time, frozenset(relay.endings))

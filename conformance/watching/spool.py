@@ -1,57 +1,190 @@
-"""A folder that carries calls out of the watched program. It is whole at any moment, so an abort loses nothing."""
+"""A folder that carries calls out of the watched processes. It is whole at any moment, so an abort loses nothing.
 
+Each process appends a line to its journal for each call that it notes, and counts calls in a file that it has mapped
+into memory. A copied call has files of its own. A process that cannot even write its journal deletes the file `whole`,
+which takes no room.
+"""
+
+import contextlib
+import errno
 import mmap
 import os
 import pickle
-from collections.abc import Iterator
-from dataclasses import dataclass
+import sys
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import IO, Any
 
-if TYPE_CHECKING:
-    from ..isolation.sending import Packed
+import msgspec
 
-MOST_FUNCTIONS = 2**16
+MOST_FUNCTIONS = 2**14
+_WHOLE = "whole"
 
 
-@dataclass(frozen=True)
-class Function:
-    """`number` is its place among the counts of calls."""
+class Function(msgspec.Struct, frozen=True):
+    """`is_op`: one of jax's own, which was called outside jit at this line."""
 
     name: str
     file: str
     line: int
-    number: int
+    is_op: bool = False
+
+    @property
+    def short_file(self) -> str:
+        return self.file.rpartition(f"-packages{os.sep}")[2].removeprefix(os.getcwd() + os.sep)
+
+
+class Caught(msgspec.Struct):
+    """One call that was copied to the files that start with `stem`, or else `why_not`.
+
+    `slot` is the place of its function among the counts. With `is_left_out`, `--only` did not pick it. `devices`,
+    `options` and `import_path` are those of its process.
+    """
+
+    function: Function
+    slot: int
+    stem: str = ""
+    why_not: str = ""
+    is_left_out: bool = False
+    devices: int = 1
+    options: dict[str, Any] = {}
+    import_path: list[str] = []
+
+    def file(self, kind: str) -> Path:
+        """`trace` is written before the call, and `ending` or `raised` after it. 
+
+        `python` is for other meshes, and `no-python` says why that is missing.
+        """
+        return Path(f"{self.stem}.{kind}")
+
+    def remove_files(self) -> None:
+        for kind in ("trace", "ending", "raised", "python", "no-python") if self.stem else ():
+            self.file(kind).unlink(missing_ok=True)
 
 
 @dataclass(frozen=True)
-class Caught:
-    """One call, copied before it ran, or else `why_not`."""
+class StoredTrace:
+    """What a worker opens, so that the arrays need not pass through its owner."""
 
-    function: Function
-    packed: "Packed | None"
-    devices: int = 0
-    why_not: str = ""
+    caught: Caught
+    folder: str = field(default_factory=os.getcwd)
+
+    def open(self) -> Any:
+        sys.path[:] = self.caught.import_path
+        os.chdir(self.folder)
+        with self.caught.file("trace").open("rb") as file:
+            trace = pickle.load(file)
+        if self.caught.file("ending").exists():
+            with self.caught.file("ending").open("rb") as file:
+                trace.read_ending(file)
+        return trace
+
+
+class TooLarge(OSError):
+    def __init__(self) -> None:
+        super().__init__(errno.EFBIG, "it is larger than --max-mib allows")
+
+
+@dataclass
+class LimitedFile:
+    """It refuses a write past its limit, before anything is copied."""
+
+    file: IO[bytes]
+    room: float
+
+    def write(self, data: Any) -> int:
+        self.room -= memoryview(data).nbytes
+        if self.room < 0:
+            raise TooLarge
+        return self.file.write(data)
+
+
+def write_whole(path: Path, write: Callable[[Any], object], most_bytes: float = float("inf")) -> None:
+    """Or not at all."""
+    partial = path.with_suffix(".partial")
+    try:
+        with partial.open("wb") as file:
+            write(LimitedFile(file, most_bytes))
+        partial.rename(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+class Journal:
+    """The side of a watched process. It holds no file open, and raises nothing."""
+
+    def __init__(self, folder: str):
+        self.process = os.getpid()
+        self._stem = os.path.join(folder, f"{time.time_ns()}-{self.process}")
+        self._copies = 0
+        self._lock = threading.Lock()
+        self.counts = memoryview(bytearray(8 * MOST_FUNCTIONS)).cast("q")
+        try:
+            with open(f"{self._stem}.counts", "w+b") as file:
+                file.write(self.counts)  # A hole would need room later.
+                file.flush()
+                self.counts = memoryview(mmap.mmap(file.fileno(), 0)).cast("q")
+        except OSError:
+            self.lose_a_call()
+
+    def new_stem(self) -> str:
+        with self._lock:
+            self._copies += 1
+            return f"{self._stem}-{self._copies}"
+
+    def note(self, caught: Caught) -> None:
+        try:
+            with self._lock, open(f"{self._stem}.journal", "ab") as file:
+                file.write(msgspec.json.encode(caught) + b"\n")
+        except OSError:
+            self.lose_a_call()
+
+    def lose_a_call(self) -> None:
+        with contextlib.suppress(OSError):  # It is gone already.
+            Path(self._stem).with_name(_WHOLE).unlink()
 
 
 class Spool:
+    """The side of the process that judges."""
+
     def __init__(self, folder: str):
-        self._folder = Path(folder)
-        self._written = 0
-        with (self._folder / "counts").open("a+b") as file:
-            file.truncate(8 * MOST_FUNCTIONS)
-            self.counts = memoryview(mmap.mmap(file.fileno(), 0)).cast("q")
+        self.folder = Path(folder)
+        self._bytes_read: Counter[Path] = Counter()
+        self._functions: dict[tuple[Path, int], Function] = {}
+        (self.folder / _WHOLE).touch()
 
-    def put(self, caught: Caught) -> Path:
-        self._written += 1
-        partial = self._folder / f"{os.getpid()}-{self._written:08}.partial"
-        with partial.open("wb") as file:
-            pickle.dump(caught, file)
-        return partial.rename(partial.with_suffix(".call"))
+    @property
+    def is_whole(self) -> bool:
+        """Whether every call that was seen could be noted."""
+        return (self.folder / _WHOLE).exists()
 
-    def take(self) -> Iterator[Caught]:
-        for path in sorted(self._folder.glob("*.call")):
-            with path.open("rb") as file:
-                caught = pickle.load(file)
-            path.unlink()
-            yield caught
+    def take(self) -> list[Caught]:
+        """What has been noted since the last time."""
+        taken = []
+        for journal in sorted(self.folder.glob("*.journal")):
+            with journal.open("rb") as file:
+                file.seek(self._bytes_read[journal])
+                lines = [line for line in file if line.endswith(b"\n")]
+            self._bytes_read[journal] += sum(map(len, lines))
+            for line in lines:
+                try:
+                    caught = msgspec.json.decode(line, type=Caught)
+                except msgspec.DecodeError:  # The disk was full for a while.
+                    (self.folder / _WHOLE).unlink(missing_ok=True)
+                    continue
+                self._functions[journal.with_suffix(".counts"), caught.slot] = caught.function
+                taken.append(caught)
+        return taken
+
+    def calls(self) -> Counter[Function]:
+        """How often each function that has been taken was called."""
+        whole = [path for path in {path for path, _ in self._functions} if path.exists()]
+        counts = {path: memoryview(path.read_bytes().ljust(8 * MOST_FUNCTIONS, b"\0")).cast("q") for path in whole}
+        calls: Counter[Function] = Counter()
+        for (path, slot), function in self._functions.items():
+            calls[function] += counts[path][slot] if path in counts else 0
+        return calls

@@ -1,54 +1,75 @@
-"""What was found in a watched program, for people and as results."""
+"""What was found in a watched program, in words for people."""
 
-import textwrap
-from collections import Counter
-from collections.abc import Sequence
+import shlex
+from collections.abc import Mapping, Sequence
 
-from ..support.text import table
-from ..verdicts.results import Result
-from .judging import FAMILY, Row
+from ..support.text import first_line, table
+from .rows import NOT_CHECKED, Row
+from .spool import Function
 
 NOTHING_SHARDED = (
-    "no jitted call was sharded over several devices, so nothing was checked. Give the program devices with "
+    "no call was sharded over several devices, so nothing was checked. Give the program devices with "
     "{option} 8, and place its arrays on a mesh."
 )
+LOST_CALLS = "Some calls could not even be noted in the temporary folder. Make room there, or set TMPDIR."
+Cells = tuple[str, str, int, int, str]  # A function, its place, its calls, those that were checked, and the verdict.
+_OPS = "(ops outside jit)"
 
 
-def _verdict(row: Row) -> str:
-    why_not = textwrap.shorten(row.not_checked[0], 200) if row.not_checked else ""
+def verdict_of(row: Row) -> str:
     if row.wrong:
-        return "WRONG"
+        return f"WRONG, and in part {NOT_CHECKED}" if row.gaps else "WRONG"
+    if row.gaps:
+        return f"in part {NOT_CHECKED}" if row.right else NOT_CHECKED
     if not row.right:
-        return f"not checked: {why_not}"
-    verdict = "right, with the note above" if row.warnings else "right"
-    return f"{verdict}; in part not checked: {why_not}" if why_not else verdict
+        return "raised"
+    remarks = {"on other data": row.on_other_data, "with the note above": row.warnings or row.raised}
+    return ", ".join(["right", *(remark for remark, applies in remarks.items() if applies)])
 
 
-def table_row(row: Row, calls: int) -> list[str]:
-    name = f"{row.function.name} [{row.check}]" if row.check else row.function.name
-    return [name, row.place, str(calls), _verdict(row)]
+def has_verdict(row: Row) -> bool:
+    return bool(row.checked or row.gaps or row.raised)
 
 
-def table_of(rows: Sequence[Sequence[str]]) -> str:
-    return table([["function", "where", "calls", "verdict"], *rows], numeric=[2])
+def cells_of(rows: Sequence[Row], calls: Mapping[Function, int]) -> list[Cells]:
+    """jax's own ops that are right share one line."""
+    cells = []
+    for row in filter(has_verdict, rows):
+        verdict = verdict_of(row)
+        name, place = (_OPS, "") if row.function.is_op and verdict == "right" else (row.name, row.place)
+        cells.append((name, place, max(calls[row.function], row.checked), row.checked, verdict))
+    return cells
 
 
-def notes(rows: Sequence[Row]) -> list[str]:
-    return [f"{row.place}: {warning}" for row in rows for warning in row.warnings[:1]]
+def table_of(cells: Sequence[Cells]) -> str:
+    """Lines that differ only in their counts are added up. What is wrong or unchecked comes first."""
+    totals: dict[tuple[str, str, str], tuple[int, int]] = {}
+    for name, place, calls, checked, verdict in cells:
+        calls_so_far, checked_so_far = totals.get((name, place, verdict), (0, 0))
+        totals[name, place, verdict] = calls_so_far + calls, checked_so_far + checked
+
+    def rank(line: tuple[str, str, str]) -> tuple[bool, ...]:
+        name, _, verdict = line
+        return not verdict.startswith("WRONG"), NOT_CHECKED not in verdict, verdict != "raised", name == _OPS
+
+    lines = [(line[0], line[1] or "-", *totals[line], line[2]) for line in sorted(totals, key=rank)]
+    return table([("function", "where", "calls", "checked", "verdict"), *lines], numeric=[2, 3])
 
 
-def reports(rows: Sequence[Row]) -> list[str]:
-    return [f"{row.place}: {row.wrong[0]}" for row in rows if row.wrong]
+def accounts(row: Row) -> list[str]:
+    """Its reports and notes."""
+    reports = [str(error) for error in row.failures().values()]
+    return list(dict.fromkeys(f"{row.place}: {text}" for text in (*reports, *row.raised[:1], *row.warnings[:1])))
 
 
-def results_of(rows: Sequence[Row], command: str) -> list[Result]:
-    """An id has no line number, so that it outlives an edit above its function."""
-    times_seen: Counter[tuple[str, str, str]] = Counter()
-    results = []
-    for row in rows:
-        key = row.file, row.function.name, row.check
-        times_seen[key] += 1
-        number = f"#{times_seen[key]}" if times_seen[key] > 1 else ""
-        variant = f"[{row.check}]" if row.check else ""
-        results.append(row.result(f"{FAMILY}/{row.file}::{row.function.name}{number}{variant}", command))
-    return results
+def about_gaps(row: Row) -> str:
+    """The whole reason."""
+    reasons = "".join(f"\n  {gap.rstrip('.')}." if "\n" not in gap else f"\n  {gap}" for gap in row.gaps)
+    return f"{row.place}: {row.name} was {'in part ' if row.checked else ''}{NOT_CHECKED}:{reasons}"
+
+
+def how_to_accept(case_ids: Sequence[str], option: str) -> str:
+    """Why the exit status is 3."""
+    words = " ".join(f"{option} {shlex.quote(first_line(case_id))}" for case_id in case_ids[:3])
+    more = ", and so on" if len(case_ids) > 3 else ""
+    return f"{len(case_ids)} of the checks could not be made, for the reasons above. To go without them, pass {words}{more}"

@@ -1,173 +1,258 @@
-"""Stands in for `jax.jit` and its kin, and copies the first sharded calls of each function before they run.
-
-It is imported as soon as jax is, which may be in the middle of importing one of our own modules. So what needs those
-is imported at the first call.
-"""
+"""In a watched process: picks the sharded calls to copy, and counts the others."""
 
 import functools
-import inspect
-import operator
+import hashlib
 import os
 import threading
-import types
+import weakref
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import jax
 
-from ..compat.interception import CONCRETE_ARRAY, is_tracing, replace_transforms
-from .spool import MOST_FUNCTIONS, Caught, Function, Spool
+from ..compat.callers import calling_line, definition_in, function_behind, is_called_by_us, is_one_of_jaxs_ops
+from ..compat.interception import Step
+from ..compat.jaxprs import CONSTRAINTS, CONTROL_FLOW, name_of, walk
+from ..compat.spellings import current_mesh, entries_of, is_ref, ref_contents
+from ..compat.staging import Params, as_one_call, device_count_of, names_several_devices, shardings_of
+from ..support.text import first_line, wildcard
+from ..verdicts.raised import Raised
+from .copying import Copy
+from .orders import Orders
+from .spool import MOST_FUNCTIONS, Caught, Function, Journal
 
-MOST_FORMS = 16  # Signatures, and closures of one definition, that are checked for one function.
-
-
-def _listed(value: Any) -> tuple:
-    if value is None:
-        return ()
-    return (value,) if isinstance(value, int | str) else tuple(value)
-
-
-def _static_arguments(function: Callable, options: dict[str, Any]) -> set[int | str]:
-    """Their positions and their names."""
-    keys = ("static_argnums", "static_argnames", "static_broadcasted_argnums")
-    static = {entry for key in keys for entry in _listed(options.get(key))}
-    try:
-        names = list(inspect.signature(function).parameters) if static else []
-    except ValueError:  # A builtin has no signature.
-        names = []
-    return static | {key for at, name in enumerate(names) if {at, at - len(names), name} & static for key in (at, name)}
+MOST_SIGNATURES = 100  # Of one function. Each has a copy on the disk.
+_SEVERAL_PROCESSES = (
+    "a run over several processes is not supported yet. Run the program as one process, with --devices for all its devices"
+)
+_NO_TRACE = (
+    "it ran from an executable of which we saw no trace, as a deserialized one does, or a pmap before jax 0.8. "
+    "Call it through jax.jit"
+)
 
 
-class _Watched:
-    """Behaves as the transformed function does. After the first calls it only works out a signature, and counts."""
+def _shardings(arguments: Any) -> list[Any]:
+    arrays = [ref_contents(leaf) if is_ref(leaf) else leaf for leaf in arguments]
+    return [array.sharding if isinstance(array, jax.Array) else None for array in arrays]
 
-    def __init__(self, watcher: "Watcher", transformed: Callable, function: Callable, options: dict[str, Any]):
-        functools.update_wrapper(self, transformed, updated=())
-        self.__wrapped__ = getattr(transformed, "__wrapped__", function)
-        for name in ("lower", "trace"):  # jax.stages.Wrapped looks for these without getattr.
-            if hasattr(transformed, name):
-                setattr(self, name, getattr(transformed, name))
-        self._shardcheck = _Calls(watcher, transformed, function, _static_arguments(function, options))
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        __tracebackhide__ = True
-        calls = self._shardcheck
-        copy = calls.note(args, kwargs)
+def _on_several_devices(arguments: Any) -> bool:
+    return any(sharding is not None and device_count_of(sharding) > 1 for sharding in _shardings(arguments))
+
+
+def _splits_something(params: Params, arguments: Sequence[Any]) -> bool:
+    """Each of jax's own ops is a jit. One that only ever has whole arrays is not sharded, on however many devices."""
+    shardings = [sharding for sharding in (*_shardings(arguments), *shardings_of(params)) if sharding is not None]
+    typed = [aval.sharding.spec for aval in params["jaxpr"].out_avals if hasattr(aval, "sharding")]
+    return (
+        not all(sharding.is_fully_replicated for sharding in shardings)
+        or any(any(entries_of(spec)) for spec in typed)
+        or any(name_of(place[-1]) in (*CONSTRAINTS, "shard_map") for place in walk(params["jaxpr"]))
+    )
+
+
+def _signature(params: Params, arguments: Sequence[Any]) -> tuple:
+    """All but the jaxpr that decides what is compiled, the mesh in context included."""
+    given = tuple(value for name, value in params.items() if name != "jaxpr")
+    return given, *_shardings(arguments)
+
+
+def _without_harm(method: Callable) -> Callable:
+    """An error of ours must not reach the program, nor pass for a call that was checked."""
+
+    @functools.wraps(method)
+    def guarded(self: Any, *arguments: Any) -> Any:
         try:
-            return calls.transformed(*args, **kwargs)
-        except Exception:
-            if copy:  # The error is the program's to deal with, and it has no result to check.
-                copy.unlink()
-            raise
+            with jax.transfer_guard("allow"):
+                return method(self, *arguments)
+        except Exception as error:
+            self.note_internal_error(error)
+            return None
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(vars(self)["_shardcheck"].transformed, name)
-
-    def __get__(self, instance: Any, owner: Any = None) -> Any:
-        return self if instance is None else types.MethodType(self, instance)
-
-    def __reduce__(self) -> tuple:
-        return operator.itemgetter(0), ((self._shardcheck.transformed,),)
-
-    def __repr__(self) -> str:
-        return repr(self._shardcheck.transformed)
+    return guarded
 
 
 @dataclass
 class _Form:
-    """One signature of one function. Without a `function`, it is not sharded."""
+    """One signature of one function, and how many of its calls are still to be copied in this `round`."""
 
-    function: Function | None
-    copies_left: int
+    function: Function
+    slot: int
+    round: int = -1
+    copies_left: int = 0
+    has_raised: bool = False
 
 
-class _Calls:
-    def __init__(self, watcher: "Watcher", transformed: Callable, function: Callable, static: set[int | str]):
-        self.watcher, self.transformed = watcher, transformed
-        self._function, self._static = function, static
-        self._forms: dict[Any, _Form] = {}
-        self._round = watcher.round
+@dataclass
+class _Observation:
+    watcher: "Watcher"
+    form: _Form
+    copy: Copy | None
 
-    def _signature(self, args: tuple, kwargs: dict[str, Any]) -> tuple:
-        fixed: tuple = ()
-        if self._static:
-            given: dict[Any, Any] = dict(enumerate(args)) | kwargs
-            fixed = tuple((key, value) for key, value in given.items() if key in self._static)
-            args, kwargs = tuple(value for key, value in given.items() if key not in self._static), {}
-        leaves, structure = jax.tree_util.tree_flatten((args, kwargs))
-        forms = [
-            leaf.aval if isinstance(leaf, CONCRETE_ARRAY) else getattr(leaf, "shape", type(leaf)) for leaf in leaves
-        ]
-        shardings = [leaf.sharding for leaf in leaves if isinstance(leaf, CONCRETE_ARRAY)]
-        return fixed, structure, *forms, *shardings
+    @property
+    def wants_more(self) -> bool:
+        return self.form.copies_left > 0 or (self.watcher.has_rounds and not self.form.function.is_op)
 
-    def note(self, args: tuple, kwargs: dict[str, Any]) -> Path | None:
-        """Returns the file of the copy, if one is made."""
-        __tracebackhide__ = True
-        if is_tracing():
-            return None
-        if self._round != self.watcher.round:
-            self._forms, self._round = {}, self.watcher.round
-        try:
-            signature = self._signature(args, kwargs)
-            form = self._forms.get(signature)
-        except TypeError:  # A static argument that cannot be hashed. jax says so next.
-            return None
-        if form is None:
-            form = self._forms[signature] = self._new_form(args, kwargs)
-        if form.function is None:
-            return None
-        self.watcher.spool.counts[form.function.number] += 1
-        if not form.copies_left:
-            return None
-        form.copies_left -= 1
-        return self.watcher.copy(form.function, self.transformed, args, kwargs)
+    def count(self) -> None:
+        self.watcher.journal.counts[self.form.slot] += 1
 
-    def _new_form(self, args: tuple, kwargs: dict[str, Any]) -> _Form:
-        __tracebackhide__ = True
-        from ..compat.sources import definition_of
-        from .copying import is_sharded
+    def note_internal_error(self, error: Exception) -> None:
+        self.watcher.note_internal_error(error, self.form.function)
 
-        if not is_sharded(self.transformed, args, kwargs):
-            return _Form(None, 0)
-        function = self.watcher.function_at(*definition_of(self._function, (args, kwargs)))
-        return _Form(function, self.watcher.copies_for(function))
+    @_without_harm
+    def returned(self, results: Sequence[Any]) -> None:
+        if self.copy:
+            self.copy.add_results(results)
+        self.copy = None  # The fast path keeps this object, which must not keep the arrays.
+
+    @_without_harm
+    def raised(self, error: Exception) -> None:
+        if self.copy:
+            self.copy.add_error(error)
+            if not self.form.has_raised:  # The next call may have something to check.
+                self.form.copies_left += 1
+            self.form.has_raised = True
 
 
 class Watcher:
-    """`first` calls of each function and signature go to the `spool`, unless they hold more than `most_bytes`."""
+    """With `has_rounds`, calls count as first calls again after each `next_round`."""
 
-    def __init__(self, spool: Spool, first: int, most_bytes: int):
-        self.spool, self._first, self._most_bytes = spool, first, most_bytes
-        self.round = 0
-        self._functions: dict[tuple[str, str, int], Function] = {}
-        self._forms: Counter[Function] = Counter()
+    def __init__(self, orders: Orders, has_rounds: bool = False):
+        self.orders, self.has_rounds = orders, has_rounds
+        self._round = 0
         self._lock = threading.RLock()
+        self._digests: weakref.WeakKeyDictionary[Any, bytes] = weakref.WeakKeyDictionary()
+        self._start_afresh()
+        os.register_at_fork(after_in_child=self._start_afresh)
 
-    def install(self) -> None:
-        replace_transforms(functools.partial(_Watched, self))
+    def _start_afresh(self) -> None:
+        self._slots: dict[Function, int] = {}
+        self._by_jaxpr: weakref.WeakKeyDictionary[Any, dict[tuple, _Form | None]] = weakref.WeakKeyDictionary()
+        self._by_text: dict[tuple, _Form] = {}
+        self._signatures: Counter[Function] = Counter()
+        self._noted: set[tuple[Function, str]] = set()
+        vars(self).pop("journal", None)
 
-    def forget(self) -> None:
-        """From here on, every call is a first call again."""
-        self.round += 1
-        self._forms.clear()
+    @functools.cached_property
+    def journal(self) -> Journal:
+        return Journal(self.orders.folder)
 
-    def function_at(self, name: str, file: str, line: int) -> Function:
+    def next_round(self) -> None:
+        self._round += 1
+        self._signatures.clear()
+        self._noted.clear()
+
+    def _slot(self, function: Function) -> int:
+        return self._slots.setdefault(function, min(len(self._slots), MOST_FUNCTIONS - 1))
+
+    def _is_picked(self, function: Function) -> bool:
+        names = function.name, f"{function.short_file}::{function.name}", f"watch/{function.short_file}::{function.name}"
+        return not self.orders.only or any(map(wildcard(tuple(self.orders.only)).fullmatch, names))
+
+    def _note_once(self, function: Function, why_not: str) -> None:
+        if (function, why_not) not in self._noted:
+            self._noted.add((function, why_not))
+            is_left_out = not self._is_picked(function)
+            self.journal.note(Caught(function, self._slot(function), why_not=why_not, is_left_out=is_left_out))
+
+    def note_internal_error(self, error: Exception, function: Function | None = None) -> None:
+        words = f"an internal error of shardcheck, {type(error).__name__}: {first_line(str(error))}. Please report it"
+        self._note_once(function or _function_at("a call", None), words)
+
+    def _digest(self, jaxpr: Any) -> bytes:
+        if jaxpr not in self._digests:
+            self._digests[jaxpr] = hashlib.sha256(str(jaxpr).encode()).digest()
+        return self._digests[jaxpr]
+
+    def _form_with_text(self, function: Function, key: tuple) -> _Form:
+        return self._by_text.setdefault((function, *key), _Form(function, self._slot(function)))
+
+    def _new_form(self, params: Params, arguments: Sequence[Any]) -> _Form | None:
+        """None if the call is not sharded."""
+        if not _on_several_devices(arguments) and not names_several_devices(params):
+            return None
+        is_op = is_one_of_jaxs_ops(params)
+        if is_op and not _splits_something(params, arguments):
+            return None
+        function = _function_at(*function_behind(params), is_op and params["name"] not in CONTROL_FLOW)
+        # A function that is jitted anew for each call has a new jaxpr each time. Its text tells whether it is another.
+        text = self._digest(params["jaxpr"]) if function in self._slots else b""
+        return self._form_with_text(function, (text, _signature(params, arguments)))
+
+    def _takes_a_copy(self, form: _Form) -> bool:
+        """Counts a call, and says whether it is one to copy."""
+        function = form.function
+        self.journal.counts[form.slot] += 1
+        if form.round != self._round and not (function.is_op and form.round >= 0):
+            form.round, form.copies_left = self._round, 0
+            self._signatures[function] += 1
+            if not self._is_picked(function):
+                self._note_once(function, "")
+            elif jax.process_count() > 1:
+                self._note_once(function, _SEVERAL_PROCESSES)
+            elif self._signatures[function] > MOST_SIGNATURES:
+                self._note_once(function, f"it was compiled more than {MOST_SIGNATURES} times. Use fewer shapes or steps")
+            else:
+                form.copies_left = self.orders.first
+        if not form.copies_left:
+            return False
+        form.copies_left -= 1
+        return True
+
+    def _copy(self, form: _Form) -> Copy:
+        return Copy(self.journal, self.orders, Caught(form.function, form.slot))
+
+    @_without_harm
+    def called(self, params: Params, arguments: Sequence[Any]) -> _Observation | None:
+        if is_called_by_us():
+            return None
         with self._lock:
-            number = min(len(self._functions), MOST_FUNCTIONS - 1)
-            return self._functions.setdefault((name, file, line), Function(name, os.path.abspath(file), line, number))
+            forms, signature = self._by_jaxpr.setdefault(params["jaxpr"], {}), _signature(params, arguments)
+            if signature not in forms:
+                forms[signature] = self._new_form(params, arguments)
+            if (form := forms[signature]) is None:
+                return None
+            copy = self._copy(form) if self._takes_a_copy(form) else None
+        return _Observation(self, form, copy if copy and copy.add_call(params, arguments) else None)
 
-    def copies_for(self, function: Function) -> int:
-        self._forms[function] += 1
-        if self._forms[function] == MOST_FORMS + 1:
-            self.spool.put(Caught(function, None, why_not=f"only its first {MOST_FORMS} signatures are checked"))
-        return self._first if self._forms[function] <= MOST_FORMS else 0
-
-    def copy(self, function: Function, transformed: Callable, args: tuple, kwargs: dict[str, Any]) -> Path:
-        from .copying import copied
-
+    @_without_harm
+    def ran_shard_map(self, source: str, arguments: Sequence[Any], steps: list[Step], results: Sequence[Any]) -> None:
+        if not _on_several_devices(results) or is_called_by_us():
+            return
+        function = _function_at(*definition_in(source))
         with self._lock:
-            return self.spool.put(copied(function, transformed, args, kwargs, self._most_bytes))
+            texts = [self._digest(params["jaxpr"]) for params, _, _ in steps]
+            form = self._form_with_text(function, (*texts, *_shardings(arguments), *_shardings(results)))
+            copy = self._copy(form) if self._takes_a_copy(form) else None
+        if copy and copy.add_call(as_one_call(arguments, steps, results), arguments, has_own_jit=False):
+            copy.add_results(results)
+
+    @_without_harm
+    def ran_unseen(self, name: str) -> None:
+        if not is_called_by_us():
+            function = _function_at(name.removeprefix("jit_").removeprefix("pmap_"), None)
+            with self._lock:
+                self.journal.counts[self._slot(function)] += 1
+                self._note_once(function, _NO_TRACE if jax.process_count() == 1 else _SEVERAL_PROCESSES)
+
+    @_without_harm
+    def refused(self, source: str, arguments: Any, error: Exception) -> None:
+        name, definition = definition_in(source)
+        is_sharded = _on_several_devices(jax.tree.leaves(arguments)) or current_mesh() is not None
+        if is_called_by_us() or not ((is_sharded and definition) or Raised.of(error).is_about_sharding):
+            return
+        function = _function_at(name, definition)
+        with self._lock:
+            self.journal.counts[self._slot(function)] += 1
+            is_new = (function, "refused") not in self._noted and self._is_picked(function)
+            self._noted.add((function, "refused"))
+        if is_new:
+            Copy(self.journal, self.orders, Caught(function, self._slot(function))).add_refusal(error)
+
+
+def _function_at(name: str, definition: tuple[str, int] | None, is_op: bool = False) -> Function:
+    """One that the user did not write is placed at the line that calls it."""
+    file, line = definition or calling_line()
+    return Function(name, os.path.abspath(file), line, is_op)

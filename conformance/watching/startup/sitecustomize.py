@@ -1,12 +1,15 @@
-"""Python runs this before a watched program, which is otherwise started as it would be without us."""
+"""Python runs this before a watched program and its children, which are otherwise started as they would be without us."""
 
 import importlib
+import json
 import os
 import sys
 
 del sys.modules["sitecustomize"]
-sys.path.remove(os.path.dirname(__file__))
-importlib.import_module("shardcheck.watching.inside").start()
+sys.path[:] = [entry for entry in sys.path if entry != os.path.dirname(__file__)]
+# Another Python may not have shardcheck, or another jax.
+if json.loads(os.environ.get("SHARDCHECK_WATCH") or "{}").get("prefix") == sys.prefix:
+    importlib.import_module("shardcheck.watching.inside").start()
 try:
     importlib.import_module("sitecustomize")  # The one that this has stood in front of.
 except ModuleNotFoundError:

@@ -1,0 +1,59 @@
+"""Traces a step that a user has handed to us, and says why if jax refuses."""
+
+import jax
+
+from ..calls.call import Call
+from ..calls.trace import Trace, trace_of
+from ..compat.contexts import no_mesh
+from ..compat.jaxprs import jaxpr_of, meshes_in
+from ..compat.logs import authors_error
+from ..compat.sources import line_that_raised
+from ..errors import CouldNotTell, UsageError
+from ..isolation.harmless import harmless
+from ..isolation.sending import Packed, received, send
+from ..isolation.worker import START_SECONDS, Worker
+from ..support.text import first_line
+from ..verdicts.raised import Raised, about_known_fault, faults_here
+
+
+def works_unsharded(call: Call) -> bool | None:
+    """Whether jax traces it with plain arguments and no mesh in context. None if the step brings its own sharding."""
+    shapes = [jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for _, leaf in call.inputs]
+    try:
+        with no_mesh():
+            jaxpr = jaxpr_of(jax.jit(lambda *arrays: call.flat(*arrays)).trace(*shapes))
+    except Exception as error:
+        return None if Raised.of(error).is_about_sharding else False
+    return None if meshes_in(jaxpr) else True
+
+
+def _received_works_unsharded() -> bool | None:
+    return works_unsharded(received.value)
+
+
+def traces_unsharded_in(worker: Worker, call: Packed) -> bool | None:
+    """`works_unsharded`, for a call of a watched program, whose Python must change nothing."""
+    with harmless(worker):
+        send(worker, call, "the step")
+        return worker.call(_received_works_unsharded, timeout=START_SECONDS)
+
+
+def _why_not_traced(call: Call, error: Exception) -> str:
+    details = f"\n  {line_that_raised(error)}\n  {first_line(authors_error(error), 600)}"
+    if words := about_known_fault(Raised.of(error), faults_here()):
+        details += f"\n{words}"
+    if works_unsharded(call):
+        return f"jax refuses the step when it is sharded, and takes it unsharded:{details}"
+    if isinstance(error, jax.errors.JAXTypeError | jax.errors.JAXIndexError):
+        details += "\nGive what is no array as a Python value, and move printing and saving out of the step."
+    return f"the step cannot be traced, but must work under jax.jit with these arguments:{details}"
+
+
+def traced_step(call: Call) -> Trace:
+    """Under the contexts of this moment."""
+    try:
+        return trace_of(call)
+    except CouldNotTell:
+        raise
+    except Exception as error:
+        raise UsageError(_why_not_traced(call, error)) from None
