@@ -17,7 +17,7 @@ from .staging import Params, debug_info_of
 from .tracebacks import is_jaxs, is_ours
 
 PythonCall = tuple[Callable, tuple, dict[str, Any]]
-_SEARCHED_EQUATIONS = 50
+_SEARCHED_EQUATIONS = 3000
 _PMAP_FILE = "/_src/pmap.py"
 
 
@@ -85,6 +85,8 @@ def _mapped_by_pmap(params: Params) -> types.CodeType | None:
 def function_behind(params: Params) -> tuple[str, tuple[str, int] | None]:
     """A jitted function's name, and where the user wrote it if they did. A library's wrapper may have taken that name."""
     name, stated = params["name"], _stated_definition(params)
+    if name.startswith("<unnamed") and stated:  # Such as a `functools.partial`, on older releases.
+        name = _parsed(debug_info_of(params).func_src_info)[0]
     if stated and is_users(stated[0]):
         return name, stated
     if stated and stated[0].endswith(_PMAP_FILE) and (code := _mapped_by_pmap(params)):
@@ -116,9 +118,8 @@ def _innermost_call() -> PythonCall | None:
         if function == "cache_miss" and file.endswith("pjit.py"):
             if _is_in_a_pmap():
                 break
-            jitted = pjit._cpp_pjit(*(names[name] for name in inspect.signature(pjit._cpp_pjit).parameters))
-            if not hasattr(jitted, "trace"):
-                jitted = pjit._make_jit_wrapper(names["jit_info"])  # type: ignore[attr-defined]
+            make_jit = getattr(pjit, "_make_jit_wrapper", pjit._cpp_pjit)
+            jitted = make_jit(*(names[name] for name in inspect.signature(make_jit).parameters))
             return jitted, names["args"], names["kwargs"]
         if function == "wrapped" and file.endswith("shard_map.py"):
             return _rebuilt(frame), names["args"], {}

@@ -37,12 +37,15 @@ def is_residual(jaxpr: Any, place: Place, number: int) -> bool:
 
 
 class Dependence:
-    """Marks what `is_source` picks, and all that is computed from it. `results` has a mark for each of the jaxpr's."""
+    """Marks what `is_source` picks, and all that is computed from it. `results` has a mark for each of the jaxpr's.
 
-    def __init__(self, jaxpr: Any, is_source: Callable[[Place], bool]):
+    With `from_arguments`, the jaxpr's arguments are marked too.
+    """
+
+    def __init__(self, jaxpr: Any, is_source: Callable[[Place], bool], from_arguments: bool = False):
         self._is_source = is_source
         self._operands: dict[tuple[int, ...], list[bool]] = {}
-        self.results = self._through(jaxpr, [False] * len(opened(jaxpr).invars), ())
+        self.results = self._through(jaxpr, [from_arguments] * len(opened(jaxpr).invars), ())
 
     def operands_of(self, place: Place) -> list[bool]:
         return self._operands.get(tuple(map(id, place)), [])

@@ -252,6 +252,8 @@ def listen(make_listener: Callable[[], Listener]) -> None:
     for module in (source_info_util, traceback_util):  # jax's messages then pass over our frames, as over its own.
         module.register_exclusion(os.path.abspath(__file__))
     jax.tree_util.register_pytree_node(_Several, lambda node: ([0], node), lambda node, results: node.count(*results))
+    # Our other modules import this. It adds to the key of jax's caches, so a later import would trace functions again.
+    importlib.import_module("jax.extend")
     if not hasattr(jax, "shard_map"):
         importlib.import_module("jax.experimental.shard_map")  # This gives `EvalTrace` its method.
     _replace(pjit, "_pjit_call_impl_python", _call_of_jit)

@@ -71,10 +71,12 @@ class TracePickler(LenientPickler):
         if kind is Traceback:
             return traceback_through, (frames_of(value),)
         if kind is _core.JaxprEqnContext:  # Its constructor reads the context of the moment.
-            names = getattr(kind, "__slots__", None) or vars(value)
-            return _filled, (kind, {name: getattr(value, name) for name in names if name != "__weakref__"})
-        if kind.__name__ == "TypedNdArray" and isinstance(value, np.ndarray):  # Its own rule loses its type.
-            return kind, (np.asarray(value).view(np.ndarray), value.aval)
+            names = set(getattr(kind, "__slots__", None) or vars(value)) - {"__weakref__"}
+            return _filled, (kind, {name: getattr(value, name) for name in names if hasattr(value, name)})
+        if kind.__name__ == "TypedNdArray" and hasattr(value, "aval"):  # Its own rule loses its type.
+            return kind, (np.asarray(value), value.aval)
+        if kind.__name__ in ("LiteralInt", "LiteralFloat", "LiteralComplex"):
+            return kind, (kind.__base__(value), value.dtype)  # type: ignore[misc]
         if isinstance(value, jax.Array):
             return reduce_array(value)
         return super().reducer_override(value)

@@ -89,21 +89,21 @@ class Matching:
     def match(self) -> Match:
         """Raises as `assert_matches_unsharded` does."""
         self.require_equal_replicas()
-        if not prepare(self.session, Step.is_defined):
-            raise UsageError(
-                "on one device the step gives only NaN, infinity or nothing: pass data on which it is defined"
-            )
-        comparison = self.judged(Run.PROGRAMS_OWN, self.name)
+        is_defined = prepare(self.session, Step.is_defined)
+        comparison = self.judged(Run.PROGRAMS_OWN, self.name) if is_defined else None
         is_blind = self.session.ask(Step.hides_its_gradient, Run.PROGRAMS_OWN)
         data, words = self.session.ask(Step.other_data)
-        if data is None:
+        if data is None or not self.session.ask(Step.is_defined, data):
+            if comparison is None:
+                raise CouldNotTell(
+                    "on one device the step gives only NaN, infinity or nothing: pass data on which it is defined"
+                )
             return replace(self._summary(comparison), shows_nothing=is_blind)
         other = self.judged(data, f"{self.name}, on other data ({words}),")
-        if not is_blind:
+        if comparison is not None and not is_blind:
             return self._summary(_better_of(comparison, other))
-        return replace(
-            self._summary(other), other_data=words, shows_nothing=self.session.ask(Step.hides_its_gradient, data)
-        )
+        is_blind = self.session.ask(Step.hides_its_gradient, data)
+        return replace(self._summary(other), other_data=words, shows_nothing=is_blind)
 
     def _summary(self, comparison: Comparison) -> Match:
         unclear, total = comparison.having(Standing.UNCLEAR), len(comparison.leaves)

@@ -3,6 +3,7 @@
 import contextlib
 import enum
 import functools
+import itertools
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,7 +14,7 @@ from jax.extend.core import jaxpr_as_fun
 
 from shardcheck.meshes import MeshSpec
 
-from ..calls.comparison import LeafResult, Reason, Standing, compare
+from ..calls.comparison import RIGHT, LeafResult, Reason, Standing, compare
 from ..calls.hints import hint
 from ..calls.reference import Reference
 from ..calls.session import Comparison
@@ -175,11 +176,17 @@ class Step:
             split_arguments=self._split_arguments(),
         )
 
-    def is_defined(self) -> bool:
-        """Makes the reference, and says whether it has a finite value."""
-        values = self.reference_for().values
-        floats = [value for value in values if is_float(value.dtype) and value.size] or values
-        return any(np.isfinite(widen(value)).any() for value in floats)
+    @functools.cached_property
+    def _is_computed(self) -> list[bool]:
+        """For each result. The others are constants, which may well be NaN or infinity."""
+        return Dependence(self.traced().jaxpr, lambda place: False, from_arguments=True).results
+
+    def is_defined(self, layout: Run | OtherData | None = None) -> bool:
+        """Makes the reference, and says whether it has a finite float, unless it computes none."""
+        values = self.reference_for(layout).values
+        computed = itertools.compress(values, self._is_computed)
+        floats = [value for value in computed if is_float(value.dtype) and value.size]
+        return any(np.isfinite(widen(value)).any() for value in floats) if floats else any(v.size for v in values)
 
     def other_data(self) -> tuple[OtherData | None, str]:
         """With the words for them. There are none for callbacks, whose answers hold for the real data alone."""
@@ -215,6 +222,8 @@ class Step:
             proves_nothing = unknown.results[number] and leaf.standing is not Standing.WRONG
             if proves_nothing or (from_parts.results[number] and leaf.reason is Reason.VALUES):
                 leaves[number] = LeafResult(Standing.UNCLEAR, Reason.UNKNOWN_CALL)
+            elif leaf.reason is Reason.UNDEFINED and not self._is_computed[number]:
+                leaves[number] = RIGHT
         return self.named(leaves, results, reference)
 
     def named(self, leaves: list[LeafResult], results: list[Any], reference: Reference) -> Comparison:

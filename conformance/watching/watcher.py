@@ -14,9 +14,9 @@ import jax
 
 from ..compat.callers import calling_line, definition_in, function_behind, is_called_by_us, is_one_of_jaxs_ops
 from ..compat.interception import Step
-from ..compat.jaxprs import CONSTRAINTS, CONTROL_FLOW, name_of, walk
+from ..compat.jaxprs import CONSTRAINTS, CONTROL_FLOW, name_of, size_in_bytes, walk
 from ..compat.spellings import current_mesh, entries_of, is_ref, ref_contents
-from ..compat.staging import Params, as_one_call, device_count_of, names_several_devices, shardings_of
+from ..compat.staging import Params, as_one_call, device_count_of, names_several_devices, refs_of, shardings_of
 from ..support.text import first_line, wildcard
 from ..verdicts.raised import Raised
 from .copying import Copy
@@ -56,7 +56,8 @@ def _splits_something(params: Params, arguments: Sequence[Any]) -> bool:
 def _signature(params: Params, arguments: Sequence[Any]) -> tuple:
     """All but the jaxpr that decides what is compiled, the mesh in context included."""
     given = tuple(value for name, value in params.items() if name != "jaxpr")
-    return given, *_shardings(arguments)
+    pairs = zip(params["in_shardings"], _shardings(arguments))
+    return given, *(own for fixed, own in pairs if not isinstance(fixed, jax.sharding.Sharding))
 
 
 def _without_harm(method: Callable) -> Callable:
@@ -170,7 +171,9 @@ class Watcher:
         return self._by_text.setdefault((function, *key), _Form(function, self._slot(function)))
 
     def _new_form(self, params: Params, arguments: Sequence[Any]) -> _Form | None:
-        """None if the call is not sharded."""
+        """None if the call is not sharded, or gives nothing that could be wrong."""
+        if not any(map(size_in_bytes, params["jaxpr"].jaxpr.outvars)) and not refs_of(params, arguments):
+            return None
         if not _on_several_devices(arguments) and not names_several_devices(params):
             return None
         is_op = is_one_of_jaxs_ops(params)
