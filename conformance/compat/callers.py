@@ -14,11 +14,10 @@ from jax._src import core, pjit
 from .jaxprs import walk
 from .sources import is_users
 from .staging import Params, debug_info_of
-from .tracebacks import is_jaxs, is_ours
+from .tracebacks import is_jaxs, is_ours, starts_a_trace
 
 PythonCall = tuple[Callable, tuple, dict[str, Any]]
-_SEARCHED_EQUATIONS = 3000
-_PMAP_FILE = "/_src/pmap.py"
+_SEARCHED_EQUATIONS = 1000
 
 
 def _stack() -> Iterator[types.FrameType]:
@@ -57,51 +56,33 @@ def definition_in(source: str) -> tuple[str, tuple[str, int] | None]:
     return name, stated if stated and is_users(stated[0]) else None
 
 
-def _stated_definition(params: Params) -> tuple[str, int] | None:
-    return _parsed(getattr(debug_info_of(params), "func_src_info", None))[1]
-
-
-def _stacks_behind(params: Params) -> Iterator[list[types.CodeType]]:
-    """Those at which its first equations were made, each from the innermost call outwards."""
+def _traced_functions(params: Params) -> Iterator[list[types.CodeType]]:
+    """For each equation that has any, the functions outside jax through which the trace came to it, outermost first."""
     for *_, equation in itertools.islice(walk(params["jaxpr"]), _SEARCHED_EQUATIONS):
-        if equation.source_info.traceback is not None:
-            yield equation.source_info.traceback.raw_frames()[0]
+        stack = equation.source_info.traceback.raw_frames()[0] if equation.source_info.traceback else []
+        in_trace = itertools.takewhile(lambda code: not starts_a_trace(code.co_filename, code.co_name), stack)
+        if codes := [code for code in in_trace if not is_jaxs(code.co_filename) and not is_ours(code.co_filename)]:
+            yield codes[::-1]
 
 
-def _codes_behind(params: Params) -> Iterator[types.CodeType]:
-    return itertools.chain.from_iterable(_stacks_behind(params))
+def function_behind(params: Params) -> tuple[str, tuple[str, int] | None, bool]:
+    """A jitted function's name, where the user wrote it if they did, and whether it is one of jax's own ops.
 
-
-def _mapped_by_pmap(params: Params) -> types.CodeType | None:
-    """pmap jits a function of its own. The one that this calls is the outermost that is not jax's."""
-    for stack in _stacks_behind(params):
-        inside = list(itertools.takewhile(lambda code: not code.co_filename.endswith(_PMAP_FILE), stack))
-        others = [code for code in inside if not is_jaxs(code.co_filename)]
-        if others and len(inside) < len(stack):
-            return ([code for code in others if is_users(code.co_filename)] or others)[-1]
-    return None
-
-
-def function_behind(params: Params) -> tuple[str, tuple[str, int] | None]:
-    """A jitted function's name, and where the user wrote it if they did. A library's wrapper may have taken that name."""
-    name, stated = params["name"], _stated_definition(params)
-    if name.startswith("<unnamed") and stated:  # Such as a `functools.partial`, on older releases.
-        name = _parsed(debug_info_of(params).func_src_info)[0]
+    jax's description is not enough. A library's wrapper may have taken the name of the user's function, a transform
+    may have dropped the description, and pmap or `checkify` describe a function of jax's that calls the user's.
+    """
+    stated_name, stated = _parsed(getattr(debug_info_of(params), "func_src_info", None))
+    name = stated_name if params["name"].startswith("<unnamed") and stated else params["name"]
     if stated and is_users(stated[0]):
-        return name, stated
-    if stated and stated[0].endswith(_PMAP_FILE) and (code := _mapped_by_pmap(params)):
-        name = code.co_name
-    codes = () if is_one_of_jaxs_ops(params) else _codes_behind(params)
+        return name, stated, False
+    stacks = list(_traced_functions(params))
+    if not stacks:
+        return name, None, stated is None or is_jaxs(stated[0])
+    codes = list(itertools.chain(*stacks))
+    if all(code.co_name != name for code in codes) and (stated is None or is_jaxs(stated[0])):
+        name = next((code for code in stacks[0] if is_users(code.co_filename)), stacks[0][0]).co_name
     code = next((code for code in codes if code.co_name == name and is_users(code.co_filename)), None)
-    return name, (code.co_filename, code.co_firstlineno) if code else None
-
-
-def is_one_of_jaxs_ops(params: Params) -> bool:
-    """Such as an eager `jnp.sum`, for which jax has a jit of its own."""
-    stated = _stated_definition(params)
-    if stated:
-        return is_jaxs(stated[0]) and not re.search(r"(pmap|shard_map|api)\.py$", stated[0])
-    return not any(code.co_name == params["name"] and not is_jaxs(code.co_filename) for code in _codes_behind(params))
+    return name, (code.co_filename, code.co_firstlineno) if code else None, False
 
 
 def _rebuilt(frame: types.FrameType) -> Callable:
@@ -128,7 +109,7 @@ def _innermost_call() -> PythonCall | None:
 
 def _is_in_a_pmap() -> bool:
     inside_jax = itertools.takewhile(lambda frame: is_jaxs(frame.f_code.co_filename), _stack())
-    return any(frame.f_code.co_filename.endswith(_PMAP_FILE) for frame in inside_jax)
+    return any(frame.f_code.co_filename.endswith("pmap.py") for frame in inside_jax)
 
 
 def python_call() -> PythonCall | None:

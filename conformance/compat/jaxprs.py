@@ -13,6 +13,7 @@ Equation = Any
 Place = tuple[Equation, ...]
 
 CONSTRAINTS = ("sharding_constraint", "reshard")
+OLD_PMAP = "xla_pmap"  # From jax 0.8 on, a pmap is a `shard_map`.
 CONTROL_FLOW = ("scan", "while", "cond", "custom_linear_solve")
 _CALLS = (
     *("jit", "pjit", "closed_call", "core_call", "eval_jaxpr", "checkpoint", "remat", "remat2", "custom_vmap_call"),

@@ -5,7 +5,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import SingleDeviceSharding
 
 from .features import find
 from .spellings import dim_order, with_dim_order
@@ -17,7 +16,7 @@ def _has_same_bits(one: np.ndarray, other: np.ndarray) -> bool:
 
 
 def _blocks(array: Any) -> list[tuple[Any, np.ndarray]]:
-    """For each device. Replicas that are equal share one object, which is then written once."""
+    """Each device's, with its place. Replicas that are equal share one object, which is then written once."""
     first: dict[str, np.ndarray] = {}
     blocks = []
     indices = array.sharding.devices_indices_map(array.shape)
@@ -26,7 +25,7 @@ def _blocks(array: Any) -> list[tuple[Any, np.ndarray]]:
         # jax keeps a view in the array that it was taken of, and a buffer that has a view cannot be donated.
         values = np.asarray(jax.make_array_from_single_device_arrays(held.shape, held.sharding, [held]), order="C")
         replica = first.setdefault(str(indices[device]), values)
-        blocks.append((device, replica if replica is values or _has_same_bits(replica, values) else values))
+        blocks.append((held.sharding, replica if replica is values or _has_same_bits(replica, values) else values))
     return blocks
 
 
@@ -39,9 +38,8 @@ def _unusual_order(array: Any) -> tuple[int, ...] | None:
 
 
 def _from_blocks(shape: tuple, sharding: Any, blocks: Sequence[tuple[Any, np.ndarray]], order: Any) -> Any:
-    homes = [SingleDeviceSharding(device, memory_kind=sharding.memory_kind) for device, _ in blocks]
     with find("jax.enable_x64", "jax.experimental.enable_x64")(True):  # No dtype is to be narrowed.
-        parts = jax.device_put([values for _, values in blocks], homes)
+        parts = jax.device_put([values for _, values in blocks], [home for home, _ in blocks])
         array = jax.make_array_from_single_device_arrays(shape, sharding, parts)
         return jax.device_put(array, with_dim_order(order, sharding)) if order else array
 

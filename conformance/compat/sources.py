@@ -55,8 +55,10 @@ def lines_of(place: Place) -> list[str]:
 
 
 def line_that_raised(error: BaseException) -> str:
-    """The user's, with its code."""
+    """The user's, with its code. An error that is still on its way out has yet to pass the callers' lines."""
     frames = traceback.extract_tb(error.__traceback__)
+    if error.__traceback__ and not any(is_users(frame.filename) for frame in frames):
+        frames[:0] = traceback.extract_stack(error.__traceback__.tb_frame)
     return with_code(users_line((frame.filename, frame.lineno or 0) for frame in reversed(frames)))
 
 

@@ -9,7 +9,7 @@ from jax.extend.core import jaxpr_as_fun
 from jax.sharding import Sharding
 
 from .features import find
-from .jaxprs import meshes_in, opened
+from .jaxprs import CONSTRAINTS, OLD_PMAP, constraint_sharding, meshes_in, name_of, opened, walk
 from .spellings import is_ref, new_ref
 from .tracebacks import attributed_to, traceback_here
 
@@ -126,7 +126,11 @@ def shardings_of(params: Params) -> list[Any]:
 
 def names_several_devices(params: Params) -> bool:
     """In its own shardings, in what it closes over, or in its body."""
-    if any(device_count_of(sharding) > 1 for sharding in shardings_of(params)):
+    equations = [place[-1] for place in walk(params["jaxpr"])]
+    constraints = [constraint_sharding(equation) for equation in equations if name_of(equation) in CONSTRAINTS]
+    if any(device_count_of(sharding) > 1 for sharding in (*shardings_of(params), *constraints)):
+        return True
+    if any(name_of(equation) == OLD_PMAP and equation.params["axis_size"] > 1 for equation in equations):
         return True
     return any(mesh.size > 1 for mesh in meshes_in(params["jaxpr"]))
 

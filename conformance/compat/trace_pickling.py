@@ -77,6 +77,8 @@ class TracePickler(LenientPickler):
             return kind, (np.asarray(value), value.aval)
         if kind.__name__ in ("LiteralInt", "LiteralFloat", "LiteralComplex"):
             return kind, (kind.__base__(value), value.dtype)  # type: ignore[misc]
+        if kind.__module__.startswith("jaxlib") and kind.__name__ == "FftType":  # An enum that has no rule.
+            return getattr, (kind, value.name)
         if isinstance(value, jax.Array):
             return reduce_array(value)
         return super().reducer_override(value)

@@ -24,6 +24,7 @@ from .trial import Run, Step
 from .wording import about_widening, how_unclear, listed
 
 _SHOWN_ARGUMENTS = 6
+_OF_ROUNDING = (Reason.ROUNDING, Reason.RARE_ROUNDING, Reason.SMALL_UPDATE, Reason.DEPENDS_ON_DTYPE)
 
 
 class Matching:
@@ -48,7 +49,7 @@ class Matching:
         self._on_failure(step_is_wrong(name, self.session, comparison, NoCulprit("the search was interrupted")))
         return step_is_wrong(name, self.session, comparison, diagnose(self.session, layout, comparison.outcome))
 
-    def judged(self, layout: Run | OtherData, name: str) -> Comparison:
+    def _judged(self, layout: Run | OtherData, name: str) -> Comparison:
         """Raises if it is wrong."""
         comparison = compared(self.session, layout)
         is_programs = layout is Run.PROGRAMS_OWN and self.prepared.has_own_results
@@ -58,13 +59,16 @@ class Matching:
             comparison = compared(self.session, layout)
         if comparison.outcome.failed:
             raise self._wrong(name, layout, comparison)
+        return comparison
+
+    def _look_into_doubts(self, layout: Run | OtherData, name: str, comparison: Comparison) -> None:
+        """Where a result differs more than rounding should make it, each op alone can decide."""
         for leaf in comparison.having(Standing.UNCLEAR):
-            if leaf.reason in (Reason.RARE_ROUNDING, Reason.DEPENDS_ON_DTYPE) and leaf.error:  # An op alone can decide.
+            if leaf.reason in (Reason.RARE_ROUNDING, Reason.DEPENDS_ON_DTYPE) and leaf.error:
                 culprit = diagnose(self.session, layout, outcome_of(leaf.error), thorough=False)
                 if isinstance(culprit, Culprit):
                     raise step_is_wrong(name, self.session, comparison, culprit)
-                break
-        return comparison
+                return
 
     def works_unsharded(self) -> bool:
         try:
@@ -79,7 +83,8 @@ class Matching:
         """For one of jax's own ops, which has no layers to hide a fault behind, and may well give NaN."""
         self.require_equal_replicas()
         prepare(self.session, Step.is_defined)
-        comparison = self.judged(Run.PROGRAMS_OWN, self.name)
+        comparison = self._judged(Run.PROGRAMS_OWN, self.name)
+        self._look_into_doubts(Run.PROGRAMS_OWN, self.name, comparison)
         leaves = [
             replace(leaf, standing=Standing.RIGHT) if leaf.reason is Reason.UNDEFINED else leaf
             for leaf in comparison.leaves
@@ -89,19 +94,21 @@ class Matching:
     def match(self) -> Match:
         """Raises as `assert_matches_unsharded` does."""
         self.require_equal_replicas()
-        is_defined = prepare(self.session, Step.is_defined)
-        comparison = self.judged(Run.PROGRAMS_OWN, self.name) if is_defined else None
-        is_blind = self.session.ask(Step.hides_its_gradient, Run.PROGRAMS_OWN)
+        real = self._judged(Run.PROGRAMS_OWN, self.name) if prepare(self.session, Step.is_defined) else None
         data, words = self.session.ask(Step.other_data)
-        if data is None or not self.session.ask(Step.is_defined, data):
-            if comparison is None:
-                raise CouldNotTell(
-                    "on one device the step gives only NaN, infinity or nothing: pass data on which it is defined"
-                )
-            return replace(self._summary(comparison), shows_nothing=is_blind)
-        other = self.judged(data, f"{self.name}, on other data ({words}),")
-        if comparison is not None and not is_blind:
-            return self._summary(_better_of(comparison, other))
+        name_on_other_data, other = f"{self.name}, on other data ({words}),", None
+        if data is not None and self.session.ask(Step.is_defined, data):
+            other = self._judged(data, name_on_other_data)
+        is_blind = self.session.ask(Step.hides_its_gradient, Run.PROGRAMS_OWN)
+        if real is not None and (other is None or not is_blind):
+            real = _better_of(real, other or real)
+            self._look_into_doubts(Run.PROGRAMS_OWN, self.name, real)
+            return replace(self._summary(real), shows_nothing=is_blind)
+        if data is None or other is None:
+            raise CouldNotTell(
+                "on one device the step gives only NaN, infinity or nothing: pass data on which it is defined"
+            )
+        self._look_into_doubts(data, name_on_other_data, other)
         is_blind = self.session.ask(Step.hides_its_gradient, data)
         return replace(self._summary(other), other_data=words, shows_nothing=is_blind)
 
@@ -118,9 +125,12 @@ class Matching:
 
 
 def _better_of(real: Comparison, other: Comparison) -> Comparison:
-    """A result that rounding hides on the real data is confirmed if it is plainly right on the other data."""
+    """A result that rounding hides on the real data is confirmed if it is plainly right on the other data.
+
+    Adam's first update is the usual one: from moments of zero, it is the sign of the gradient.
+    """
     leaves = [
-        again if leaf.reason in (Reason.ROUNDING, Reason.SMALL_UPDATE) and again.standing is Standing.RIGHT else leaf
+        again if leaf.reason in _OF_ROUNDING and again.standing is Standing.RIGHT else leaf
         for leaf, again in zip(real.leaves, other.leaves, strict=True)
     ]
     return replace(real, leaves=leaves)

@@ -1,5 +1,7 @@
 """Traces a step that a user has handed to us, and says why if jax refuses."""
 
+from dataclasses import replace
+
 import jax
 
 from ..calls.call import Call
@@ -17,7 +19,12 @@ from ..verdicts.raised import Raised, about_known_fault, faults_here
 
 
 def works_unsharded(call: Call) -> bool | None:
-    """Whether jax traces it with plain arguments and no mesh in context. None if the step brings its own sharding."""
+    """Whether jax traces it with plain arguments, no mesh in context and no shardings on its jit.
+
+    None if its body has a sharding of its own.
+    """
+    if call.has_own_jit:
+        call = replace(call, function=call.function.__wrapped__)  # type: ignore[attr-defined]
     shapes = [jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for _, leaf in call.inputs]
     try:
         with no_mesh():

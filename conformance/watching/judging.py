@@ -15,7 +15,7 @@ from shardcheck.meshes import MeshSpec
 from ..compat.callbacks import silence_callbacks
 from ..compat.logs import is_runtime_error
 from ..compat.pickling import Parcel
-from ..errors import CouldNotTell, NothingTested, NotSharded
+from ..errors import CouldNotTell, NothingTested
 from ..isolation.sending import Packed
 from ..isolation.worker import RemoteError, Worker, WorkerDied
 from ..steps.across import MOST_DEVICES, same_in
@@ -171,8 +171,6 @@ class CallJudge:
                 yield
         except AssertionError as error:
             row.wrong.append(error)
-        except NotSharded:  # Its mesh has one device after all.
-            pass
         except (TypeError, ValueError, WorkerDied, NothingTested) as error:
             row.not_checked.append(str(error))
         except Exception as error:

@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import os
+import re
 import threading
 import weakref
 from collections import Counter
@@ -12,9 +13,9 @@ from typing import Any
 
 import jax
 
-from ..compat.callers import calling_line, definition_in, function_behind, is_called_by_us, is_one_of_jaxs_ops
+from ..compat.callers import calling_line, definition_in, function_behind, is_called_by_us
 from ..compat.interception import Step
-from ..compat.jaxprs import CONSTRAINTS, CONTROL_FLOW, name_of, size_in_bytes, walk
+from ..compat.jaxprs import CONSTRAINTS, name_of, size_in_bytes, walk
 from ..compat.spellings import current_mesh, entries_of, is_ref, ref_contents
 from ..compat.staging import Params, as_one_call, device_count_of, names_several_devices, refs_of, shardings_of
 from ..support.text import first_line, wildcard
@@ -27,10 +28,8 @@ MOST_SIGNATURES = 100  # Of one function. Each has a copy on the disk.
 _SEVERAL_PROCESSES = (
     "a run over several processes is not supported yet. Run the program as one process, with --devices for all its devices"
 )
-_NO_TRACE = (
-    "it ran from an executable of which we saw no trace, as a deserialized one does, or a pmap before jax 0.8. "
-    "Call it through jax.jit"
-)
+_NO_TRACE = "it ran from an executable of which we saw no trace, as a deserialized one does. Call it through jax.jit"
+_OLD_PMAP = "a pmap before jax 0.8 has no trace that can be run on one device. Use a later jax, or shard_map"
 
 
 def _shardings(arguments: Any) -> list[Any]:
@@ -176,10 +175,10 @@ class Watcher:
             return None
         if not _on_several_devices(arguments) and not names_several_devices(params):
             return None
-        is_op = is_one_of_jaxs_ops(params)
+        name, definition, is_op = function_behind(params)
         if is_op and not _splits_something(params, arguments):
             return None
-        function = _function_at(*function_behind(params), is_op and params["name"] not in CONTROL_FLOW)
+        function = _function_at(name, definition, is_op)
         # A function that is jitted anew for each call has a new jaxpr each time. Its text tells whether it is another.
         text = self._digest(params["jaxpr"]) if function in self._slots else b""
         return self._form_with_text(function, (text, _signature(params, arguments)))
@@ -234,11 +233,13 @@ class Watcher:
 
     @_without_harm
     def ran_unseen(self, name: str) -> None:
-        if not is_called_by_us():
-            function = _function_at(name.removeprefix("jit_").removeprefix("pmap_"), None)
-            with self._lock:
-                self.journal.counts[self._slot(function)] += 1
-                self._note_once(function, _NO_TRACE if jax.process_count() == 1 else _SEVERAL_PROCESSES)
+        if is_called_by_us():
+            return
+        name, why_not = ("pmap", _OLD_PMAP) if name == "parallel computation" else (name, _NO_TRACE)
+        function = _function_at(re.sub(r"^jit\((.*)\)$", r"\1", name), None)
+        with self._lock:
+            self.journal.counts[self._slot(function)] += 1
+            self._note_once(function, why_not if jax.process_count() == 1 else _SEVERAL_PROCESSES)
 
     @_without_harm
     def refused(self, source: str, arguments: Any, error: Exception) -> None:

@@ -12,6 +12,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from shardcheck.calls.call import Call
+from shardcheck.calls.trace import trace_of
 from shardcheck.calls.comparison import Reason, Standing
 from shardcheck.meshes import parse_mesh
 from shardcheck.steps.trial import Step
@@ -36,7 +37,7 @@ def put(mesh):
 
 
 def compared(step, *args):
-    comparison = Step(Call(step, args, {})).compare()
+    comparison = Step(trace_of(Call(step, args, {}))).compare()
     assert comparison.leaves, comparison.outcome
     return comparison
 
@@ -127,7 +128,7 @@ def test_the_gradient_of_a_manual_region_with_its_mesh_in_context(shardcheck_dev
     values = [jnp.asarray(np.random.default_rng(0).normal(size=shape), dtype) for shape in ((3, 3), (8, 3))]
     w, x = jax.device_put(values, [NamedSharding(mesh, P()), NamedSharding(mesh, P("x"))])
     with jax.set_mesh(mesh):
-        step = Step(Call(lambda w, x: w - 1e-9 * jax.grad(loss)(w, x) * 1e4, (w, x), {}))
+        step = Step(trace_of(Call(lambda w, x: w - 1e-9 * jax.grad(loss)(w, x) * 1e4, (w, x), {})))
     (leaf,) = step.compare().leaves
     assert leaf.standing is Standing.RIGHT and leaf.widened
 
@@ -164,5 +165,5 @@ def test_the_parts_of_an_unreduced_sum_are_no_replicas(shardcheck_devices):
         return product, jax.shard_map(lambda part: lax.psum(part, "x"), in_specs=parts, out_specs=P())(product)
 
     with jax.set_mesh(mesh):
-        call = Call(step, (jax.device_put(np.arange(24.0).reshape(8, 3), P("x")),), {})
-    assert [leaf.standing for leaf in Step(call).compare().leaves] == [Standing.RIGHT] * 2
+        trace = trace_of(Call(step, (jax.device_put(np.arange(24.0).reshape(8, 3), P("x")),), {}))
+    assert [leaf.standing for leaf in Step(trace).compare().leaves] == [Standing.RIGHT] * 2

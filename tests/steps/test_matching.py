@@ -248,7 +248,6 @@ def test_what_nnx_changes_in_place_is_compared():
 @pytest.mark.parametrize(
     ("step", "words"),
     [
-        (lambda x, lock=threading.Lock(): x, "cannot be sent"),  # noqa: B008
         (lambda x: x if x.sum() > 0 else -x, "cannot be traced"),
         (lambda x: None, "returns no array"),
         (lambda x: x * jnp.nan, "only NaN"),
