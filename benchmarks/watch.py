@@ -55,7 +55,9 @@ def whole_runs(folder: str) -> None:
     script.write_text(TRAINING)
     for dtype in ("float32", "bfloat16"):
         program = str(script), dtype
-        pairs = [(cpu_seconds_of(*program), cpu_seconds_of("-m", "shardcheck", "watch", *program)) for _ in range(ROUNDS)]
+        pairs = [
+            (cpu_seconds_of(*program), cpu_seconds_of("-m", "shardcheck", "watch", *program)) for _ in range(ROUNDS)
+        ]
         plain, watched = map(statistics.median, zip(*pairs))
         print(f"{STEPS} steps in {dtype}: {watched:.1f} CPU s watched, {plain:.1f} plain, {watched / plain:.2f}x")
 
@@ -90,7 +92,9 @@ def later_calls(folder: str) -> None:
         ours, bare = map(statistics.median, zip(*[(watched(), unwatched()) for _ in range(steps)]))
         spool.take()
         seen, memory = max(spool.calls().values()), psutil.Process().memory_info().rss / 2**20
-        print(f"{seen} calls seen: {1e3 * ours:.2f} ms, unwatched {1e3 * bare:.2f}, {ours / bare:.3f}x; {memory:.0f} MiB")
+        print(
+            f"{seen} calls seen: {1e3 * ours:.2f} ms, unwatched {1e3 * bare:.2f}, {ours / bare:.3f}x; {memory:.0f} MiB"
+        )
 
 
 os.environ.update(DEVICES)

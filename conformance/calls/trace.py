@@ -151,5 +151,7 @@ def trace_of(call: Call) -> Trace:
         staged = jax.jit(lambda *values: call.flat(*values)).trace(*arrays)
         hoisted = hoisted_constants(staged)
         in_keys = [*(("closed over", f"[{number}]") for number in range(len(hoisted))), *in_keys]
-        trace = Trace(call.name, params_of(staged), [*hoisted, *arguments], in_keys, call.out_keys, False, staged=staged)
+        trace = Trace(
+            call.name, params_of(staged), [*hoisted, *arguments], in_keys, call.out_keys, False, staged=staged
+        )
     return trace.without_refs()

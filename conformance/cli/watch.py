@@ -167,7 +167,10 @@ def execute(arguments: argparse.Namespace) -> int:
     review.needless = [entry for entry in review.needless if not any(accepts([entry], gap) for gap in gaps)]
 
     parts = [*(summary.about_gaps(row) for row in rows if row.gaps), program.message, *notices(review)]
-    parts += [_about_left_out(calls), f"The program was ended after {arguments.seconds:g} s." if ending.out_of_time else ""]
+    parts += [
+        _about_left_out(calls),
+        f"The program was ended after {arguments.seconds:g} s." if ending.out_of_time else "",
+    ]
     if cells := summary.cells_of(rows, counts):
         parts.append(summary.table_of(cells))
     _tell("".join(f"\n{part}\n" for part in parts if part).removesuffix("\n"))

@@ -113,7 +113,7 @@ def _is_in_a_pmap() -> bool:
 
 
 def python_call() -> PythonCall | None:
-    """The function with its arguments, which another mesh needs. None for a pmap, an executable, or under a transform."""
+    """The function with its arguments, for another mesh. None for a pmap, an executable, or under a transform."""
     call = _innermost_call()
     if call is None or any(isinstance(leaf, core.Tracer) for leaf in jax.tree.leaves(call[1:])):
         return None

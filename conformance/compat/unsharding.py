@@ -12,7 +12,6 @@ from jax import lax
 from .jaxprs import (
     CONSTRAINTS,
     CONTROL_FLOW,
-    OLD_PMAP,
     Equation,
     Interpreter,
     bind,
@@ -61,8 +60,6 @@ def _apply_unplaced(equation: Equation, operands: Sequence[Any]) -> list[Any]:
 
 def stays_sharded(equation: Equation) -> bool:
     """A primitive that `Unsharded` cannot look into, with something inside that asks for a layout."""
-    if name_of(equation) == OLD_PMAP:
-        return True
     if is_call(equation) or name_of(equation) in (*CONTROL_FLOW, *HAND_PARTITIONED):
         return False
     inside = [place[-1] for jaxpr in inner_jaxprs(equation) for place in walk(jaxpr)]

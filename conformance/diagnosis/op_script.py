@@ -1,4 +1,4 @@
-"""The body of a standalone script for one op in given layouts. It is meant for a public report, so its data are made up."""
+"""The body of a standalone script for one op in given layouts. It is for a public report, so its data are made up."""
 
 import enum
 import io

@@ -68,8 +68,8 @@ def with_retries(check: Callable[[], Value]) -> Value:
         return check()
     except WorkerKilled as kill:
         raise CouldNotTell(
-            f"its worker was killed from outside {TRIES_WHEN_KILLED} times ({kill}): free some memory, or use a smaller "
-            "model or batch"
+            f"its worker was killed from outside {TRIES_WHEN_KILLED} times ({kill}): free some memory, or use a "
+            "smaller model or batch"
         ) from None
 
 

@@ -41,7 +41,7 @@ class Matching:
             lines += [f"  {words}" for words in split[:_SHOWN_ARGUMENTS]]
             lines.append(
                 "Their sharding says that these devices hold the same block. Look at where each was made: an earlier "
-                "step that lacks a psum, or per-device data given to make_array_from_single_device_arrays as replicated."
+                "step that lacks a psum, or per-device data that were put together as a replicated array."
             )
             raise StepIsWrong("\n".join(lines))
 

@@ -56,7 +56,7 @@ class OtherData:
 
 
 def _small_values(seed: int, zeros: np.ndarray, sharding: Any) -> np.ndarray:
-    """Positive, as a variance must be. Each block is the same, as the state that a pmap keeps on every device must be."""
+    """Positive, as a variance must be. Each block is the same, as the state of a pmap must be."""
     shape = sharding.shard_shape(zeros.shape) if sharding else zeros.shape
     block = np.random.default_rng(seed).uniform(0.02, 0.1, shape)
     return np.asarray(np.tile(block, [whole // part for whole, part in zip(zeros.shape, shape)]), zeros.dtype)

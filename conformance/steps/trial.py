@@ -24,7 +24,17 @@ from ..comparing.shards import ShardingError, bits_of, check_replicas
 from ..comparing.tolerances import is_float, is_narrow, widen
 from ..compat.callbacks import heeding
 from ..compat.dataflow import Dependence
-from ..compat.jaxprs import donated_arguments, dtypes_in, jaxpr_of, meshes_in, name_of, size_in_bytes, walk
+from ..compat.jaxprs import (
+    OLD_PMAP,
+    OLD_PMAP_REFUSAL,
+    donated_arguments,
+    dtypes_in,
+    jaxpr_of,
+    meshes_in,
+    name_of,
+    size_in_bytes,
+    walk,
+)
 from ..compat.logs import authors_error
 from ..compat.spellings import reduced, unreduced_axes
 from ..compat.staging import call_inside_trace, call_jit, shardings_of
@@ -160,12 +170,14 @@ class Step:
 
     def require_mesh(self) -> Prepared:
         traced = self.traced()
+        equations = [place[-1] for place in walk(traced.jaxpr)]
+        if any(name_of(equation) == OLD_PMAP for equation in equations):
+            raise CouldNotTell(OLD_PMAP_REFUSAL)
         if traced.mesh is None or traced.mesh.size == 1:
             raise NotSharded(
                 "nothing in this step is on a mesh of several devices, so there is nothing to compare: pass arguments "
                 "placed with a NamedSharding, or shapes with one, or put a constraint in the step"
             )
-        equations = [place[-1] for place in walk(traced.jaxpr)]
         sizes = [size_in_bytes(variable) for equation in equations for variable in equation.outvars]
         require_room(max(sizes, default=0), "its largest value")
         return Prepared(

@@ -62,7 +62,9 @@ def known_fault_behind(raised: Raised, faults: Sequence[Fault]) -> Fault | None:
             return fault
     if len(alike) != 1 or any(map(_LIBRARY_SCOPE.fullmatch, alike[0].scope)):
         return None
-    is_telling = any(len(words) >= _TELLING_LENGTH and words in raised.outcome.message for _, words in alike[0].symptoms)
+    is_telling = any(
+        len(words) >= _TELLING_LENGTH and words in raised.outcome.message for _, words in alike[0].symptoms
+    )
     return alike[0] if is_telling else None
 
 

@@ -59,7 +59,9 @@ class Copy:
         if found is None:
             return
         try:
-            write_whole(path, lambda file: dump(Call(*found), _PythonPickler(file), True, "it"), self._orders.most_bytes)
+            write_whole(
+                path, lambda file: dump(Call(*found), _PythonPickler(file), True, "it"), self._orders.most_bytes
+            )
         except (TypeError, OSError) as error:
             with contextlib.suppress(OSError):
                 self._caught.file("no-python").write_text(getattr(error, "strerror", None) or str(error))
@@ -70,9 +72,7 @@ class Copy:
         trace = Trace(name, params, list(arguments), *names, has_own_jit, caller=traceback_here())
         size, limit = max(trace.bytes, sum(map(size_in_bytes, params["jaxpr"].jaxpr.outvars))), self._orders.most_bytes
         if size > limit:
-            self._give_up(
-                f"it holds {show_bytes(size)}, and --max-mib allows {show_bytes(limit)}. Raise that, or use a smaller model"
-            )
+            self._give_up(f"it holds {show_bytes(size)}, and --max-mib allows {show_bytes(limit)}. Raise that")
             return False
         self._trace, self._refs = trace.without_refs(), refs_of(params, arguments)
         self._start_files()

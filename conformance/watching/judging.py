@@ -15,7 +15,7 @@ from shardcheck.meshes import MeshSpec
 from ..compat.callbacks import silence_callbacks
 from ..compat.logs import is_runtime_error
 from ..compat.pickling import Parcel
-from ..errors import CouldNotTell, NothingTested
+from ..errors import CouldNotTell, NothingTested, NotSharded
 from ..isolation.sending import Packed
 from ..isolation.worker import RemoteError, Worker, WorkerDied
 from ..steps.across import MOST_DEVICES, same_in
@@ -130,7 +130,9 @@ class CallJudge:
         python = _python_of(caught)
         if python is None:
             reason = caught.file("no-python")
-            raise CouldNotTell(f"its Python could not be copied: {reason.read_text()}" if reason.exists() else _NO_PYTHON)
+            raise CouldNotTell(
+                f"its Python could not be copied: {reason.read_text()}" if reason.exists() else _NO_PYTHON
+            )
         worker.set_up, worker.prepare = silence_callbacks, None
         worker.restart()
         row.warnings += same_in(worker, python, self._meshes or None, ())[1]
@@ -141,7 +143,7 @@ class CallJudge:
         row.right += 1
 
     def _explain_error(self, worker: Worker, caught: Caught, row: Row) -> None:
-        """An error is the program's to deal with. Only an internal one, in a call that works unsharded, is a finding."""
+        """An error is the program's to deal with. Only one of XLA's, in a call that works unsharded, is a finding."""
         raised: Raised = pickle.loads(caught.file("raised").read_bytes())
         works, doubt = None, ""
         try:
@@ -171,6 +173,8 @@ class CallJudge:
                 yield
         except AssertionError as error:
             row.wrong.append(error)
+        except NotSharded:  # It names an abstract mesh, and ran on one device.
+            pass
         except (TypeError, ValueError, WorkerDied, NothingTested) as error:
             row.not_checked.append(str(error))
         except Exception as error:

@@ -55,7 +55,9 @@ class _Relay:
         self._pending: set[int] = set()
 
     def _new_bystander(self) -> None:
-        self._bystander = subprocess.Popen(["/bin/sh", "-c", "exec cat"], stdin=subprocess.PIPE, stdout=subprocess.DEVNULL)
+        self._bystander = subprocess.Popen(
+            ["/bin/sh", "-c", "exec cat"], stdin=subprocess.PIPE, stdout=subprocess.DEVNULL
+        )
 
     def __enter__(self) -> Self:
         heeded = [number for number in _PASSED_ON if signal.getsignal(number) != signal.SIG_IGN]

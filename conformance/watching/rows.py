@@ -66,7 +66,7 @@ class Row:
         return result
 
     def results(self, case_id: str, command: str) -> list[Result]:
-        """The first has `case_id`. Each further finding has a result of its own, so that accepting one hides no other."""
+        """The first has `case_id`. Each further finding has its own result, so that accepting one hides no other."""
 
         def next_id(word: str) -> str:
             if not results:

@@ -55,7 +55,7 @@ class Caught(msgspec.Struct):
     import_path: list[str] = []
 
     def file(self, kind: str) -> Path:
-        """`trace` is written before the call, and `ending` or `raised` after it. 
+        """`trace` is written before the call, and `ending` or `raised` after it.
 
         `python` is for other meshes, and `no-python` says why that is missing.
         """

@@ -3,7 +3,7 @@
 import shlex
 from collections.abc import Mapping, Sequence
 
-from ..support.text import first_line, table
+from ..support.text import table
 from .rows import NOT_CHECKED, Row
 from .spool import Function
 
@@ -70,6 +70,7 @@ def about_gaps(row: Row) -> str:
 
 def how_to_accept(case_ids: Sequence[str], option: str) -> str:
     """Why the exit status is 3."""
-    words = " ".join(f"{option} {shlex.quote(first_line(case_id))}" for case_id in case_ids[:3])
+    words = " ".join(f"{option} {shlex.quote(case_id)}" for case_id in case_ids[:3])
     more = ", and so on" if len(case_ids) > 3 else ""
-    return f"{len(case_ids)} of the checks could not be made, for the reasons above. To go without them, pass {words}{more}"
+    why = f"{len(case_ids)} of the checks could not be made, for the reasons above"
+    return f"{why}. To go without them, pass {words}{more}"

@@ -15,7 +15,7 @@ import jax
 
 from ..compat.callers import calling_line, definition_in, function_behind, is_called_by_us
 from ..compat.interception import Step
-from ..compat.jaxprs import CONSTRAINTS, name_of, size_in_bytes, walk
+from ..compat.jaxprs import CONSTRAINTS, OLD_PMAP_REFUSAL, name_of, size_in_bytes, walk
 from ..compat.spellings import current_mesh, entries_of, is_ref, ref_contents
 from ..compat.staging import Params, as_one_call, device_count_of, names_several_devices, refs_of, shardings_of
 from ..support.text import first_line, wildcard
@@ -25,11 +25,8 @@ from .orders import Orders
 from .spool import MOST_FUNCTIONS, Caught, Function, Journal
 
 MOST_SIGNATURES = 100  # Of one function. Each has a copy on the disk.
-_SEVERAL_PROCESSES = (
-    "a run over several processes is not supported yet. Run the program as one process, with --devices for all its devices"
-)
+_SEVERAL_PROCESSES = "a run over several processes is not supported yet. Run it as one, with --devices for all of them"
 _NO_TRACE = "it ran from an executable of which we saw no trace, as a deserialized one does. Call it through jax.jit"
-_OLD_PMAP = "a pmap before jax 0.8 has no trace that can be run on one device. Use a later jax, or shard_map"
 
 
 def _shardings(arguments: Any) -> list[Any]:
@@ -148,7 +145,11 @@ class Watcher:
         return self._slots.setdefault(function, min(len(self._slots), MOST_FUNCTIONS - 1))
 
     def _is_picked(self, function: Function) -> bool:
-        names = function.name, f"{function.short_file}::{function.name}", f"watch/{function.short_file}::{function.name}"
+        names = (
+            function.name,
+            f"{function.short_file}::{function.name}",
+            f"watch/{function.short_file}::{function.name}",
+        )
         return not self.orders.only or any(map(wildcard(tuple(self.orders.only)).fullmatch, names))
 
     def _note_once(self, function: Function, why_not: str) -> None:
@@ -195,7 +196,9 @@ class Watcher:
             elif jax.process_count() > 1:
                 self._note_once(function, _SEVERAL_PROCESSES)
             elif self._signatures[function] > MOST_SIGNATURES:
-                self._note_once(function, f"it was compiled more than {MOST_SIGNATURES} times. Use fewer shapes or steps")
+                self._note_once(
+                    function, f"it was compiled more than {MOST_SIGNATURES} times. Use fewer shapes or steps"
+                )
             else:
                 form.copies_left = self.orders.first
         if not form.copies_left:
@@ -235,7 +238,7 @@ class Watcher:
     def ran_unseen(self, name: str) -> None:
         if is_called_by_us():
             return
-        name, why_not = ("pmap", _OLD_PMAP) if name == "parallel computation" else (name, _NO_TRACE)
+        name, why_not = ("pmap", OLD_PMAP_REFUSAL) if name == "parallel computation" else (name, _NO_TRACE)
         function = _function_at(re.sub(r"^jit\((.*)\)$", r"\1", name), None)
         with self._lock:
             self.journal.counts[self._slot(function)] += 1

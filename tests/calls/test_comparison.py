@@ -12,8 +12,8 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from shardcheck.calls.call import Call
-from shardcheck.calls.trace import trace_of
 from shardcheck.calls.comparison import Reason, Standing
+from shardcheck.calls.trace import trace_of
 from shardcheck.meshes import parse_mesh
 from shardcheck.steps.trial import Step
 

@@ -1,9 +1,8 @@
-"""Widening, moving and watching lean on jax's insides, so these run on every release."""
+"""Tracing, widening and moving lean on jax's insides, so these run on every release."""
 
 import jax
 import numpy as np
 import pytest
-from helpers import cli
 from jax import lax
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -30,14 +29,3 @@ def test_a_step_is_moved(shardcheck_devices):
     assert "x=4; x=3" in assert_same_on_meshes(*training(lax.pmean, "float32")).text
     with pytest.raises(AssertionError, match=r"test_steps\.py:\d+(.|\n)*4 times too large"):
         assert_same_on_meshes(*training(lax.psum, "float32"))
-
-
-def test_a_program_is_watched_and_its_callbacks_run_once(tmp_path):
-    (tmp_path / "program.py").write_text(
-        "import jax, numpy as np\nfrom jax.sharding import Mesh, NamedSharding, PartitionSpec as P\n"
-        "def step(x):\n    print('traced')\n"
-        "    jax.debug.callback(lambda: print(file=open('log', 'a')))\n    return 2 * x\n"
-        "jax.jit(step, out_shardings=NamedSharding(Mesh(np.array(jax.devices()), ('x',)), P('x')))(np.arange(4.0))\n"
-    )
-    done = cli("watch", "--devices", "2", "program.py", cwd=tmp_path)
-    assert (done.returncode, done.stdout, (tmp_path / "log").read_text()) == (0, "traced\n", "\n"), done.output

@@ -5,6 +5,7 @@ import re
 import sys
 import threading
 import warnings
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -14,12 +15,16 @@ import pytest
 from custom_ops import partitioned
 from helpers import run
 from jax import lax
+from jax.experimental.layout import Format, Layout
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 from language_model import transformer_step
 
 from shardcheck import assert_matches_unsharded, audit
 from shardcheck.cases.test_workarounds import FAULTY
+from shardcheck.compat import configured
+from shardcheck.diagnosis.op_script import op_script
+from shardcheck.isolation.scripts import script_opening
 from shardcheck.meshes import parse_mesh
 from shardcheck.programs.execute import loaded
 from shardcheck.verdicts.faults import names_of
@@ -257,6 +262,101 @@ def test_what_nnx_changes_in_place_is_compared():
 def test_bad_input(step, words):
     with pytest.raises((TypeError, ValueError), match=words):
         assert_matches_unsharded(step, put(parse_mesh("2").build(), normal(2, 2), "x"))
+
+
+def test_the_steps_python_runs_once_and_here():
+    lock, log = threading.Lock(), []
+
+    def step(x):
+        with lock:
+            log.append("traced")
+        return x + jax.pure_callback(lambda total: Path("asked").open("a").write("x") * total, x[0], x.sum())
+
+    assert assert_matches_unsharded(step, put(parse_mesh("2").build(), normal(4), "x")).unclear == []
+    assert (log, Path("asked").read_text()) == (["traced"], "x")
+
+
+def test_formats_compiler_options_and_jax_options_travel():
+    mesh = parse_mesh("2").build()
+    columns = Format(Layout((1, 0)), NamedSharding(mesh, P("x")))
+    step = jax.jit(lambda x: x * 2, in_shardings=columns, compiler_options={"xla_embed_ir_in_executable": True})
+    assert assert_matches_unsharded(step, jax.device_put(normal(4, 8), columns)).unclear == []
+    body = lambda block: 1e9 + block.astype("float64").sum()  # In float32 the replicas would agree.
+    with configured(jax_explicit_x64_dtypes="allow"):
+        step = jax.jit(jax.shard_map(body, mesh=mesh, in_specs=P("x"), out_specs=P(), check_vma=False))
+        assert "replicas disagree" in report_on(step, put(mesh, np.float32([1, 2]), "x"))
+
+
+def test_an_argument_whose_replicas_differ_is_not_fixed_by_the_copy():
+    mesh = parse_mesh("2").build()
+    parts = [jax.device_put(normal(3, seed=seed), device) for seed, device in enumerate(mesh.devices)]
+    batch = jax.make_array_from_single_device_arrays((3,), NamedSharding(mesh, P()), parts)
+    assert re.search(r"replicas disagree:\n  kwargs\['x'\]: device 1", report_on(lambda x: x * 0 + 1, x=batch))
+
+
+def unsynced_update(mesh, rate_of):
+    """The gradient's pmean is missing."""
+    body = lambda w, head, x, rate: w - rate * jax.grad(lambda w: ((x * w * head - 1) ** 2).mean())(w)
+    update = jax.shard_map(body, mesh=mesh, in_specs=(P(), P(), P("x"), P()), out_specs=P(), check_vma=False)
+    return lambda w, head, x, given: update(w, head, x, rate_of(given))
+
+
+@pytest.mark.parametrize(
+    ("head", "rate_of", "given", "words"),
+    [
+        (0, lambda rate: rate, 0.1, "small values for the zeros in args[1]"),
+        (1, lambda rate: rate, 0.0, "small values for the zeros in args[3]"),
+        (1, lambda count: jnp.where(count < 50, 0, 0.1), 0, "100 added to args[3]"),
+    ],
+)
+def test_zeros_hide_no_wrong_gradient(head, rate_of, given, words):
+    mesh = parse_mesh("2").build()
+    arguments = put(mesh, normal(3)), put(mesh, np.full(3, head, "float32")), put(mesh, normal(4, 3), "x")
+    assert f"on other data ({words})" in report_on(unsynced_update(mesh, rate_of), *arguments, np.array(given))
+
+
+def test_ragged_dot_in_a_shard_map():
+    mesh = parse_mesh("2").build()
+    specs = {"in_specs": (P(), P(None, None, "x"), P()), "out_specs": P(None, "x")}
+    experts = jax.shard_map(lax.ragged_dot, mesh=mesh, check_vma=False, **specs)
+    assert assert_matches_unsharded(experts, normal(6, 4), normal(2, 4, 8), np.int32([2, 4])).unclear == []
+
+
+@pytest.mark.needs_fault("clamped-update-dropped")
+def test_a_script_holds_none_of_the_users_data():
+    tokens = put(parse_mesh("2").build(), np.arange(8, dtype="int32") + 7654300, "x")
+    report = report_on(lambda tokens, new: lax.dynamic_update_slice(tokens, new, (1234,)), tokens, np.int32([7654399]))
+    script = Path(re.search(r"script: (.*)", report)[1])
+    assert list(script.parent.iterdir()) == [script] and not re.search("76543|1234", script.read_text())
+    assert "but should hold" in run([sys.executable, script]).stderr
+
+
+def test_data_that_a_fault_needs_go_into_a_file_of_their_own(tmp_path):
+    secret = np.float32([76543.25, 2]).astype(jnp.bfloat16), np.float32([1, 1]).astype(jnp.bfloat16)
+    (equation,) = jax.make_jaxpr(lax.add)(*secret).eqns
+    script = op_script(equation, ([None, None], [None]), secret, goes_wrong_on=lambda operands: False)
+    (tmp_path / "it.npz").write_bytes(script.users_data)
+    (tmp_path / "it.py").write_text(
+        f"{script_opening('', parse_mesh('2'))}mesh = Mesh(devices, 'x')\n{script.body}print(operands[0].tolist())"
+    )
+    assert "765" not in script.body and str(secret[0].tolist()) in run([sys.executable, "it.py"]).stdout
+
+
+def test_the_verdict_stands_when_the_diagnosis_is_out_of_time(monkeypatch):
+    monkeypatch.setattr("shardcheck.diagnosis.search.BUDGET_SECONDS", 0)
+    mesh = parse_mesh("2").build()
+    step = jax.shard_map(jnp.sum, mesh=mesh, in_specs=P("x"), out_specs=P(), check_vma=False)
+    assert re.search(r"replicas disagree(.|\n)*ended after 0 s", report_on(step, put(mesh, normal(4), "x")))
+
+
+@pytest.mark.needs_fault("polyval-in-shard-map")
+def test_a_known_fault_that_raises_while_tracing_is_named_and_a_mistake_with_its_message_is_not():
+    mesh = parse_mesh("2").build()
+    own_scan = lambda x: lax.scan(lambda total, value: (total + value, total), 0.0, x)[1]
+    for body, is_jaxs in ((lambda x: jnp.polyval(np.ones(3, "float32"), x), True), (own_scan, False)):
+        with pytest.raises(ValueError, match="carry input and carry output") as caught:
+            assert_matches_unsharded(jax.shard_map(body, mesh=mesh, in_specs=P("x"), out_specs=P("x")), normal(4))
+        assert ("known fault" in str(caught.value)) == ("polyval-in-shard-map" in str(caught.value)) == is_jaxs
 
 
 def test_a_step_with_no_sharding_is_refused():

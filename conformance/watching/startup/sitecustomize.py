@@ -1,4 +1,4 @@
-"""Python runs this before a watched program and its children, which are otherwise started as they would be without us."""
+"""Python runs this before a watched program and its children, which otherwise start as they would without us."""
 
 import importlib
 import json
