@@ -31,6 +31,10 @@ def _everything(leaf: Any) -> bool:
     return True
 
 
+def _keys_of_closed_over(values: Sequence[Any]) -> list[Keys]:
+    return [("closed over", f"[{number}]") for number in range(len(values))]
+
+
 @dataclass
 class Trace:
     """A function from `arguments` to a list of arrays. `params` are those of the jit around it.
@@ -57,7 +61,7 @@ class Trace:
         return callbacks_in(self.params["jaxpr"])
 
     @property
-    def bytes(self) -> int:
+    def nbytes(self) -> int:
         """Of its arguments, and of the arrays that it closes over."""
         jaxpr = self.params["jaxpr"]
         constants = {id(constant): getattr(constant, "nbytes", 0) for constant in constants_in(jaxpr)}
@@ -77,7 +81,7 @@ class Trace:
             return self
         given = [keys for keys, argument in zip(self.in_keys, self.arguments) if is_ref(argument)]
         closed_over = refs[len(given) :]
-        closed_keys = [("closed over", f"[{number}]") for number in range(len(closed_over))]
+        closed_keys = _keys_of_closed_over(closed_over)
         arrays = [ref_contents(value) if is_ref(value) else value for value in (*self.arguments, *closed_over)]
         staged = jax.jit(without_refs(self.params, self.arguments)).trace(*arrays)
         return replace(
@@ -132,7 +136,8 @@ def _through_own_jit(call: Call, arrays: Sequence[Any]) -> Trace | None:
     args, kwargs = call.with_arrays(arrays)
     staged = call.function.trace(*args, **kwargs)  # type: ignore[attr-defined]
     dynamic_args, dynamic_kwargs = without_static_arguments(call.function, call.args, call.kwargs)
-    inputs = [(("closed over", f"[{number}]"), value) for number, value in enumerate(hoisted_constants(staged))]
+    hoisted = hoisted_constants(staged)
+    inputs = list(zip(_keys_of_closed_over(hoisted), hoisted))
     inputs += arrays_in("args", dynamic_args, _everything) + arrays_in("kwargs", dynamic_kwargs, _everything)
     out_keys = [keys for keys, _ in arrays_in("out", staged.out_info, _everything)]
     params = params_of(staged)
@@ -150,7 +155,7 @@ def trace_of(call: Call) -> Trace:
     if trace is None:
         staged = jax.jit(lambda *values: call.flat(*values)).trace(*arrays)
         hoisted = hoisted_constants(staged)
-        in_keys = [*(("closed over", f"[{number}]") for number in range(len(hoisted))), *in_keys]
+        in_keys = [*_keys_of_closed_over(hoisted), *in_keys]
         trace = Trace(
             call.name, params_of(staged), [*hoisted, *arguments], in_keys, call.out_keys, False, staged=staged
         )

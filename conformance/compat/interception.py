@@ -58,11 +58,11 @@ class Listener(Protocol):
 
 @dataclass
 class _Thread(threading.local):
-    """`latest` is the observation of the call that has just returned. `steps` are those of a `shard_map` under way."""
+    """`latest` has the observations of the call that has just returned. `steps` are those of a `shard_map` under way."""
 
     is_listening: bool = False
     is_in_a_call: bool = False
-    latest: Observation | None = None
+    latest: "_Several | None" = None
     steps: list[Step] | None = None
 
 

@@ -36,7 +36,7 @@ def _change_nothing() -> None:
         return real_open(file, mode, *args, **kwargs)
 
     sys.dont_write_bytecode = True
-    builtins.open = io.open = open_elsewhere  # type: ignore[assignment]
+    builtins.open = io.open = open_elsewhere
     sys.addaudithook(_refuse_changes)
 
 

@@ -70,7 +70,7 @@ class Copy:
         """Returns whether it was copied. If not, the reason has been noted."""
         name, names = self._caught.function.name, (argument_names(params), result_names(params))
         trace = Trace(name, params, list(arguments), *names, has_own_jit, caller=traceback_here())
-        size, limit = max(trace.bytes, sum(map(size_in_bytes, params["jaxpr"].jaxpr.outvars))), self._orders.most_bytes
+        size, limit = max(trace.nbytes, sum(map(size_in_bytes, params["jaxpr"].jaxpr.outvars))), self._orders.most_bytes
         if size > limit:
             self._give_up(f"it holds {show_bytes(size)}, and --max-mib allows {show_bytes(limit)}. Raise that")
             return False
