@@ -12,9 +12,10 @@ from ..compat.callbacks import Answers, callbacks_in
 from ..compat.contexts import Contexts
 from ..compat.jaxprs import constants_in, size_in_bytes
 from ..compat.pickling import LenientPickler, dump, pack
-from ..compat.spellings import is_ref, ref_contents
+from ..compat.spellings import is_ref, is_unreduced, reduced, ref_contents
 from ..compat.staging import (
     Params,
+    as_compiled,
     as_jitted,
     hoisted_constants,
     params_of,
@@ -95,7 +96,8 @@ class Trace:
         )
 
     def _to_send(self) -> "Trace":
-        return replace(self, answers=[answers for _, answers in self.callbacks], staged=None)
+        arguments = list(map(as_compiled, self.arguments, self.params["jaxpr"].in_avals))
+        return replace(self, arguments=arguments, answers=[answers for _, answers in self.callbacks], staged=None)
 
     def write(self, file: IO[bytes]) -> None:
         dump(self._to_send(), TracePickler(file, self.callbacks), by_value=True, what="its trace")
@@ -147,13 +149,16 @@ def _through_own_jit(call: Call, arrays: Sequence[Any]) -> Trace | None:
     return Trace(call.name, params, arguments, in_keys, out_keys, staged=staged)
 
 
-def trace_of(call: Call) -> Trace:
-    """Traces it under the contexts of this moment. jax does not trace a jitted function again for the same shapes."""
+def trace_of(call: Call, summed: bool = False) -> Trace:
+    """Traces it under the contexts of this moment. jax does not trace a jitted function again for the same shapes.
+
+    With `summed`, a result that is unreduced comes with its parts added up.
+    """
     in_keys, arguments = [keys for keys, _ in call.inputs], [value for _, value in call.inputs]
     arrays = list(map(_to_trace_with, arguments))
     trace = _through_own_jit(call, arrays) if call.has_own_jit else None
-    if trace is None:
-        staged = jax.jit(lambda *values: call.flat(*values)).trace(*arrays)
+    if trace is None or (summed and any(map(is_unreduced, trace.staged.jaxpr.out_avals))):
+        staged = jax.jit(lambda *values: [reduced(x) if summed else x for x in call.flat(*values)]).trace(*arrays)
         hoisted = hoisted_constants(staged)
         in_keys = [*_keys_of_closed_over(hoisted), *in_keys]
         trace = Trace(

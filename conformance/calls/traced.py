@@ -27,9 +27,15 @@ def on_host(value: Any) -> Any:
     return np.asarray(reduced(value))
 
 
+def _numbers(value: Any) -> np.ndarray:
+    """The gradient of an integer has a dtype without values."""
+    values = np.asarray(value)
+    return np.zeros(values.shape, bool) if values.dtype == jax.dtypes.float0 else values
+
+
 def as_results(values: Sequence[Any]) -> list[Any]:
     """Finished, and with shards that can be read. jit may hand back a constant as it is."""
-    arrays = [value if isinstance(value, jax.Array) else jax.device_put(np.asarray(value)) for value in values]
+    arrays = [value if hasattr(value, "addressable_data") else jax.device_put(_numbers(value)) for value in values]
     return jax.block_until_ready(list(map(reduced, arrays)))
 
 
@@ -87,7 +93,7 @@ class TracedCall:
     def on_one_device(self, values: Sequence[Any], noise: Noise) -> list[np.ndarray]:
         """Keys come back as their bits."""
         with self.options():
-            return [np.asarray(result) for result in self._noisy(noise, list(values))]
+            return list(map(_numbers, self._noisy(noise, list(values))))
 
     def can_be_unsharded(self) -> bool:
         """Cheap: it only traces."""

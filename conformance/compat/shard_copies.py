@@ -17,14 +17,12 @@ def _has_same_bits(one: np.ndarray, other: np.ndarray) -> bool:
 
 def _blocks(array: Any) -> list[tuple[Any, np.ndarray]]:
     """Each device's, with its place. Replicas that are equal share one object, which is then written once."""
-    first: dict[str, np.ndarray] = {}
+    first: dict[bytes, np.ndarray] = {}  # By a sample of its values.
     blocks = []
-    indices = array.sharding.devices_indices_map(array.shape)
     for held in array._arrays:  # `addressable_shards` is cached, and stale once a ref has been written.
-        (device,) = held.sharding.device_set
         # jax keeps a view in the array that it was taken of, and a buffer that has a view cannot be donated.
         values = np.asarray(jax.make_array_from_single_device_arrays(held.shape, held.sharding, [held]), order="C")
-        replica = first.setdefault(str(indices[device]), values)
+        replica = first.setdefault(values.reshape(-1)[:: 1 + values.size // 64].tobytes(), values)
         blocks.append((held.sharding, replica if replica is values or _has_same_bits(replica, values) else values))
     return blocks
 

@@ -43,6 +43,11 @@ def unreduced_axes(spec: Any) -> frozenset[str]:
     return frozenset(getattr(spec, "unreduced", None) or ())
 
 
+def is_unreduced(value: Any) -> bool:
+    """For an array, a shape or an abstract value."""
+    return bool(unreduced_axes(getattr(getattr(value, "sharding", None), "spec", None)))
+
+
 def reduced(array: Any) -> Any:
     """The devices of an unreduced array hold parts of a sum, and not replicas. It may be a tracer."""
     is_traced = isinstance(array, jax.core.Tracer)

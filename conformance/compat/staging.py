@@ -5,12 +5,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax.extend.core import jaxpr_as_fun
 from jax.sharding import Sharding
 
 from .features import find
 from .jaxprs import CONSTRAINTS, OLD_PMAP, constraint_sharding, meshes_in, name_of, opened, walk
-from .spellings import is_ref, new_ref
+from .spellings import is_ref, is_unreduced, new_ref
 from .tracebacks import attributed_to, traceback_here
 
 Params = dict[str, Any]
@@ -25,6 +26,16 @@ def params_of(traced: Any) -> Params:
     traced = getattr(traced, "lojax", traced)
     params = getattr(traced, "_params", None) or traced._lower_callable.keywords
     return {name: value for name, value in params.items() if name != "pgle_profiler"}
+
+
+def as_compiled(value: Any, aval: Any) -> Any:
+    """An argument in the form that its `aval` in the parameters has. Newer releases stack an unreduced array's parts."""
+    if np.shape(value) == aval.shape or not is_unreduced(value):
+        return value
+    if isinstance(value, jax.ShapeDtypeStruct):
+        return jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=value.sharding.update(spec=aval.sharding.spec))
+    (stacked,) = jax.typeof(value).lower_val(value)
+    return stacked
 
 
 def hoisted_constants(traced: Any) -> list[Any]:

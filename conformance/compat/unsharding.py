@@ -27,7 +27,7 @@ from .spellings import is_ref
 # They change where a value lives, or what its type says about that.
 _PLACING = (
     *("sharding_constraint", "reshard", "mesh_cast", "layout_constraint", "device_put", "pvary", "pbroadcast"),
-    *("vary_unreduced_cast", "reduced_vary_cast", "preduced"),
+    *("vary_unreduced_cast", "reduced_vary_cast", "vary_unreduced_cast_p", "reduced_vary_cast_p", "preduced"),
 )
 _WATCHING = ("inspect_sharding", "debug_callback", "debug_print")
 _SUMS = ("psum", "psum2", "psum_invariant", "unreduced_psum")
@@ -67,8 +67,14 @@ def stays_sharded(equation: Equation) -> bool:
 
 
 def takes_parts_of_a_sum(equation: Equation) -> bool:
-    """Unchecked, its body may depend on how the sum was shared out, which one device does not know."""
-    return name_of(equation) == "shard_map" and any(unreduced_of(equation, "in"))
+    """Unchecked, its body may depend on how the sum was shared out, which one device does not know.
+
+    The parts of a maximum or a minimum are not simulated either.
+    """
+    if name_of(equation) != "shard_map":
+        return False
+    kinds = {getattr(spec, "unreduced_kind", None) for spec in equation.params.get("out_specs", ())}
+    return any(unreduced_of(equation, "in")) or any(kind and kind.name != "sum" for kind in kinds)
 
 
 def _joined(stacked: Any, cuts: Cuts, summed: Any, manual: Sequence[str]) -> Any:

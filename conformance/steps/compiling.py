@@ -70,7 +70,7 @@ def compile_step(trace: Trace) -> Compiled:
         with configured(jax_enable_compilation_cache=False), copy_of_stderr(log):
             executable = lowered.compile(dump_options(folder))
         dump = read_dump(folder)
-    jaxpr = opened(trace.params["jaxpr"])
+    jaxpr = opened(trace.staged.jaxpr if trace.staged else trace.params["jaxpr"])  # With the types that the user sees.
     results = zip(trace.out_keys, jaxpr.outvars, jax.tree.leaves(executable.output_shardings), strict=True)
     outputs = [Value(keys, variable.aval.shape, variable.aval.dtype, sharding) for keys, variable, sharding in results]
     return Compiled(_inputs(trace, lowered, executable), outputs, jaxpr, executable, log[0], dump)

@@ -12,6 +12,7 @@ from ..calls.trace import Trace
 from ..comparing.shards import is_key
 from ..comparing.tolerances import is_float
 from ..compat.spellings import key_like
+from ..compat.staging import as_compiled
 
 _NEVER_NEGATIVE = re.compile(r"\b(nu|v|v_row|v_col|var|variance|sum_of_squares)\b")
 
@@ -33,6 +34,7 @@ def arguments_of(trace: Trace) -> list[Any]:
     bound = min((size for aval in avals for size in aval.shape if size > 1), default=2)
     arguments = []
     for keys, leaf, aval in zip(trace.in_keys, trace.arguments, avals, strict=True):
+        leaf = as_compiled(leaf, aval)
         if isinstance(leaf, jax.ShapeDtypeStruct):
             values = _made_up(keys, leaf, rng, bound)
             leaf = values if leaf.sharding is None else jax.device_put(values, leaf.sharding)

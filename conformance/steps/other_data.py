@@ -18,7 +18,7 @@ from ..comparing.shards import is_key
 from ..comparing.tolerances import is_float
 from ..compat.dataflow import Dependence
 from ..compat.jaxprs import is_backward
-from ..compat.spellings import unreduced_axes
+from ..compat.spellings import is_unreduced
 
 _STEPS_FORWARD = (10, 1, 100, 1000, 10_000)  # The first is past a short warm-up, and before the end of a short decay.
 
@@ -63,8 +63,7 @@ def _small_values(seed: int, zeros: np.ndarray, sharding: Any) -> np.ndarray:
 
 
 def _can_be_replaced(argument: Any) -> bool:
-    is_partial_sum = unreduced_axes(getattr(getattr(argument, "sharding", None), "spec", None))
-    return bool(argument.size) and not is_key(argument) and not is_partial_sum
+    return bool(argument.size) and not is_key(argument) and not is_unreduced(argument)
 
 
 def _is_counter(values: np.ndarray) -> bool:

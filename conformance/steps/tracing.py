@@ -59,7 +59,7 @@ def _why_not_traced(call: Call, error: Exception) -> str:
 def traced_step(call: Call) -> Trace:
     """Under the contexts of this moment."""
     try:
-        return trace_of(call)
+        return trace_of(call, summed=True)
     except CouldNotTell:
         raise
     except Exception as error:

@@ -36,7 +36,7 @@ from ..compat.jaxprs import (
     walk,
 )
 from ..compat.logs import authors_error
-from ..compat.spellings import reduced, unreduced_axes
+from ..compat.spellings import is_unreduced, reduced
 from ..compat.staging import call_inside_trace, call_jit, shardings_of
 from ..compat.tracebacks import attributed_to
 from ..compat.unsharding import stays_sharded, takes_parts_of_a_sum
@@ -69,10 +69,6 @@ def _fresh(array: Any) -> Any:
     return jnp.copy(array) if isinstance(array, jax.Array) else array
 
 
-def _is_partial_sum(value: Any) -> bool:
-    return bool(unreduced_axes(getattr(getattr(value, "sharding", None), "spec", None)))
-
-
 class Step:
     """A trace has the one layout that it was made for. What a session calls a layout is here a `Run`, or other data."""
 
@@ -89,7 +85,7 @@ class Step:
     def _jaxpr(self) -> Any:
         """With the user's own jit as its one equation, and with partial sums added up."""
         trace, jaxpr = self.trace, self.trace.params["jaxpr"]
-        if not trace.has_own_jit and not any(map(_is_partial_sum, jaxpr.out_avals)):
+        if not trace.has_own_jit and not any(map(is_unreduced, jaxpr.out_avals)):
             return jaxpr
 
         def step(*arrays: Any) -> list[Any]:
@@ -161,7 +157,7 @@ class Step:
     def _split_arguments(self) -> list[str]:
         messages = []
         for keys, argument in zip(self.trace.in_keys, self.arguments):
-            if isinstance(argument, jax.Array) and not _is_partial_sum(argument):
+            if isinstance(argument, jax.Array) and not is_unreduced(argument):
                 try:
                     check_replicas(bits_of(argument))
                 except ShardingError as error:

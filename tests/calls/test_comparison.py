@@ -165,5 +165,5 @@ def test_the_parts_of_an_unreduced_sum_are_no_replicas(shardcheck_devices):
         return product, jax.shard_map(lambda part: lax.psum(part, "x"), in_specs=parts, out_specs=P())(product)
 
     with jax.set_mesh(mesh):
-        trace = trace_of(Call(step, (jax.device_put(np.arange(24.0).reshape(8, 3), P("x")),), {}))
+        trace = trace_of(Call(step, (jax.device_put(np.arange(24.0).reshape(8, 3), P("x")),), {}), summed=True)
     assert [leaf.standing for leaf in Step(trace).compare().leaves] == [Standing.RIGHT] * 2

@@ -8,7 +8,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from shardcheck import assert_matches_unsharded, assert_same_on_meshes
-from shardcheck.compat import shard_map
+from shardcheck.compat import axis_types, reshard, shard_map, skip_before
 from shardcheck.meshes import parse_mesh
 
 
@@ -23,6 +23,22 @@ def training(reduce, dtype):
 def test_a_manual_region_is_widened(shardcheck_devices):
     match = assert_matches_unsharded(*training(lax.pmean, "bfloat16"))
     assert match.unclear == [] and "widened to float32" in match.text
+
+
+def test_the_gradient_of_an_integer(shardcheck_devices):
+    x = jax.device_put(np.arange(4.0), NamedSharding(parse_mesh("2").build(), P("x")))
+    step = jax.jit(jax.grad(lambda x, counts: (x * counts).sum(), (0, 1), allow_int=True))
+    assert assert_matches_unsharded(step, x, np.arange(4)).unclear == []
+
+
+def test_unreduced_and_reduced_arguments(shardcheck_devices):
+    skip_before("0.9.0", "reduced values in shard_map")
+    with jax.set_mesh(parse_mesh("2").build(axis_types=axis_types("Explicit"))):
+        x, w = jax.device_put([np.arange(8.0).reshape(4, 2), np.eye(2)], [P("x"), P(reduced={"x"})])
+        loss = lambda w, x: jax.shard_map(jax.numpy.dot, out_specs=P("x"))(x, w).sum()
+        assert assert_matches_unsharded(jax.grad(loss), w, x).unclear == []
+        parts = jax.jit(jax.grad(loss))(w, x)
+        assert assert_matches_unsharded(lambda parts: reshard(parts, P()) * 2, parts).unclear == []
 
 
 def test_a_step_is_moved(shardcheck_devices):
