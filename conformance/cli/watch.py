@@ -184,8 +184,10 @@ def execute(arguments: argparse.Namespace) -> int:
         raise NothingTested(summary.LOST_CALLS)
     if unaccepted := [gap.id for gap in gaps if not accepts(accepted, gap)]:
         raise NothingTested(summary.how_to_accept(unaccepted, "--accept"))
-    if not has_checked and calls:
-        raise NothingTested("no call was checked, for the reasons above" if cells else "--only matches no function")
+    if not has_checked and cells:
+        raise NothingTested("no call was checked, for the reasons above")
+    if not has_checked and any(caught.is_left_out for caught in calls):
+        raise NothingTested("--only matches no function")
     if not has_checked:
         raise NothingTested(summary.NOTHING_SHARDED.format(option="--devices"))
     return 0

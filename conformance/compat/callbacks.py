@@ -34,13 +34,14 @@ class Answers:
     """What one callback was asked and what it answered. Called, it gives the answer to the nearest question.
 
     While `tolerance` is set, a question that is further than that from all others is a new one. It goes to the user's
-    `function` if that was sent, and otherwise leaves a `doubt`. So does one that has had two different answers.
+    `function` if that was sent and we `may_ask`, and otherwise leaves a `doubt`. So does one that had two answers.
     """
 
     shapes: list[tuple[tuple[int, ...], Any]]
     function: Parcel | None = None
     given: list[tuple[Arrays, Arrays]] = field(default_factory=list)
     tolerance: float = np.inf
+    may_ask: bool = False
     doubt: str = ""
 
     def __call__(self, *operands: Any) -> Arrays:
@@ -48,7 +49,7 @@ class Answers:
         with _answering:
             gaps = [_gap(question, earlier) for earlier, _ in self.given]
             is_new = not gaps or (self.tolerance < np.inf and min(gaps) >= self.tolerance)
-            if is_new and self.function:
+            if is_new and self.may_ask and self.function:
                 answer = [np.array(value) for value in self.function.unpickle()(*operands)]
                 self.given.append((question, answer))
                 return answer
@@ -82,15 +83,15 @@ def callbacks_in(jaxpr: Any) -> list[tuple[Any, Answers]]:
 
 
 @contextlib.contextmanager
-def heeding(answers: Sequence[Answers], tolerance: float) -> Iterator[None]:
-    """For a run without noise, in which a new question matters."""
+def heeding(answers: Sequence[Answers], tolerance: float, may_ask: bool) -> Iterator[None]:
+    """For a run without noise, in which a new question matters. Earlier doubts are dropped."""
     for stand_in in answers:
-        stand_in.tolerance = tolerance
+        stand_in.tolerance, stand_in.may_ask, stand_in.doubt = tolerance, may_ask, ""
     try:
         yield
     finally:
         for stand_in in answers:
-            stand_in.tolerance = np.inf
+            stand_in.tolerance, stand_in.may_ask = np.inf, False
 
 
 def silence_callbacks() -> None:

@@ -118,8 +118,10 @@ def python_call() -> PythonCall | None:
     if call is None or any(isinstance(leaf, core.Tracer) for leaf in jax.tree.leaves(call[1:])):
         return None
     # What `nnx.jit` hands to jax works only inside its own call, so that call is taken, with its objects.
-    wrapper: Any = getattr(getattr(call[0], "__wrapped__", None), "ctxtag", None)
-    for frame in _stack() if wrapper is not None else ():
+    wrapper = getattr(getattr(call[0], "__wrapped__", None), "ctxtag", None)
+    if wrapper is None:
+        return call
+    for frame in _stack():
         if frame.f_globals.get("__name__", "").startswith("flax.") and frame.f_locals.get("self") is wrapper:
             return wrapper, frame.f_locals["args"], frame.f_locals["kwargs"]
     return call

@@ -11,6 +11,7 @@ This module is imported as soon as jax is, which may be in the middle of importi
 only when they are needed.
 """
 
+import contextlib
 import functools
 import importlib
 import os
@@ -58,7 +59,7 @@ class Listener(Protocol):
 
 @dataclass
 class _Thread(threading.local):
-    """`latest` has the observations of the call that has just returned. `steps` are those of a `shard_map` under way."""
+    """`latest` has the observations of the call that has just returned. `steps` are a running `shard_map`'s."""
 
     is_listening: bool = False
     is_in_a_call: bool = False
@@ -67,8 +68,8 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
-_makers: list[Callable[[], Listener]] = []
-_made: list[Listener] = []
+_makers: list[Callable[[], Listener | None]] = []
+_made: list[Listener | None] = []
 _making = threading.RLock()
 
 
@@ -80,7 +81,7 @@ def _listeners() -> list[Listener]:
             if not _made:
                 record_answers()
             _made.extend([_tell(make) for make in _makers[len(_made) :]])
-    return _made
+    return [listener for listener in _made if listener is not None]
 
 
 def _tell(method: Callable, *arguments: Any) -> Any:
@@ -189,8 +190,9 @@ def _lowering(original: Callable, traced: Any, *args: Any, **kwargs: Any) -> Any
     from .staging import params_of
 
     lowered = _reporting_refusal(lambda: traced.fun_name, (), lambda: original(traced, *args, **kwargs))
-    if "jaxpr" in (params := params_of(traced)):  # An old pmap has other parameters.
-        lowered._lowering.shardcheck_params = params
+    with contextlib.suppress(AttributeError):  # Its calls are then reported as unseen.
+        if "jaxpr" in (params := params_of(traced)):  # An old pmap has other parameters.
+            lowered._lowering.shardcheck_params = params
     return lowered
 
 
@@ -201,11 +203,12 @@ def _compiling(original: Callable, lowered: Any, *args: Any, **kwargs: Any) -> A
     if params is None:
         return original(lowered, *args, **kwargs)
     compiled = _reporting_refusal(lambda: params["name"], (), lambda: original(lowered, *args, **kwargs))
-    executable = compiled._executable
-    homes = dict(zip(sorted(executable._kept_var_idx), executable._in_shardings))
-    constants = len(getattr(lowered._lowering, "const_args", ()))
-    fixed = [homes.get(constants + position, given) for position, given in enumerate(params["in_shardings"])]
-    executable.shardcheck_params = {**params, "in_shardings": tuple(fixed)}
+    with contextlib.suppress(AttributeError):  # Its calls are then reported as unseen.
+        executable = compiled._executable
+        homes = dict(zip(sorted(executable._kept_var_idx), executable._in_shardings))
+        constants = len(getattr(lowered._lowering, "const_args", ()))
+        fixed = [homes.get(constants + position, given) for position, given in enumerate(params["in_shardings"])]
+        executable.shardcheck_params = {**params, "in_shardings": tuple(fixed)}
     return compiled
 
 
@@ -244,7 +247,7 @@ def _replace(owner: Any, name: str, replacement: Callable) -> None:
     setattr(owner, name, replaced)
 
 
-def listen(make_listener: Callable[[], Listener]) -> None:
+def listen(make_listener: Callable[[], Listener | None]) -> None:
     """For the rest of this process's life. The listener is made when there is first something to tell."""
     _makers.append(make_listener)
     if len(_makers) > 1:

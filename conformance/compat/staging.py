@@ -29,7 +29,7 @@ def params_of(traced: Any) -> Params:
 
 
 def as_compiled(value: Any, aval: Any) -> Any:
-    """An argument in the form that its `aval` in the parameters has. Newer releases stack an unreduced array's parts."""
+    """An argument in the form of its `aval` in the parameters. Newer releases stack an unreduced array's parts."""
     if np.shape(value) == aval.shape or not is_unreduced(value):
         return value
     if isinstance(value, jax.ShapeDtypeStruct):

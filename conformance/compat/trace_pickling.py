@@ -1,5 +1,6 @@
 """Pickles a jaxpr with its source lines and arrays, and without the Python that only a further transform would need."""
 
+import functools
 import re
 from collections.abc import Sequence
 from typing import IO, Any
@@ -64,7 +65,7 @@ class TracePickler(LenientPickler):
         return primitive, params
 
     def reducer_override(self, value: Any) -> Any:
-        kind = type(value)
+        kind: Any = type(value)
         if kind is _core.JaxprEqn:
             parts = value.invars, value.outvars, *self._less_python(value), value.effects, value.source_info, value.ctx
             return kind, parts
@@ -76,9 +77,11 @@ class TracePickler(LenientPickler):
         if kind.__name__ == "TypedNdArray" and hasattr(value, "aval"):  # Its own rule loses its type.
             return kind, (np.asarray(value), value.aval)
         if kind.__name__ in ("LiteralInt", "LiteralFloat", "LiteralComplex"):
-            return kind, (kind.__base__(value), value.dtype)  # type: ignore[misc]
+            return kind, (kind.__base__(value), value.dtype)
         if kind.__module__.startswith("jaxlib") and kind.__name__ == "FftType":  # An enum that has no rule.
             return getattr, (kind, value.name)
+        if kind.__name__ == "PositionalSharding":  # It has none either.
+            return functools.partial(kind._remake, memory_kind=value.memory_kind), (value._devices, value._ids)
         if isinstance(value, jax.Array):
             return reduce_array(value)
         return super().reducer_override(value)

@@ -12,7 +12,7 @@ from ..calls.session import Comparison, Session
 from ..diagnosis.search import Culprit, NoCulprit, diagnose
 from ..errors import CouldNotTell, UsageError
 from ..isolation.sending import Packed
-from ..isolation.worker import Worker
+from ..isolation.worker import Worker, WorkerDied
 from ..support.text import first_line, warn
 from ..verdicts.outcomes import outcome_of
 from .across import dependence_on_device_count
@@ -91,26 +91,47 @@ class Matching:
         ]
         return self._summary(replace(comparison, leaves=leaves))
 
-    def match(self) -> Match:
-        """Raises as `assert_matches_unsharded` does."""
-        self.require_equal_replicas()
-        real = self._judged(Run.PROGRAMS_OWN, self.name) if prepare(self.session, Step.is_defined) else None
-        data, words = self.session.ask(Step.other_data)
-        name_on_other_data, other = f"{self.name}, on other data ({words}),", None
-        if data is not None and self.session.ask(Step.is_defined, data):
-            other = self._judged(data, name_on_other_data)
-        is_blind = self.session.ask(Step.hides_its_gradient, Run.PROGRAMS_OWN)
-        if real is not None and (other is None or not is_blind):
-            real = _better_of(real, other or real)
-            self._look_into_doubts(Run.PROGRAMS_OWN, self.name, real)
-            return replace(self._summary(real), shows_nothing=is_blind)
-        if data is None or other is None:
+    def _other_data(self) -> tuple[OtherData | None, str]:
+        """With the words for them. Without data, the words say why the chosen ones were of no use, if any were."""
+        try:
+            data, words = self.session.ask(Step.other_data)
+            if data is None or self.session.ask(Step.is_defined, data):
+                return data, words
+            why = "it gives only NaN or infinity"
+        except (WorkerDied, CouldNotTell) as error:  # A loop may never end on them, or a callback have no answer.
+            why = first_line(str(error))
+        prepare(self.session, Step.is_defined)
+        return None, f"Other data for its zeros could not be tried: {why}."
+
+    def _match_without_other_data(self, real: Comparison | None, why_not: str) -> Match:
+        if real is None:
             raise CouldNotTell(
                 "on one device the step gives only NaN, infinity or nothing: pass data on which it is defined"
             )
-        self._look_into_doubts(data, name_on_other_data, other)
-        is_blind = self.session.ask(Step.hides_its_gradient, data)
-        return replace(self._summary(other), other_data=words, shows_nothing=is_blind)
+        self._look_into_doubts(Run.PROGRAMS_OWN, self.name, real)
+        match, idle = self._summary(real), self.session.ask(Step.idle_share, Run.PROGRAMS_OWN)
+        return replace(match, text=f"{match.text} {why_not}".strip(), shows_nothing=idle > 0 if why_not else idle == 1)
+
+    def match(self) -> Match:
+        """Raises as `assert_matches_unsharded` does.
+
+        The call is judged on its own data, and then on others if its own have zeros. The summary is that of the real
+        call, unless that could show nothing: it gives only NaN, or no result of its backward pass moves.
+        """
+        self.require_equal_replicas()
+        real = self._judged(Run.PROGRAMS_OWN, self.name) if prepare(self.session, Step.is_defined) else None
+        data, words = self._other_data()
+        if data is None:
+            return self._match_without_other_data(real, words)
+        name = f"{self.name}, on other data ({words}),"
+        other = self._judged(data, name)
+        if real is not None and self.session.ask(Step.idle_share, Run.PROGRAMS_OWN) < 1:
+            real = _better_of(real, other)
+            self._look_into_doubts(Run.PROGRAMS_OWN, self.name, real)
+            return self._summary(real)
+        self._look_into_doubts(data, name, other)
+        shows_nothing = self.session.ask(Step.idle_share, data) == 1
+        return replace(self._summary(other), other_data=words, shows_nothing=shows_nothing)
 
     def _summary(self, comparison: Comparison) -> Match:
         unclear, total = comparison.having(Standing.UNCLEAR), len(comparison.leaves)
@@ -190,7 +211,7 @@ def assert_matches_unsharded(step: Callable, /, *args: Any, **kwargs: Any) -> Ma
     with worker_for_steps(jax.device_count()) as worker:
         match, depends, words = with_retries(check)
     if match.shows_nothing:
-        words = f"But no result of its backward pass moves, so a wrong gradient would not show.\n{words}"
+        words = f"But results of its backward pass do not move, so a wrong gradient would not show.\n{words}"
     match = replace(match, text=f"{match.text}\n{words}".strip())
     if match.unclear or depends or match.shows_nothing:
         warn(match.text)

@@ -25,6 +25,7 @@ from ..comparing.tolerances import is_float, is_narrow, widen
 from ..compat.callbacks import heeding
 from ..compat.dataflow import Dependence
 from ..compat.jaxprs import (
+    FEEDS,
     OLD_PMAP,
     OLD_PMAP_REFUSAL,
     donated_arguments,
@@ -130,20 +131,22 @@ class Step:
             self._on_other_data[layout] = self._traced.with_arguments(layout.arguments_for(self._traced))
         return self._on_other_data[layout]
 
-    def _heeding_callbacks(self) -> contextlib.AbstractContextManager:
-        """Operands within the tolerance, as a share of their largest value, differ by rounding alone."""
-        return heeding(self.trace.answers, 2.0**-5 if any(map(is_narrow, self._traced.floats)) else 2.0**-13)
+    def _heeding_callbacks(self, layout: Run | OtherData | None) -> contextlib.AbstractContextManager:
+        """Operands within the tolerance differ by rounding alone. The user's callbacks never get made-up data."""
+        tolerance = 2.0**-5 if any(map(is_narrow, self._traced.floats)) else 2.0**-13
+        return heeding(self.trace.answers, tolerance, may_ask=not isinstance(layout, OtherData))
 
     def reference_for(self, layout: Run | OtherData | None = None) -> Reference:
         call = self.traced(layout)
         if call not in self._references:
             try:
-                with self._heeding_callbacks():
-                    self._references[call] = Reference.of(call)
+                with self._heeding_callbacks(layout):
+                    reference = Reference.of(call)
             except Exception as error:
                 raise self._without_reference(authors_error(error)) from None
-        if doubt := next((answers.doubt for answers in self.trace.answers if answers.doubt), ""):
-            raise CouldNotTell(doubt)
+            if doubt := next((answers.doubt for answers in self.trace.answers if answers.doubt), ""):
+                raise CouldNotTell(doubt)
+            self._references[call] = reference
         return self._references[call]
 
     def _without_reference(self, problem: str) -> Exception:
@@ -169,6 +172,8 @@ class Step:
         equations = [place[-1] for place in walk(traced.jaxpr)]
         if any(name_of(equation) == OLD_PMAP for equation in equations):
             raise CouldNotTell(OLD_PMAP_REFUSAL)
+        if any(name_of(equation) in FEEDS for equation in equations):
+            raise CouldNotTell("it has an infeed, an outfeed or a host_callback, which cannot be run again")
         if traced.mesh is None or traced.mesh.size == 1:
             raise NotSharded(
                 "nothing in this step is on a mesh of several devices, so there is nothing to compare: pass arguments "
@@ -197,21 +202,21 @@ class Step:
         return any(np.isfinite(widen(value)).any() for value in floats) if floats else any(v.size for v in values)
 
     def other_data(self) -> tuple[OtherData | None, str]:
-        """With the words for them. There are none for callbacks, whose answers hold for the real data alone."""
-        data = None if self.trace.answers else choose_other_data(self.traced(), self.reference_for().values)
+        """With the words for them."""
+        data = choose_other_data(self.traced(), self.reference_for().values)
         return data, data.describe(["".join(keys) for keys in self.trace.in_keys]) if data else ""
 
-    def hides_its_gradient(self, layout: Run | OtherData) -> bool:
-        """Whether it has a backward pass, of which no result shows anything."""
+    def idle_share(self, layout: Run | OtherData) -> float:
+        """The share of the results of its backward pass that show nothing, or 0 if it has none."""
         call = self.traced(layout)
         gradients = gradient_results(call)
-        return bool(gradients) and idle(gradients, self.reference_for(layout).values, call.values) == gradients
+        return len(idle(gradients, self.reference_for(layout).values, call.values)) / max(len(gradients), 1)
 
     def run(self, layout: Run | OtherData | None = None) -> list[Any]:
         """As the user would, with the step's own jit if it has one."""
         call = self.traced(layout)
         donated = donated_arguments(call.jaxpr)
-        with call.options(), call.context(), self._heeding_callbacks():
+        with call.options(), call.context(), self._heeding_callbacks(layout):
             arguments = [_fresh(array) if at in donated else array for at, array in enumerate(call.arguments)]
             return as_results(call_jit(self.trace.params, arguments))
 

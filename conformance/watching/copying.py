@@ -20,7 +20,7 @@ from ..compat.tracebacks import traceback_here
 from ..support.text import show_bytes
 from ..verdicts.raised import Raised
 from .orders import Orders
-from .spool import Caught, Journal, LimitedFile, TooLarge, write_whole
+from .spool import Caught, Journal, LimitedFile, TooLarge, room_in, write_whole
 
 
 class _PythonPickler(LenientPickler):
@@ -73,6 +73,9 @@ class Copy:
         size, limit = max(trace.nbytes, sum(map(size_in_bytes, params["jaxpr"].jaxpr.outvars))), self._orders.most_bytes
         if size > limit:
             self._give_up(f"it holds {show_bytes(size)}, and --max-mib allows {show_bytes(limit)}. Raise that")
+            return False
+        if 2 * size > room_in(self._orders.folder):
+            self._give_up(f"its {show_bytes(size)} would fill the temporary folder's disk. Make room, or set TMPDIR")
             return False
         self._trace, self._refs = trace.without_refs(), refs_of(params, arguments)
         self._start_files()

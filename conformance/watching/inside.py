@@ -12,7 +12,7 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from ..isolation.variables import WATCH_ORDERS
@@ -50,13 +50,32 @@ class _AfterImport(importlib.abc.MetaPathFinder):
 _after_import = _AfterImport()
 
 
-def watch_with(new_watcher: Callable[[], Any]) -> None:
-    """From when jax is imported. The watcher is made at the first call."""
+@contextlib.contextmanager
+def _sparing_the_program(orders: Orders) -> Iterator[None]:
+    """If we cannot even start, as on a jax whose insides have changed, the program runs and the check fails."""
+    try:
+        yield
+    except Exception as error:
+        print(f"shardcheck: an internal error, {type(error).__name__}: {error}. Please report it.", file=sys.stderr)
+        orders.mark_as_incomplete()
+
+
+def watch_with(orders: Orders, on_start: Callable[[Any], None] = lambda watcher: None) -> None:
+    """From when jax is imported. The watcher is made at the first call, and handed to `on_start`."""
+
+    def new_watcher() -> Any:
+        with _sparing_the_program(orders):
+            from .watcher import Watcher
+
+            on_start(watcher := Watcher(orders))
+            return watcher
+        return None
 
     def start_listening() -> None:
-        from ..compat.interception import listen
+        with _sparing_the_program(orders):
+            from ..compat.interception import listen
 
-        listen(new_watcher)
+            listen(new_watcher)
 
     if "jax" in sys.modules:
         start_listening()
@@ -128,10 +147,4 @@ def start() -> None:
     _pass_on_to_children(orders)
     if os.getppid() == orders.owner:
         signal.signal(STOP, _stop)
-
-    def new_watcher() -> Any:
-        from .watcher import Watcher
-
-        return Watcher(orders)
-
-    watch_with(new_watcher)
+    watch_with(orders)

@@ -32,8 +32,8 @@ from .spool import Caught, Function, StoredTrace
 
 RECYCLE_AFTER = 100  # Calls. A worker keeps all that it has compiled.
 _BLIND = (
-    "no result of its backward pass moves, on its own data or on others, so a wrong gradient would not show. "
-    "Use a learning rate above 0"
+    "results of its backward pass do not move on any data that could be tried, so a wrong gradient would not show. "
+    "Use a learning rate above 0, or check later calls with --first N"
 )
 _NO_PYTHON = (
     "other meshes need its Python function, which is not at hand for a pmap, a compiled executable or a call under "
@@ -125,6 +125,8 @@ class CallJudge:
             row.on_other_data |= bool(match.other_data)
             if match.unclear or depends:
                 row.warnings.append(f"{match.text}\n{words}".strip())
+            elif words:
+                self._tell(f"  {words}")
 
     def _compare_on_meshes(self, worker: Worker, caught: Caught, row: Row) -> None:
         python = _python_of(caught)

@@ -1,8 +1,7 @@
 """A folder that carries calls out of the watched processes. It is whole at any moment, so an abort loses nothing.
 
 Each process appends a line to its journal for each call that it notes, and counts calls in a file that it has mapped
-into memory. A copied call has files of its own. A process that cannot even write its journal deletes the file `whole`,
-which takes no room.
+into memory. A copied call has files of its own.
 """
 
 import contextlib
@@ -10,6 +9,7 @@ import errno
 import mmap
 import os
 import pickle
+import shutil
 import sys
 import threading
 import time
@@ -21,8 +21,9 @@ from typing import IO, Any
 
 import msgspec
 
+from .orders import COMPLETE, Orders
+
 MOST_FUNCTIONS = 2**14
-_WHOLE = "whole"
 
 
 class Function(msgspec.Struct, frozen=True):
@@ -103,6 +104,15 @@ class LimitedFile:
         return self.file.write(data)
 
 
+def room_in(folder: str) -> int:
+    """For further copies. They may take half of what would be free without them, as the program needs room too."""
+    taken = 0
+    for entry in os.scandir(folder):
+        with contextlib.suppress(FileNotFoundError):  # Another process has just renamed it.
+            taken += entry.stat().st_size
+    return (shutil.disk_usage(folder).free - taken) // 2
+
+
 def write_whole(path: Path, write: Callable[[Any], object], most_bytes: float = float("inf")) -> None:
     """Or not at all."""
     partial = path.with_suffix(".partial")
@@ -117,9 +127,9 @@ def write_whole(path: Path, write: Callable[[Any], object], most_bytes: float = 
 class Journal:
     """The side of a watched process. It holds no file open, and raises nothing."""
 
-    def __init__(self, folder: str):
-        self.process = os.getpid()
-        self._stem = os.path.join(folder, f"{time.time_ns()}-{self.process}")
+    def __init__(self, orders: Orders):
+        self._orders = orders
+        self._stem = os.path.join(orders.folder, f"{time.time_ns()}-{os.getpid()}")
         self._copies = 0
         self._lock = threading.Lock()
         self.counts = memoryview(bytearray(8 * MOST_FUNCTIONS)).cast("q")
@@ -129,7 +139,7 @@ class Journal:
                 file.flush()
                 self.counts = memoryview(mmap.mmap(file.fileno(), 0)).cast("q")
         except OSError:
-            self.lose_a_call()
+            self._orders.mark_as_incomplete()
 
     def new_stem(self) -> str:
         with self._lock:
@@ -141,11 +151,7 @@ class Journal:
             with self._lock, open(f"{self._stem}.journal", "ab") as file:
                 file.write(msgspec.json.encode(caught) + b"\n")
         except OSError:
-            self.lose_a_call()
-
-    def lose_a_call(self) -> None:
-        with contextlib.suppress(OSError):  # It is gone already.
-            Path(self._stem).with_name(_WHOLE).unlink()
+            self._orders.mark_as_incomplete()
 
 
 class Spool:
@@ -155,12 +161,12 @@ class Spool:
         self.folder = Path(folder)
         self._bytes_read: Counter[Path] = Counter()
         self._functions: dict[tuple[Path, int], Function] = {}
-        (self.folder / _WHOLE).touch()
+        (self.folder / COMPLETE).touch()
 
     @property
     def is_whole(self) -> bool:
         """Whether every call that was seen could be noted."""
-        return (self.folder / _WHOLE).exists()
+        return (self.folder / COMPLETE).exists()
 
     def take(self) -> list[Caught]:
         """What has been noted since the last time."""
@@ -174,7 +180,7 @@ class Spool:
                 try:
                     caught = msgspec.json.decode(line, type=Caught)
                 except msgspec.DecodeError:  # The disk was full for a while.
-                    (self.folder / _WHOLE).unlink(missing_ok=True)
+                    (self.folder / COMPLETE).unlink(missing_ok=True)
                     continue
                 self._functions[journal.with_suffix(".counts"), caught.slot] = caught.function
                 taken.append(caught)

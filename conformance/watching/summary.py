@@ -11,7 +11,7 @@ NOTHING_SHARDED = (
     "no call was sharded over several devices, so nothing was checked. Give the program devices with "
     "{option} 8, and place its arrays on a mesh."
 )
-LOST_CALLS = "Some calls could not even be noted in the temporary folder. Make room there, or set TMPDIR."
+LOST_CALLS = "some calls were missed. If no internal error stands above, the disk was full: make room, or set TMPDIR"
 Cells = tuple[str, str, int, int, str]  # A function, its place, its calls, those that were checked, and the verdict.
 _OPS = "(ops outside jit)"
 

@@ -23,20 +23,14 @@ NOT_ALL_CHECKED = 3
 class WatchPlugin:
     def __init__(self, most_bytes: int):
         self.accepted: Sequence[str] = ()
-        self._most_bytes = most_bytes
         self._resources = contextlib.ExitStack()
         self._watcher: Watcher | None = None
         self._counted: Counter[Function] = Counter()
         self._unreported: list[dict[str, Any]] = []  # They travel in a report, as xdist needs.
         self._reported: list[dict[str, Any]] = []
-        watch_with(self._new_watcher)
-
-    def _new_watcher(self) -> "Watcher":
-        from .watcher import Watcher
-
-        self._spool = Spool(self._resources.enter_context(guarded_folder()))
-        self._watcher = Watcher(Orders(str(self._spool.folder), first=1, most_bytes=self._most_bytes), has_rounds=True)
-        return self._watcher
+        folder = self._resources.enter_context(guarded_folder())
+        self._spool = Spool(folder)
+        watch_with(Orders(folder, 1, most_bytes, has_rounds=True), functools.partial(setattr, self, "_watcher"))
 
     @functools.cached_property
     def _judge(self) -> "CallJudge":
@@ -46,14 +40,15 @@ class WatchPlugin:
 
     def _judge_caught(self) -> AssertionError | None:
         """Returns the first failure that is not accepted."""
-        if self._watcher is None:
+        if self._watcher is None and self._spool.is_whole:
             return None
         from . import summary
         from .rows import accepts, is_unchecked, results_of
 
         for caught in self._spool.take():
             self._judge.judge(caught)
-        self._watcher.next_round()
+        if self._watcher:
+            self._watcher.next_round()
         rows = list(self._judge.rows.values())
         self._judge.rows.clear()
         calls = self._spool.calls() if rows else self._counted

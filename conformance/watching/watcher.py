@@ -90,7 +90,7 @@ class _Observation:
 
     @property
     def wants_more(self) -> bool:
-        return self.form.copies_left > 0 or (self.watcher.has_rounds and not self.form.function.is_op)
+        return self.form.copies_left > 0 or (self.watcher.orders.has_rounds and not self.form.function.is_op)
 
     def count(self) -> None:
         self.watcher.journal.counts[self.form.slot] += 1
@@ -114,10 +114,10 @@ class _Observation:
 
 
 class Watcher:
-    """With `has_rounds`, calls count as first calls again after each `next_round`."""
+    """The listener that jax's calls are told to. It decides for each signature once, at its first call."""
 
-    def __init__(self, orders: Orders, has_rounds: bool = False):
-        self.orders, self.has_rounds = orders, has_rounds
+    def __init__(self, orders: Orders):
+        self.orders = orders
         self._round = 0
         self._lock = threading.RLock()
         self._digests: weakref.WeakKeyDictionary[Any, bytes] = weakref.WeakKeyDictionary()
@@ -134,7 +134,7 @@ class Watcher:
 
     @functools.cached_property
     def journal(self) -> Journal:
-        return Journal(self.orders.folder)
+        return Journal(self.orders)
 
     def next_round(self) -> None:
         self._round += 1

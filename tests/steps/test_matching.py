@@ -264,13 +264,18 @@ def test_bad_input(step, words):
         assert_matches_unsharded(step, put(parse_mesh("2").build(), normal(2, 2), "x"))
 
 
+def noted(text):
+    with open("asked", "a") as file:
+        return file.write(text)
+
+
 def test_the_steps_python_runs_once_and_here():
     lock, log = threading.Lock(), []
 
     def step(x):
         with lock:
             log.append("traced")
-        return x + jax.pure_callback(lambda total: Path("asked").open("a").write("x") * total, x[0], x.sum())
+        return x + jax.pure_callback(lambda total: noted("x") * total, x[0], x.sum())
 
     assert assert_matches_unsharded(step, put(parse_mesh("2").build(), normal(4), "x")).unclear == []
     assert (log, Path("asked").read_text()) == (["traced"], "x")
@@ -313,6 +318,15 @@ def test_zeros_hide_no_wrong_gradient(head, rate_of, given, words):
     mesh = parse_mesh("2").build()
     arguments = put(mesh, normal(3)), put(mesh, np.full(3, head, "float32")), put(mesh, normal(4, 3), "x")
     assert f"on other data ({words})" in report_on(unsynced_update(mesh, rate_of), *arguments, np.array(given))
+
+
+def test_a_callback_gets_no_made_up_data_and_what_stays_hidden_is_said():
+    mesh, scalar = parse_mesh("2").build(), jax.ShapeDtypeStruct((), "float32")
+    ask = lambda rate: np.float32(noted(f"{rate};") * rate)
+    step = unsynced_update(mesh, lambda rate: jax.pure_callback(ask, scalar, rate))
+    with pytest.warns(RuntimeWarning, match="could not be tried(.|\n)*a wrong gradient would not show"):
+        assert_matches_unsharded(step, normal(3), normal(3), put(mesh, normal(4, 3), "x"), np.zeros((), "float32"))
+    assert Path("asked").read_text() == "0.0;"
 
 
 def test_ragged_dot_in_a_shard_map():

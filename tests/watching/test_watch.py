@@ -216,6 +216,8 @@ def test_a_child_process_is_watched_too(tmp_path):
     [
         ("jax.process_count = lambda: 2", "several processes is not supported yet"),
         ("import shardcheck.calls.trace as t; t.Trace.without_refs = lambda _: 1 / 0", "internal error of shardcheck"),
+        ("sys.modules['shardcheck.watching.watcher'] = None", "some calls were missed"),
+        ("import shutil, types; shutil.disk_usage = lambda _: types.SimpleNamespace(free=0)", "would fill"),
     ],
 )
 @pytest.mark.slow
