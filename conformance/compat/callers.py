@@ -123,5 +123,5 @@ def python_call() -> PythonCall | None:
         return call
     for frame in _stack():
         if frame.f_globals.get("__name__", "").startswith("flax.") and frame.f_locals.get("self") is wrapper:
-            return wrapper, frame.f_locals["args"], frame.f_locals["kwargs"]
+            return frame.f_locals["self"], frame.f_locals["args"], frame.f_locals["kwargs"]
     return call
