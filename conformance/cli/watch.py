@@ -99,7 +99,7 @@ def _judge_and_tell(judge: CallJudge, caught: Caught, told: set[str]) -> None:
 def _judge_all(judge: CallJudge, calls: Sequence[Caught]) -> bool:
     """The user's functions come before jax's own ops. Returns whether it got through."""
     pending = sorted(calls, key=lambda caught: caught.function.is_op)
-    told: set[str] = set()
+    told: set[str] = set()  # Two signatures may have the same report.
     done = 0
     interrupt_once()  # One Ctrl-C has perhaps ended the program. Another ends the checks.
     try:

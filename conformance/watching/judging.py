@@ -101,18 +101,12 @@ class CallJudge:
         return self.rows.setdefault((function, check), Row(function, check))
 
     def _compare(self, worker: Worker, caught: Caught, row: Row) -> None:
-        found_before = len(row.wrong)
-
         def keep_for_now(error: AssertionError) -> None:  # It stands if the diagnosis is interrupted.
-            row.wrong[found_before:] = [error]
+            row.wrong = [error]
             self._tell(f"  {row.name}: WRONG; looking for the op")
 
-        try:
-            matching = Matching(worker, _trace_of(caught), keep_for_now)
-            match = matching.match_op() if caught.function.is_op else matching.match()
-        except AssertionError as error:
-            row.wrong[found_before:] = [error]
-            return
+        matching = Matching(worker, _trace_of(caught), keep_for_now)
+        match = matching.match_op() if caught.function.is_op else matching.match()
         if match.is_partial:
             row.not_checked.append(f"too many of its results could not be told. {match.text}")
         elif match.shows_nothing:
@@ -122,7 +116,7 @@ class CallJudge:
             if self._meshes is None and not caught.function.is_op:
                 depends, words = about_device_count(worker, matching, _python_of(caught))
             row.right += 1
-            row.on_other_data |= bool(match.other_data)
+            row.on_other_data = bool(match.other_data)
             if match.unclear or depends:
                 row.warnings.append(f"{match.text}\n{words}".strip())
             elif words:
@@ -169,12 +163,12 @@ class CallJudge:
     @contextlib.contextmanager
     def _turn_of(self, worker: Worker, row: Row, is_quick: bool) -> Iterator[None]:
         """Puts what goes wrong in one check into its row, and leaves the worker fit for the next."""
-        started, findings = time.monotonic(), len(row.wrong) + len(row.not_checked)
+        started = time.monotonic()
         try:
             with mock.patch.dict(os.environ, TMPDIR=self._folder), mock.patch.object(tempfile, "tempdir", self._folder):
                 yield
         except AssertionError as error:
-            row.wrong.append(error)
+            row.wrong = [error]
         except NotSharded:  # It names an abstract mesh, and ran on one device.
             pass
         except (TypeError, ValueError, WorkerDied, NothingTested) as error:
@@ -184,19 +178,21 @@ class CallJudge:
             row.not_checked.append(f"an internal error of shardcheck, {first_line(words, 600)}. Please report it")
             if os.environ.get("SHARDCHECK_TRACEBACK"):
                 raise
-        row.seconds += time.monotonic() - started
+        finally:
+            row.seconds = time.monotonic() - started
+            self.row(row.function, row.check).add(row)
         worker.set_up = worker.prepare = None
         self._calls += 1
         # One call must not meet the caches, flags or classes of another. jax's own ops are many, and bring none.
-        if not is_quick or findings != len(row.wrong) + len(row.not_checked) or self._calls % RECYCLE_AFTER == 0:
+        if not is_quick or row.wrong or row.not_checked or self._calls % RECYCLE_AFTER == 0:
             worker.restart()
 
     def judge(self, caught: Caught) -> list[Row]:
-        """Returns the rows that it has added to."""
+        """Returns a row for each check of just this call, and adds those to `rows`."""
         function = caught.function
         if caught.why_not:
             self.row(function).not_checked.append(caught.why_not)
-            return [self.row(function)]
+            return [Row(function, not_checked=[caught.why_not])]
         if caught.file("raised").exists():
             checks = {"": self._explain_error}
         elif caught.file("trace").exists():
@@ -205,7 +201,7 @@ class CallJudge:
             return []
         rows = []
         for name, check in checks.items():
-            rows.append(row := self.row(function, name))
+            rows.append(row := Row(function, name))
             with self._turn_of(worker := self._worker_with(caught.devices), row, is_quick=function.is_op):
                 self._latest = worker
                 with_retries(functools.partial(check, worker, caught, row))

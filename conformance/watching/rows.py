@@ -1,4 +1,4 @@
-"""What became of one check of one function, over all its calls that were caught."""
+"""What became of one check of one function, over one call or all that were caught."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -48,6 +48,17 @@ class Row:
     def gaps(self) -> list[str]:
         """Why it has not been checked in full. A call that could show nothing is made up for by any other."""
         return list(dict.fromkeys([*self.not_checked, *(() if self.checked else self.blind)]))
+
+    def add(self, other: "Row") -> None:
+        """Takes in a further call."""
+        self.right += other.right
+        self.wrong += other.wrong
+        self.not_checked += other.not_checked
+        self.blind += other.blind
+        self.raised += other.raised
+        self.warnings += other.warnings
+        self.on_other_data |= other.on_other_data
+        self.seconds += other.seconds
 
     def failures(self) -> dict[str, AssertionError]:
         """The first for each known fault, by its name. One that is no known fault comes first, under no name."""
