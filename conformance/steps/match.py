@@ -39,6 +39,7 @@ class Match:
 
     `is_partial`: too much is unclear for a verdict on the whole. `other_data` describes those on which it was judged,
     where its own would have hidden a wrong gradient. `shows_nothing`: no data that were tried would have shown one.
+    `lacks_other_data`: some were called for, and could not be tried.
     """
 
     leaves: int
@@ -47,6 +48,7 @@ class Match:
     is_partial: bool = False
     other_data: str = ""
     shows_nothing: bool = False
+    lacks_other_data: bool = False
 
     def __str__(self) -> str:
         return self.text

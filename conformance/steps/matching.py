@@ -28,10 +28,19 @@ _OF_ROUNDING = (Reason.ROUNDING, Reason.RARE_ROUNDING, Reason.SMALL_UPDATE, Reas
 
 
 class Matching:
-    """Compares one trace with its run on one device. `on_failure` hears of a failure before it is diagnosed."""
+    """Compares one trace with its run on one device. `on_failure` hears of a failure before it is diagnosed.
 
-    def __init__(self, worker: Worker, trace: Packed, on_failure: Callable[[StepIsWrong], None] = lambda error: None):
-        self.name, self._on_failure = trace.name, on_failure
+    With `has_run`, a program has made the call and met no error, so one in the worker is not the step's.
+    """
+
+    def __init__(
+        self,
+        worker: Worker,
+        trace: Packed,
+        on_failure: Callable[[StepIsWrong], None] = lambda error: None,
+        has_run: bool = False,
+    ):
+        self.name, self._on_failure, self._has_run = trace.name, on_failure, has_run
         self.session = Session(worker, trace, Step, "the step")
         self.prepared = prepare(self.session, Step.require_mesh)
 
@@ -57,6 +66,8 @@ class Matching:
             # The program was compiled without our flags. So must the reference be, and the ops that are tried.
             self.session.worker.restart(flags=())
             comparison = compared(self.session, layout)
+        if comparison.outcome.status == "error" and self._has_run:
+            raise CouldNotTell(f"it raises when it is run again: {first_line(comparison.outcome.message)}")
         if comparison.outcome.failed:
             raise self._wrong(name, layout, comparison)
         return comparison
@@ -91,17 +102,22 @@ class Matching:
         ]
         return self._summary(replace(comparison, leaves=leaves))
 
-    def _other_data(self) -> tuple[OtherData | None, str]:
-        """With the words for them. Without data, the words say why the chosen ones were of no use, if any were."""
+    def _name_on(self, words: str) -> str:
+        return f"{self.name}, on other data ({words}),"
+
+    def _judged_on_other_data(self) -> tuple[OtherData, str, Comparison] | str:
+        """The data, the words for them and their comparison. Or why they were of no use, if there were any."""
         try:
             data, words = self.session.ask(Step.other_data)
-            if data is None or self.session.ask(Step.is_defined, data):
-                return data, words
+            if data is None:
+                return ""
+            if self.session.ask(Step.is_defined, data):
+                return data, words, self._judged(data, self._name_on(words))
             why = "it gives only NaN or infinity"
         except (WorkerDied, CouldNotTell) as error:  # A loop may never end on them, or a callback have no answer.
             why = first_line(str(error))
         prepare(self.session, Step.is_defined)
-        return None, f"Other data for its zeros could not be tried: {why}."
+        return f"Other data for its zeros could not be tried: {why}."
 
     def _match_without_other_data(self, real: Comparison | None, why_not: str) -> Match:
         if real is None:
@@ -110,7 +126,9 @@ class Matching:
             )
         self._look_into_doubts(Run.PROGRAMS_OWN, self.name, real)
         match, idle = self._summary(real), self.session.ask(Step.idle_share, Run.PROGRAMS_OWN)
-        return replace(match, text=f"{match.text} {why_not}".strip(), shows_nothing=idle > 0 if why_not else idle == 1)
+        if not why_not:
+            return replace(match, shows_nothing=idle == 1)
+        return replace(match, text=f"{match.text} {why_not}", shows_nothing=idle > 0, lacks_other_data=True)
 
     def match(self) -> Match:
         """Raises as `assert_matches_unsharded` does.
@@ -120,16 +138,15 @@ class Matching:
         """
         self.require_equal_replicas()
         real = self._judged(Run.PROGRAMS_OWN, self.name) if prepare(self.session, Step.is_defined) else None
-        data, words = self._other_data()
-        if data is None:
-            return self._match_without_other_data(real, words)
-        name = f"{self.name}, on other data ({words}),"
-        other = self._judged(data, name)
+        found = self._judged_on_other_data()
+        if isinstance(found, str):
+            return self._match_without_other_data(real, found)
+        data, words, other = found
         if real is not None and self.session.ask(Step.idle_share, Run.PROGRAMS_OWN) < 1:
             real = _better_of(real, other)
             self._look_into_doubts(Run.PROGRAMS_OWN, self.name, real)
             return self._summary(real)
-        self._look_into_doubts(data, name, other)
+        self._look_into_doubts(data, self._name_on(words), other)
         shows_nothing = self.session.ask(Step.idle_share, data) == 1
         return replace(self._summary(other), other_data=words, shows_nothing=shows_nothing)
 

@@ -105,7 +105,7 @@ class CallJudge:
             row.wrong = [error]
             self._tell(f"  {row.name}: WRONG; looking for the op")
 
-        matching = Matching(worker, _trace_of(caught), keep_for_now)
+        matching = Matching(worker, _trace_of(caught), keep_for_now, has_run=True)
         match = matching.match_op() if caught.function.is_op else matching.match()
         if match.is_partial:
             row.not_checked.append(f"too many of its results could not be told. {match.text}")
@@ -117,7 +117,7 @@ class CallJudge:
                 depends, words = about_device_count(worker, matching, _python_of(caught))
             row.right += 1
             row.on_other_data = bool(match.other_data)
-            if match.unclear or depends:
+            if match.unclear or match.lacks_other_data or depends:
                 row.warnings.append(f"{match.text}\n{words}".strip())
             elif words:
                 self._tell(f"  {words}")

@@ -162,6 +162,22 @@ def test_the_programs_own_results_are_judged_and_not_a_rerun(tmp_path):
     assert (done.returncode, verdicts(done)) == (1, {"step": "WRONG"}), done.output
 
 
+@pytest.mark.slow
+def test_an_error_that_only_the_worker_meets_is_no_alarm(tmp_path):
+    text = """
+    from jax.experimental.custom_partitioning import custom_partitioning
+    numbers = (number for number in range(9))  # It cannot be copied.
+    op = custom_partitioning(lambda x: x)
+    rule = lambda mesh, args, _: (next(numbers), (mesh, lambda x: x, args[0].sharding, (args[0].sharding,)))[1]
+    op.def_partition(rule, sharding_rule="i -> i")
+    def step(x, zeros): return op(x) + zeros
+    jax.jit(step)(rows(), np.zeros(4))
+    """
+    done = watch(tmp_path, text)
+    assert (done.returncode, verdicts(done)) == (0, {"step": "right, with the note above"}), done.output
+    assert "could not be tried: it raises when it is run again" in done.stderr
+
+
 @pytest.mark.needs_fault("polyval-in-shard-map")
 @pytest.mark.needs_fault("narrow-index-update")
 @pytest.mark.slow
