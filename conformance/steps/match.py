@@ -30,6 +30,7 @@ class StepIsWrong(ShardingError):
 
     fault = ""
     further_faults: tuple[str, ...] = ()
+    names_an_op = False
     status = "fail"
 
 
@@ -119,6 +120,7 @@ def step_is_wrong(name: str, session: Session, comparison: Comparison, culprit: 
     error = StepIsWrong(f"{_what_is_wrong(name, comparison, with_hint=fault is None)}\n\n{blame}")
     error.fault = fault.name if fault else ""
     if isinstance(culprit, Culprit):
+        error.names_an_op = True
         error.further_faults = tuple(other.fault.name for other in culprit.further if other.fault)
     if comparison.outcome.failed:
         error.status = comparison.outcome.status

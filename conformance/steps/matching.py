@@ -119,6 +119,19 @@ class Matching:
         prepare(self.session, Step.is_defined)
         return f"Other data for its zeros could not be tried: {why}."
 
+    def _with_what_zeros_hide(self, error: StepIsWrong) -> StepIsWrong:
+        """A known fault may be accepted, so the search for another goes on."""
+        if not error.fault or error.status != "fail":
+            return error
+        try:
+            self._judged_on_other_data()
+        except StepIsWrong as other:
+            if other.names_an_op and not other.fault:
+                return other
+            faults = dict.fromkeys([*error.further_faults, other.fault, *other.further_faults])
+            error.further_faults = tuple(fault for fault in faults if fault not in ("", error.fault))
+        return error
+
     def _match_without_other_data(self, real: Comparison | None, why_not: str) -> Match:
         if real is None:
             raise CouldNotTell(
@@ -137,7 +150,10 @@ class Matching:
         call, unless that could show nothing: it gives only NaN, or no result of its backward pass moves.
         """
         self.require_equal_replicas()
-        real = self._judged(Run.PROGRAMS_OWN, self.name) if prepare(self.session, Step.is_defined) else None
+        try:
+            real = self._judged(Run.PROGRAMS_OWN, self.name) if prepare(self.session, Step.is_defined) else None
+        except StepIsWrong as error:
+            raise self._with_what_zeros_hide(error) from None
         found = self._judged_on_other_data()
         if isinstance(found, str):
             return self._match_without_other_data(real, found)

@@ -91,15 +91,21 @@ def _pass_on_to_children(orders: Orders) -> None:
     os.environ["PYTHONPATH"] = os.pathsep.join(others)
     if not others:
         del os.environ["PYTHONPATH"]
-    inherited = orders.added_to(os.environ)
-    for name in (WATCH_ORDERS, "PYTHONPATH"):
-        os.putenv(name, inherited[name])
+
+    def set_what_children_inherit() -> None:
+        inherited = orders.added_to(os.environ)
+        for name in (WATCH_ORDERS, "PYTHONPATH"):
+            os.putenv(name, inherited[name])
+
+    set_what_children_inherit()
     start_child, signature = subprocess.Popen.__init__, inspect.signature(subprocess.Popen.__init__)
 
     def start_watched_child(*args: Any, **kwargs: Any) -> None:
         call = signature.bind(*args, **kwargs)
-        variables = os.environ if call.arguments.get("env") is None else call.arguments["env"]
-        if WATCH_ORDERS not in variables and all(isinstance(name, str) for name in variables):
+        variables = call.arguments.get("env")
+        if variables is None:
+            set_what_children_inherit()  # The program may have set PYTHONPATH since.
+        elif WATCH_ORDERS not in variables and all(isinstance(name, str) for name in variables):
             call.arguments["env"] = orders.added_to(variables)
         start_child(*call.args, **call.kwargs)
 

@@ -43,5 +43,5 @@ class Orders:
 
     def added_to(self, variables: Mapping[str, str]) -> dict[str, str]:
         """A Python that starts with these is watched."""
-        path = os.pathsep.join(filter(None, [STARTUP, variables.get("PYTHONPATH")]))
+        path = os.pathsep.join(filter(None, [STARTUP, os.fsdecode(variables.get("PYTHONPATH", ""))]))
         return {**variables, WATCH_ORDERS: json.dumps(asdict(self)), "PYTHONPATH": path}

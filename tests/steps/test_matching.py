@@ -320,6 +320,15 @@ def test_zeros_hide_no_wrong_gradient(head, rate_of, given, words):
     assert f"on other data ({words})" in report_on(unsynced_update(mesh, rate_of), *arguments, np.array(given))
 
 
+@pytest.mark.needs_fault("clamped-update-dropped")
+def test_a_known_fault_hides_no_mistake_that_zeros_hide():
+    mesh = parse_mesh("2").build()
+    update = unsynced_update(mesh, lambda rate: rate)
+    step = lambda w, x, rate: (lax.dynamic_update_slice(x, x[:1] * 2, (9, 0)), update(w, w, x, rate))
+    report = report_on(step, normal(3), put(mesh, normal(4, 3), "x"), np.zeros((), "float32"))
+    assert "whose fault: yours" in report and "known fault" not in report
+
+
 def test_a_callback_gets_no_made_up_data_and_what_stays_hidden_is_said():
     mesh, scalar = parse_mesh("2").build(), jax.ShapeDtypeStruct((), "float32")
     ask = lambda rate: np.float32(noted(f"{rate};") * rate)
