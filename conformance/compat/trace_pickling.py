@@ -1,5 +1,6 @@
 """Pickles a jaxpr with its source lines and arrays, and without the Python that only a further transform would need."""
 
+import enum
 import functools
 import re
 from collections.abc import Sequence
@@ -29,7 +30,7 @@ def program_options() -> dict[str, Any]:
     """The jax options in force here that may decide what a trace means, also those of releases that we do not know."""
     names = [name for name in jax.config.values if name.startswith("jax_") and not _NOT_OF_THE_PROGRAM.search(name)]
     values = {name: getattr(jax.config, name, jax.config.values[name]) for name in names}
-    return {name: value for name, value in values.items() if isinstance(value, bool | int | float | str | None)}
+    return {name: value for name, value in values.items() if isinstance(value, enum.Enum | int | float | str | None)}
 
 
 def _filled(kind: type, attributes: dict[str, Any]) -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from ..calls.call import Call
-from ..calls.comparison import Reason, Standing
+from ..calls.comparison import RIGHT, Reason, Standing
 from ..calls.session import Comparison, Session
 from ..diagnosis.search import Culprit, NoCulprit, diagnose
 from ..errors import CouldNotTell, UsageError
@@ -91,15 +91,13 @@ class Matching:
         return True
 
     def match_op(self) -> Match:
-        """For one of jax's own ops, which has no layers to hide a fault behind, and may well give NaN."""
+        """For one of jax's own ops, which has no layers to hide a fault behind, and may well give NaN or cancel."""
         self.require_equal_replicas()
         prepare(self.session, Step.is_defined)
         comparison = self._judged(Run.PROGRAMS_OWN, self.name)
         self._look_into_doubts(Run.PROGRAMS_OWN, self.name, comparison)
-        leaves = [
-            replace(leaf, standing=Standing.RIGHT) if leaf.reason is Reason.UNDEFINED else leaf
-            for leaf in comparison.leaves
-        ]
+        as_good_as_can_be = (Reason.UNDEFINED, Reason.ROUNDING, Reason.SMALL_UPDATE)
+        leaves = [RIGHT if leaf.reason in as_good_as_can_be else leaf for leaf in comparison.leaves]
         return self._summary(replace(comparison, leaves=leaves))
 
     def _name_on(self, words: str) -> str:

@@ -47,7 +47,7 @@ class Copy:
     def _start_files(self) -> None:
         caught = self._caught
         caught.stem, caught.devices = self._journal.new_stem(), jax.device_count()
-        caught.options, caught.import_path = program_options(), import_path()
+        caught.options, caught.import_path = pickle.dumps(program_options()), import_path()
 
     def _give_up(self, why: str) -> None:
         self._caught.remove_files()

@@ -47,14 +47,14 @@ _WORKS_UNSHARDED = {
 
 
 def _trace_of(caught: Caught) -> Packed:
-    return Packed(caught.function.name, StoredTrace(caught), caught.options)
+    return Packed(caught.function.name, StoredTrace(caught), pickle.loads(caught.options))
 
 
 def _python_of(caught: Caught) -> Packed | None:
     if not caught.file("python").exists():
         return None
     parcel = Parcel(caught.file("python").read_bytes(), caught.import_path, os.getcwd())
-    return Packed(caught.function.name, parcel, caught.options)
+    return Packed(caught.function.name, parcel, pickle.loads(caught.options))
 
 
 class CallJudge:

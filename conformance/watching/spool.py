@@ -43,7 +43,7 @@ class Caught(msgspec.Struct):
     """One call that was copied to the files that start with `stem`, or else `why_not`.
 
     `slot` is the place of its function among the counts. With `is_left_out`, `--only` did not pick it. `devices`,
-    `options` and `import_path` are those of its process.
+    `options` (pickled) and `import_path` are those of its process.
     """
 
     function: Function
@@ -52,7 +52,7 @@ class Caught(msgspec.Struct):
     why_not: str = ""
     is_left_out: bool = False
     devices: int = 1
-    options: dict[str, Any] = {}
+    options: bytes = b""
     import_path: list[str] = []
 
     def file(self, kind: str) -> Path:

@@ -180,6 +180,9 @@ class Watcher:
         if is_op and not _splits_something(params, arguments):
             return None
         function = _function_at(name, definition, is_op)
+        if is_op:  # A loop that slices batches compiles an op for each offset. Those count as data.
+            types = (*params["jaxpr"].in_avals, *params["jaxpr"].out_avals)
+            return self._form_with_text(function, (types, _signature(params, arguments)))
         # A function that is jitted anew for each call has a new jaxpr each time. Its text tells whether it is another.
         text = self._digest(params["jaxpr"]) if function in self._slots else b""
         return self._form_with_text(function, (text, _signature(params, arguments)))

@@ -163,6 +163,21 @@ def test_the_programs_own_results_are_judged_and_not_a_rerun(tmp_path):
 
 
 @pytest.mark.slow
+def test_strict_options_and_a_loop_of_slices_leave_nothing_unchecked(tmp_path):
+    text = """
+    for name, value in {"explicit_x64_dtypes": "allow", "numpy_dtype_promotion": "strict", "debug_nans": True}.items():
+        jax.config.update(f"jax_{name}", value)
+    def wide(x): return 1e9 + x.astype("float64").sum()
+    jax.jit(wide)(rows())
+    data = jax.device_put(np.arange(240.0), rows().sharding)
+    batches = [data[start : start + 2] for start in range(0, 240, 2)]
+    """
+    done = watch(tmp_path, text)
+    assert (done.returncode, verdicts(done)) == (0, {"wide": "right"}), done.output
+    assert table(done)["(ops outside jit)"][0] >= 120
+
+
+@pytest.mark.slow
 def test_an_error_that_only_the_worker_meets_is_no_alarm(tmp_path):
     text = """
     from jax.experimental.custom_partitioning import custom_partitioning
