@@ -208,7 +208,12 @@ def _compiling(original: Callable, lowered: Any, *args: Any, **kwargs: Any) -> A
         homes = dict(zip(sorted(executable._kept_var_idx), executable._in_shardings))
         constants = len(getattr(lowered._lowering, "const_args", ()))
         fixed = [homes.get(constants + position, given) for position, given in enumerate(params["in_shardings"])]
-        executable.shardcheck_params = {**params, "in_shardings": tuple(fixed)}
+        # Only a compile ahead of time may choose an order of dims. The arrays of a call bring the one that it chose.
+        orders = {
+            side: tuple(None if "Auto" in type(order).__name__ else order for order in params[side])
+            for side in ("in_layouts", "out_layouts")
+        }
+        executable.shardcheck_params = {**params, **orders, "in_shardings": tuple(fixed)}
     return compiled
 
 

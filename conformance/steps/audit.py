@@ -15,6 +15,7 @@ from ..calls.trace import Trace, shape_of, trace_of
 from ..compat.collectives import read_collectives
 from ..compat.logs import rematerialization_warnings, warnings_are_silenced
 from ..compat.sources import HloSources
+from ..errors import UsageError
 from ..isolation.sending import Packed, received, send
 from ..isolation.target import Target
 from ..isolation.worker import RemoteError, Worker, WorkerDied
@@ -108,7 +109,7 @@ def _mesh(shardings: list[Any]) -> jax.sharding.Mesh:
     for sharding in shardings:
         if isinstance(mesh := getattr(sharding, "mesh", None), jax.sharding.Mesh) and mesh.size > 1:
             return mesh
-    raise ValueError(
+    raise UsageError(
         "nothing in this step is on a mesh of several devices, so there is nothing to audit: pass arrays, or "
         "jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(mesh, spec))"
     )
