@@ -18,6 +18,7 @@ from .outcomes import Outcome, outcome_of
 from .results import Environment
 
 _SHARDING_WORDS = re.compile(r"(?i)shard|mesh|PartitionSpec|\bP\(|axis name|manual ax|varying|pvary|\{V:")
+_VARYING_WORDS = re.compile(r"varying|pvary|\{V:")
 _LIBRARY_SCOPE = re.compile(r"library/(\w+)\[\*-(.*)")
 _TELLING_LENGTH = 24  # Shorter symptoms, such as "AssertionError", fit too much.
 
@@ -48,7 +49,8 @@ def faults_here() -> list[Fault]:
 
 def _is_of_a_running_function(fault: Fault, raised: Raised) -> bool:
     """The scope of a fault in one of jax's functions names that function, and where it is called."""
-    in_a_body = "shard_map" in raised.functions
+    # jax may have cut the frames of `shard_map` out of the traceback.
+    in_a_body = "shard_map" in raised.functions or bool(_VARYING_WORDS.search(raised.outcome.message))
     scopes = filter(None, map(_LIBRARY_SCOPE.fullmatch, fault.scope))
     patterns = tuple(scope[2].removesuffix("]") for scope in scopes if (scope[1] == "in_body") == in_a_body)
     return any(map(wildcard(patterns).fullmatch, raised.functions))

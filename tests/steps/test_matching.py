@@ -16,6 +16,7 @@ from custom_ops import partitioned
 from helpers import run
 from jax import lax
 from jax.experimental.layout import Format, Layout
+from jax.scipy.special import hyp1f1
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 from language_model import transformer_step
@@ -372,14 +373,14 @@ def test_the_verdict_stands_when_the_diagnosis_is_out_of_time(monkeypatch):
     assert re.search(r"replicas disagree(.|\n)*ended after 0 s", report_on(step, put(mesh, normal(4), "x")))
 
 
-@pytest.mark.needs_fault("polyval-in-shard-map")
+@pytest.mark.needs_fault("hyp1f1-in-shard-map")
 def test_a_known_fault_that_raises_while_tracing_is_named_and_a_mistake_with_its_message_is_not():
     mesh = parse_mesh("2").build()
     own_scan = lambda x: lax.scan(lambda total, value: (total + value, total), 0.0, x)[1]
-    for body, is_jaxs in ((lambda x: jnp.polyval(np.ones(3, "float32"), x), True), (own_scan, False)):
+    for body, is_jaxs in ((lambda x: hyp1f1(1.0, 2.0, x), True), (own_scan, False)):
         with pytest.raises(ValueError, match="carry input and carry output") as caught:
             assert_matches_unsharded(jax.shard_map(body, mesh=mesh, in_specs=P("x"), out_specs=P("x")), normal(4))
-        assert ("known fault" in str(caught.value)) == ("polyval-in-shard-map" in str(caught.value)) == is_jaxs
+        assert ("known fault" in str(caught.value)) == ("hyp1f1-in-shard-map" in str(caught.value)) == is_jaxs
 
 
 def test_a_step_with_no_sharding_is_refused():

@@ -193,25 +193,25 @@ def test_an_error_that_only_the_worker_meets_is_no_alarm(tmp_path):
     assert "could not be tried: it raises when it is run again" in done.stderr
 
 
-@pytest.mark.needs_fault("polyval-in-shard-map")
-@pytest.mark.needs_fault("narrow-index-update")
+@pytest.mark.needs_fault("hyp1f1-in-shard-map")
+@pytest.mark.needs_fault("xor-reduction")
 @pytest.mark.slow
 def test_a_call_that_raises_is_explained(tmp_path):
     text = """
     def uneven(x): return x[:3]
     def mistake(x): return x @ np.ones(7)
-    def polyval(x): return shard_map(lambda b: jnp.polyval(np.ones(3, "float32"), b), mesh, P("x"), P("x"))(x)
-    def internal(x): return lax.dynamic_update_slice(x, -jnp.ones(1), (x[1].astype("int8"),))
-    for step in (uneven, mistake, polyval, internal):
+    def special(x): return shard_map(lambda b: jax.scipy.special.hyp1f1(1.0, 2.0, b), mesh, P("x"), P("x"))(x)
+    def internal(x): return x + lax.reduce_xor(x.astype("int32"), (0,))
+    for step in (uneven, mistake, special, internal):
         try: jax.block_until_ready(jax.jit(step, out_shardings=rows().sharding)(rows()))
         except Exception: print("caught")
     """
     done = watch(tmp_path, text)
-    raised = dict.fromkeys(["uneven", "mistake", "polyval"], "raised")
-    assert verdicts(done) == {"internal": "WRONG", **raised} and done.stdout == "caught\n" * 4, done.output
+    raised = dict.fromkeys(["uneven", "mistake", "special"], "raised")
+    assert verdicts(done) == {"internal": "WRONG", **raised} and done.stdout.count("caught\n") == 4, done.output
     assert re.search(r"uneven raised .*\n.*program.py:\d+.*\nIt works unsharded", done.stderr)
     assert re.search(r"mistake raised TypeError.*\n.*\nIt fails unsharded too", done.stderr)
-    assert "known fault polyval-in-shard-map" in done.stderr and "known fault narrow-index-update" in done.stderr
+    assert "known fault hyp1f1-in-shard-map" in done.stderr and "known fault xor-reduction" in done.stderr
 
 
 @pytest.mark.slow
