@@ -1,5 +1,6 @@
 """`shardcheck.assert_same_on_meshes`."""
 
+import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -9,7 +10,7 @@ from ..calls.call import Call
 from ..calls.meshes import read_mesh
 from ..support.text import warn
 from .across import MOST_DEVICES, same_in
-from .match import Match, worker_for_steps
+from .match import Match, with_retries, worker_for_steps
 from .memory import require_room_for
 
 
@@ -45,7 +46,8 @@ def assert_same_on_meshes(step: Callable, /, *args: Any, meshes: Any = None, all
         chosen = list(map(read_mesh, meshes if isinstance(meshes, list | tuple) else [meshes]))
     require_room_for(call)
     with worker_for_steps(max(jax.device_count(), MOST_DEVICES, *(mesh.size for mesh in chosen or ()))) as worker:
-        match, warnings = same_in(worker, call, chosen, [allow] if isinstance(allow, str) else list(allow))
+        allowed = [allow] if isinstance(allow, str) else list(allow)
+        match, warnings = with_retries(functools.partial(same_in, worker, call, chosen, allowed))
     for text in warnings:
         warn(text)
     return match
