@@ -119,13 +119,17 @@ class Trace:
             answers.given = pairs
 
 
+def is_a_placement(sharding: Any) -> bool:
+    """On a mesh or on several devices, and not just wherever jax has put an array."""
+    return hasattr(sharding, "mesh") or (sharding is not None and len(sharding.device_set) > 1)
+
+
 def shape_of(array: Any) -> jax.ShapeDtypeStruct:
     """An array on one device is left for the compiler to place: jit would move it, or refuse it."""
     sharding = getattr(array, "sharding", None)
-    on_mesh = hasattr(sharding, "mesh") or (sharding is not None and len(sharding.device_set) > 1)
     dtype = jax.dtypes.canonicalize_dtype(array.dtype, allow_extended_dtype=True)
     weak = {"weak_type": True} if getattr(array, "weak_type", False) and hasattr(jax, "typeof") else {}
-    return jax.ShapeDtypeStruct(array.shape, dtype, sharding=sharding if on_mesh else None, **weak)
+    return jax.ShapeDtypeStruct(array.shape, dtype, sharding=sharding if is_a_placement(sharding) else None, **weak)
 
 
 def _to_trace_with(array: Any) -> Any:

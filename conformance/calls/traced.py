@@ -86,9 +86,10 @@ class TracedCall:
 
     @property
     def _noisy(self) -> Callable:
-        jaxpr = self.jaxpr
-        noisy = jax.jit(lambda noise, values: list(map(bits_of, run_noisily(jaxpr, noise, values))))
-        return self._jitted.setdefault("noisy", noisy)
+        if "noisy" not in self._jitted:
+            jaxpr = self.jaxpr
+            self._jitted["noisy"] = jax.jit(lambda noise, values: list(map(bits_of, run_noisily(jaxpr, noise, values))))
+        return self._jitted["noisy"]
 
     def on_one_device(self, values: Sequence[Any], noise: Noise) -> list[np.ndarray]:
         """Keys come back as their bits."""
@@ -105,9 +106,10 @@ class TracedCall:
         return True
 
     def run(self) -> list[Any]:
-        sharded = self._jitted.setdefault("sharded", Interpreter().jitted(self.jaxpr))
+        if "sharded" not in self._jitted:
+            self._jitted["sharded"] = Interpreter().jitted(self.jaxpr)
         with self.options(), self.context():
-            return as_results(sharded(*self.arguments))
+            return as_results(self._jitted["sharded"](*self.arguments))
 
     def rewritten(self, interpreter: Interpreter, arguments: Sequence[Any], needs_x64: bool = False) -> "TracedCall":
         """The call that `interpreter` makes of this one."""

@@ -23,7 +23,7 @@ from ..watching.judging import CallJudge
 from ..watching.leftovers import GRACE_SECONDS, end_processes, guarded_folder
 from ..watching.orders import Orders
 from ..watching.program import Ending, run_program, variables_for
-from ..watching.rows import FAMILY, accepts, is_unchecked, read_accepted, results_of
+from ..watching.rows import FAMILY, is_unchecked, read_accepted, results_of
 from ..watching.spool import Caught, Spool
 from . import options
 
@@ -162,9 +162,7 @@ def execute(arguments: argparse.Namespace) -> int:
         results.append(program)
     record = RunResults(environment=environment, complete=complete and is_whole, results=results)
     unwritten = write_each({arguments.json: lambda: json_text(record)})
-    review = Review([record], accept=accepted)
-    gaps = list(filter(is_unchecked, results))
-    review.needless = [entry for entry in review.needless if not any(accepts([entry], gap) for gap in gaps)]
+    review = Review([record], accept=accepted, unchecked=filter(is_unchecked, results))
 
     parts = [*(summary.about_gaps(row) for row in rows if row.gaps), program.message, *notices(review)]
     parts += [
@@ -182,8 +180,8 @@ def execute(arguments: argparse.Namespace) -> int:
         return 130
     if not is_whole:
         raise NothingTested(summary.LOST_CALLS)
-    if unaccepted := [gap.id for gap in gaps if not accepts(accepted, gap)]:
-        raise NothingTested(summary.how_to_accept(unaccepted, "--accept"))
+    if review.unchecked:
+        raise NothingTested(summary.how_to_accept([result.id for result in review.unchecked], "--accept"))
     if not has_checked and cells:
         raise NothingTested("no call was checked, for the reasons above")
     if not has_checked and any(caught.is_left_out for caught in calls):

@@ -58,7 +58,8 @@ class Answers:
             return [np.zeros(*shape) for shape in self.shapes]
         if is_new:
             self.doubt = "a callback gets other operands on one device than it got in the program, and is not run again"
-        nearest = [answer for gap, (_, answer) in zip(gaps, self.given) if gap == min(gaps)]
+        least = min(gaps)
+        nearest = [answer for gap, (_, answer) in zip(gaps, self.given) if gap == least]
         if len({pickle.dumps(answer) for answer in nearest}) > 1:
             self.doubt = "a callback gave several answers to the same operands, and is not run again"
         return nearest[0]

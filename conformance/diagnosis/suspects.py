@@ -12,7 +12,7 @@ from shardcheck.meshes.placement import Spec, show_spec
 
 from ..calls.traced import TracedCall
 from ..compat.dataflow import Dependence, is_residual
-from ..compat.jaxprs import Place, inner_jaxprs, is_backward, is_call, name_of, walk
+from ..compat.jaxprs import X64_TYPES, Place, inner_jaxprs, is_backward, is_call, name_of, walk
 from ..compat.propagation import in_whole_axes, on_finer_mesh
 from ..compat.sources import lines_of
 from ..compat.spellings import axis_kinds
@@ -22,7 +22,6 @@ from ..verdicts.traits import diverging_guard, loses_varying, traits_of, words_o
 from .op_script import OpScript, op_script
 
 Specs = Sequence[Spec | None]
-_X64 = ("float64", "complex128", "int64", "uint64")
 
 
 @dataclass(frozen=True)
@@ -151,5 +150,7 @@ def suspect_at(
         _traits(call, place, specs, operands),
         op_script(equation, finer_specs, operands, goes_wrong_on),
         finer,
-        any(str(getattr(variable.aval, "dtype", "")) in _X64 for variable in (*equation.invars, *equation.outvars)),
+        any(
+            str(getattr(variable.aval, "dtype", "")) in X64_TYPES for variable in (*equation.invars, *equation.outvars)
+        ),
     )

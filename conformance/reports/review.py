@@ -30,20 +30,27 @@ def check_accepted(entries: Sequence[str], runs: Sequence[RunResults] = ()) -> N
 
 
 class Review:
-    """`accept` lists faults and id patterns that the user can live with."""
+    """`accept` lists faults and id patterns that the user can live with. `unchecked` are skips that need that too."""
 
-    def __init__(self, runs: Sequence[RunResults], campaigns: Sequence[FuzzResults] = (), accept: Sequence[str] = ()):
+    def __init__(
+        self,
+        runs: Sequence[RunResults],
+        campaigns: Sequence[FuzzResults] = (),
+        accept: Sequence[str] = (),
+        unchecked: Iterable[Result] = (),
+    ):
         self.runs, self.campaigns, self._accept = runs, campaigns, accept
         self._needed: set[str] = set()
         self.comparisons = [self.comparison(old, new) for old, new in successive(runs)]
         self.unexpected = [
-            (run, [r for r in run.results if r.standing == "unexpected" and not self._accepts(r)]) for run in runs
+            (run, [r for r in run.results if r.standing == "unexpected" and not self.accepts(r)]) for run in runs
         ]
         self.cut_short = [run for run in runs if not run.complete]
         self.new_findings = sum(not finding.known for campaign in campaigns for finding in campaign.findings)
+        self.unchecked = [result for result in unchecked if not self.accepts(result)]
         self.needless = [entry for entry in accept if entry not in self._needed]
 
-    def _accepts(self, result: Result | None) -> bool:
+    def accepts(self, result: Result | None) -> bool:
         entries = [e for e in self._accept if result and (e in names_of(fault_of(result)) or matches(e, result.id))]
         self._needed.update(entries)
         return bool(entries)
@@ -51,7 +58,7 @@ class Review:
     def comparison(self, old: RunResults, new: RunResults, among: Iterable[str] | None = None) -> Comparison:
         changes, accepted = [], []
         for change in compare(old, new, among):
-            taken = [change.is_alarming and self._accepts(after) for _, after in change.pairs]
+            taken = [change.is_alarming and self.accepts(after) for _, after in change.pairs]
             if any(taken):
                 accepted.append(
                     replace(change, pairs=[pair for pair, is_taken in zip(change.pairs, taken) if is_taken])

@@ -13,6 +13,7 @@ import jax
 import numpy as np
 
 from ..calls.rounding import NO_NOISE
+from ..calls.trace import is_a_placement
 from ..calls.traced import TracedCall
 from ..comparing.shards import is_key
 from ..comparing.tolerances import is_float
@@ -49,9 +50,8 @@ class OtherData:
                 values = _small_values(position, values, sharding)
             else:
                 values = np.asarray(values + self.steps, values.dtype)
-            is_placed = sharding is not None and (hasattr(sharding, "mesh") or len(sharding.device_set) > 1)
             with call.options():
-                arguments[position] = jax.device_put(values, sharding) if is_placed else values
+                arguments[position] = jax.device_put(values, sharding) if is_a_placement(sharding) else values
         return arguments
 
 

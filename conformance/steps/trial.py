@@ -28,6 +28,7 @@ from ..compat.jaxprs import (
     FEEDS,
     OLD_PMAP,
     OLD_PMAP_REFUSAL,
+    X64_TYPES,
     donated_arguments,
     dtypes_in,
     jaxpr_of,
@@ -117,7 +118,7 @@ class Step:
         if not inner.out_avals:
             raise UsageError("the step returns no array and changes none in place, so there is nothing to compare")
         dtypes = {*dtypes_in(inner), *(aval.dtype for aval in inner.in_avals)}
-        has_wide_types = any(str(dtype) in ("float64", "int64", "uint64", "complex128") for dtype in dtypes)
+        has_wide_types = any(str(dtype) in X64_TYPES for dtype in dtypes)
         call = TracedCall(None, self.arguments, None, self.trace.contexts.entered, needs_x64=has_wide_types)
         with call.options():
             call.jaxpr = self._jaxpr()

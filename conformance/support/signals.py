@@ -6,12 +6,12 @@ import signal
 from collections.abc import Iterator
 from typing import Any
 
-_ENDINGS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+ENDINGS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 def _handle_with(handler: Any) -> dict[int, Any]:
     """A signal that is ignored, as under nohup, stays so."""
-    heeded = [number for number in _ENDINGS if signal.getsignal(number) != signal.SIG_IGN]
+    heeded = [number for number in ENDINGS if signal.getsignal(number) != signal.SIG_IGN]
     return {number: signal.signal(number, handler) for number in heeded}
 
 

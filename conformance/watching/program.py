@@ -12,12 +12,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Self
 
+from ..support.signals import ENDINGS
 from .inside import STOP
 from .orders import Orders
 
 LONGEST_ENDING = 600  # Seconds, for a program that has been asked to exit. It may have caught that and carried on.
-_ENDINGS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-_PASSED_ON = (*_ENDINGS, signal.SIGUSR1, signal.SIGUSR2)
+_PASSED_ON = (*ENDINGS, signal.SIGUSR1, signal.SIGUSR2)
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ class _Relay:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.endings |= self._pending.intersection(_ENDINGS)
+        self.endings |= self._pending.intersection(ENDINGS)
         self._bystander.kill()
         self._bystander.communicate()
         for number, handler in self._before.items():
@@ -78,7 +78,7 @@ class _Relay:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._bystander.wait(0.3)
         pending, self._pending = self._pending, set()
-        self.endings |= pending.intersection(_ENDINGS)
+        self.endings |= pending.intersection(ENDINGS)
         if self._bystander.returncode is not None:
             pending.discard(-self._bystander.returncode)
             self._bystander.communicate()

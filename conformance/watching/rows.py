@@ -4,8 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from ..reports.review import check_accepted
-from ..verdicts.expectations import matches
-from ..verdicts.faults import known_faults, names_of
+from ..verdicts.faults import known_faults
 from ..verdicts.results import Result
 from .spool import Function
 
@@ -124,7 +123,3 @@ def read_accepted(entries: Sequence[str]) -> list[str]:
         patterns.append(f"{FAMILY}/*::{entry}" if is_name else entry)
     check_accepted(patterns)
     return patterns
-
-
-def accepts(entries: Sequence[str], result: Result) -> bool:
-    return any(entry in names_of(result.fault) or matches(entry, result.id) for entry in entries)

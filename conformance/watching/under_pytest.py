@@ -42,8 +42,9 @@ class WatchPlugin:
         """Returns the first failure that is not accepted."""
         if self._watcher is None and self._spool.is_whole:
             return None
+        from ..reports.review import Review
         from . import summary
-        from .rows import accepts, is_unchecked, results_of
+        from .rows import is_unchecked, results_of
 
         for caught in self._spool.take():
             self._judge.judge(caught)
@@ -52,7 +53,8 @@ class WatchPlugin:
         rows = list(self._judge.rows.values())
         self._judge.rows.clear()
         calls = self._spool.calls() if rows else self._counted
-        standing = [(row, result) for row, result in results_of(rows, "") if not accepts(self.accepted, result)]
+        review = Review([], accept=self.accepted)
+        standing = [(row, result) for row, result in results_of(rows, "") if not review.accepts(result)]
         failures = [row.failures()[result.fault] for row, result in standing if result.failed]
         notes = [f"{row.place}: {text}" for row in rows for text in (*row.warnings[:1], *row.raised[:1])]
         notes += [summary.about_gaps(row) for row in rows if row.gaps]
