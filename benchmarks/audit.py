@@ -14,7 +14,7 @@ import equinox as eqx
 import jax
 
 import shardcheck
-from shardcheck.compat.backends import use_fake_devices
+from shardcheck.workers.backends import use_fake_devices
 
 use_fake_devices(64)
 sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))

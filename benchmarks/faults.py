@@ -14,9 +14,9 @@ from pathlib import Path
 from fuzz import campaign
 from measuring import shardcheck, variables_for
 
-from shardcheck.running.catalogue import Entry, count_causes
-from shardcheck.verdicts.faults import known_faults
-from shardcheck.verdicts.results import Result, family_of, is_trial, read_results
+from shardcheck.faults.known import known_faults
+from shardcheck.faults.results import Result, family_of, is_trial, read_results
+from shardcheck.suite.catalogue import Entry, count_causes
 
 PROGRAMS = 1000
 

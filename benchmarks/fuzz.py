@@ -14,13 +14,13 @@ import jax
 import numpy as np
 from measuring import cpu_seconds_of, shardcheck
 
-from shardcheck.comparing.shards import check_values
+from shardcheck.faults.outcomes import outcome_in, outcome_of_call
+from shardcheck.faults.results import FindingRecord, FuzzResults, read_any_results
 from shardcheck.fuzzing.explorer import Generation
-from shardcheck.isolation.worker import Worker
-from shardcheck.programs.execute import loaded
-from shardcheck.programs.model import Program
-from shardcheck.verdicts.outcomes import outcome_in, outcome_of_call
-from shardcheck.verdicts.results import FindingRecord, FuzzResults, read_any_results
+from shardcheck.generators.programs.execute import loaded
+from shardcheck.generators.programs.model import Program
+from shardcheck.judging.shards import check_values
+from shardcheck.workers.worker import Worker
 
 NAIVE_PROGRAMS = 100
 

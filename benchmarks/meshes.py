@@ -7,8 +7,8 @@ import jax
 from measuring import cpu_seconds_of
 
 import shardcheck
-from shardcheck.compat.backends import use_fake_devices
 from shardcheck.meshes import parse_mesh
+from shardcheck.workers.backends import use_fake_devices
 
 use_fake_devices(12)
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))

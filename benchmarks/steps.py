@@ -23,8 +23,8 @@ from jax.sharding import PartitionSpec as P
 from measuring import cpu_seconds_of, variables_for
 
 import shardcheck
-from shardcheck.compat.backends import use_fake_devices
 from shardcheck.meshes import parse_mesh
+from shardcheck.workers.backends import use_fake_devices
 
 use_fake_devices(4)
 sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))

@@ -80,10 +80,10 @@ def stepper() -> Callable[[], float]:
 
 def later_calls(folder: str) -> None:
     """A step that has run before the watching starts stays on jax's own fast path, and is never seen."""
-    from shardcheck.compat.interception import listen
-    from shardcheck.watching.orders import Orders
-    from shardcheck.watching.spool import Spool
-    from shardcheck.watching.watcher import Watcher
+    from shardcheck.checks.watch.interception import listen
+    from shardcheck.checks.watch.orders import Orders
+    from shardcheck.checks.watch.spool import Spool
+    from shardcheck.checks.watch.watcher import Watcher
 
     unwatched, spool = stepper(), Spool(folder)
     listen(lambda: Watcher(Orders(folder, first=1, most_bytes=2**30)))

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from absl.testing import absltest
 
-from shardcheck.programs.model import Program
+from shardcheck.generators.programs.model import Program
 from shardcheck.suite import Suite, program_case
 
 RECORDS = [

@@ -4,9 +4,9 @@ import functools
 
 from absl.testing import absltest
 
-from shardcheck.samples.layers import layer_samples
-from shardcheck.samples.selection import with_values
-from shardcheck.samples.trial import Setting, Trial
+from shardcheck.generators.library.layers import layer_samples
+from shardcheck.generators.library.selection import with_values
+from shardcheck.generators.library.trial import Setting, Trial
 from shardcheck.suite import Suite
 from shardcheck.suite.cases import trial_case
 

@@ -4,10 +4,10 @@ import functools
 
 from absl.testing import absltest
 
-from shardcheck.samples.functions import function_samples
-from shardcheck.samples.sample import operands_of
-from shardcheck.samples.selection import with_values
-from shardcheck.samples.trial import Setting, Trial
+from shardcheck.generators.library.functions import function_samples
+from shardcheck.generators.library.sample import operands_of
+from shardcheck.generators.library.selection import with_values
+from shardcheck.generators.library.trial import Setting, Trial
 from shardcheck.suite import Suite
 from shardcheck.suite.cases import trial_case
 

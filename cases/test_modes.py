@@ -5,12 +5,12 @@ from dataclasses import replace
 from absl.testing import absltest, parameterized
 
 from shardcheck.cases.common import is_turn_of
+from shardcheck.generators.programs.choices import Choices
+from shardcheck.generators.programs.generate import framed, with_one_op
+from shardcheck.generators.programs.model import Input, Program, Step, Transform
+from shardcheck.generators.programs.ops import OPS
+from shardcheck.generators.programs.validity import suits
 from shardcheck.meshes import parse_mesh
-from shardcheck.programs.choices import Choices
-from shardcheck.programs.generate import framed, with_one_op
-from shardcheck.programs.model import Input, Program, Step, Transform
-from shardcheck.programs.ops import OPS
-from shardcheck.programs.validity import suits
 from shardcheck.suite import Suite, program_case
 
 MESHES = [parse_mesh(name) for name in ("3p", "2x2")]

@@ -6,10 +6,10 @@ import math
 
 from absl.testing import absltest
 
+from shardcheck.generators.programs.generate import one_op_program
+from shardcheck.generators.programs.model import Index, Input, Program, Step, Transform
+from shardcheck.generators.programs.ops import OPS
 from shardcheck.meshes import CATALOGUE
-from shardcheck.programs.generate import one_op_program
-from shardcheck.programs.model import Index, Input, Program, Step, Transform
-from shardcheck.programs.ops import OPS
 from shardcheck.suite import Suite, program_case, several_axes
 
 FORMS = (("even", False), ("uneven", False), ("even", True), ("uneven", True))

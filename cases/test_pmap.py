@@ -7,8 +7,8 @@ from absl.testing import absltest
 from jax import lax
 from jax.sharding import PartitionSpec as P
 
-from shardcheck.comparing.shards import ShardingError
 from shardcheck.compat import need, since
+from shardcheck.judging.shards import ShardingError
 from shardcheck.suite import JIT, StrictSuite, case, several_devices
 
 

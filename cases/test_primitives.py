@@ -4,12 +4,12 @@ from absl.testing import absltest
 
 from shardcheck.cases.common import is_turn_of
 from shardcheck.cases.test_ops import ROTATION
+from shardcheck.generators.programs.choices import Choices
+from shardcheck.generators.programs.generate import with_one_op
+from shardcheck.generators.programs.model import Program, Transform
+from shardcheck.generators.programs.ops import OPS
+from shardcheck.generators.programs.validity import suits
 from shardcheck.meshes import parse_mesh
-from shardcheck.programs.choices import Choices
-from shardcheck.programs.generate import with_one_op
-from shardcheck.programs.model import Program, Transform
-from shardcheck.programs.ops import OPS
-from shardcheck.programs.validity import suits
 from shardcheck.suite import Suite, program_case
 
 MESHES = [parse_mesh(name) for name in ("3p", "4x2", "3x2p", "2x3x2")]

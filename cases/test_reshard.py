@@ -6,9 +6,9 @@ import math
 from absl.testing import absltest
 from jax.sharding import PartitionSpec as P
 
+from shardcheck.generators.programs.choices import Choices
+from shardcheck.generators.programs.model import Input, Program, Step
 from shardcheck.meshes.placement import all_specs, spec_label, ways
-from shardcheck.programs.choices import Choices
-from shardcheck.programs.model import Input, Program, Step
 from shardcheck.suite import StrictSuite, case, program_case
 
 

@@ -7,8 +7,8 @@ import jax
 from absl.testing import absltest
 from jax.sharding import PartitionSpec as P
 
+from shardcheck.generators.programs.choices import Choices
 from shardcheck.meshes.placement import entry_of, spec_problem, ways
-from shardcheck.programs.choices import Choices
 from shardcheck.suite import (
     StrictSuite,
     case,

@@ -3,7 +3,7 @@
 from absl.testing import absltest
 
 from shardcheck.cases.test_ops import along_widest, grid, widest
-from shardcheck.programs.model import Step, Transform
+from shardcheck.generators.programs.model import Step, Transform
 from shardcheck.suite import Suite, program_case
 
 PADDINGS = {"low": (2, 0), "high": (0, 2), "cropped": (-1, 0)}

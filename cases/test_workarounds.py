@@ -16,9 +16,9 @@ from shardcheck.cases.test_callbacks import CALLS
 from shardcheck.cases.test_findings import PROGRAMS
 from shardcheck.cases.test_varying import BRANCHES
 from shardcheck.compat import library, need, shard_map, since, skip_before, typed_mesh_context
+from shardcheck.generators.programs.model import Input, Program, Step
 from shardcheck.meshes import parse_mesh
 from shardcheck.meshes.placement import ways
-from shardcheck.programs.model import Input, Program, Step
 from shardcheck.suite import Suite, case, program_case, several_axes
 
 # By the fault that it meets, a found program.

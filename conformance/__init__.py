@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from . import strategies
-    from .comparing.shards import assert_sharded
-    from .partitioners.check import check
-    from .steps.audit import audit
-    from .steps.audit_on_mesh import audit_on_mesh
-    from .steps.matching import assert_matches_unsharded
-    from .steps.meshes import assert_same_on_meshes
-    from .steps.state import assert_state_follows
+    from .checks.audit.audit import audit
+    from .checks.audit.on_mesh import audit_on_mesh
+    from .checks.audit.state import assert_state_follows
+    from .checks.ops.check import check
+    from .checks.steps.matching import assert_matches_unsharded
+    from .checks.steps.meshes import assert_same_on_meshes
+    from .judging.shards import assert_sharded
     from .suite import Suite, case
     from .suite.isolated import isolated
 
@@ -32,14 +32,14 @@ __all__ = [
 
 _HOMES = {
     "Suite": ".suite",
-    "assert_matches_unsharded": ".steps.matching",
-    "assert_same_on_meshes": ".steps.meshes",
-    "assert_sharded": ".comparing.shards",
-    "assert_state_follows": ".steps.state",
-    "audit": ".steps.audit",
-    "audit_on_mesh": ".steps.audit_on_mesh",
+    "assert_matches_unsharded": ".checks.steps.matching",
+    "assert_same_on_meshes": ".checks.steps.meshes",
+    "assert_sharded": ".judging.shards",
+    "assert_state_follows": ".checks.audit.state",
+    "audit": ".checks.audit.audit",
+    "audit_on_mesh": ".checks.audit.on_mesh",
     "case": ".suite",
-    "check": ".partitioners.check",
+    "check": ".checks.ops.check",
     "isolated": ".suite.isolated",
 }
 

@@ -31,7 +31,7 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
 
 
 def _start_watching(config: pytest.Config, most_mib: int) -> None:
-    from .watching.under_pytest import WatchPlugin
+    from .checks.watch.under_pytest import WatchPlugin
 
     if not config.pluginmanager.has_plugin("shardcheck-watch"):
         config.pluginmanager.register(WatchPlugin(most_mib * 2**20), "shardcheck-watch")
@@ -46,7 +46,7 @@ def _meshes(config: pytest.Config) -> list[Any]:
 def _start_devices(config: pytest.Config, further_meshes: Sequence[Any] = ()) -> None:
     from shardcheck.meshes.catalogue import devices_needed
 
-    from .compat.backends import use_fake_devices
+    from .workers.backends import use_fake_devices
 
     use_fake_devices(config.getoption("shardcheck_devices") or devices_needed([*_meshes(config), *further_meshes]))
 
@@ -56,14 +56,14 @@ def pytest_configure(config: pytest.Config) -> None:
         _start_watching(config, config.getoption("shardcheck_max_mib"))
     try:
         if config.getoption("shardcheck_watch") and (entries := config.getoption("shardcheck_accept")):
-            from .watching.rows import read_accepted
+            from .checks.watch.rows import read_accepted
 
             watching: Any = config.pluginmanager.get_plugin("shardcheck-watch")
             watching.accepted = read_accepted(entries)
         if config.getoption("shardcheck_mesh"):
             os.environ["SHARDCHECK_MESHES"] = " ".join(mesh.name for mesh in _meshes(config))
         if files := config.getoption("shardcheck_expect"):
-            from .verdicts.expectations import load_expectations
+            from .faults.expectations import load_expectations
 
             load_expectations(files)
             os.environ["SHARDCHECK_EXPECT"] = os.pathsep.join(map(os.path.abspath, files))

@@ -14,11 +14,11 @@ from shardcheck.meshes.catalogue import DEFAULT_DEVICES
 from shardcheck.meshes.placement import axes_of, entry_of, used_axes, ways
 from shardcheck.meshes.spec import USUAL_NAMES, MeshSpec
 
-from .programs.choices import Choices
-from .programs.execute import check_program
-from .programs.generate import random_program
-from .programs.model import Program
-from .programs.script import script
+from .generators.programs.choices import Choices
+from .generators.programs.execute import check_program
+from .generators.programs.generate import random_program
+from .generators.programs.model import Program
+from .generators.programs.script import script
 
 __all__ = ["invalid_specs", "meshes", "partition_specs", "programs", "sharded_shapes", "spec_trees"]
 

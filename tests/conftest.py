@@ -6,9 +6,9 @@ from pathlib import Path
 import jax
 import pytest
 
-from shardcheck.verdicts.faults import fault_named
-from shardcheck.verdicts.judging import Judge
-from shardcheck.verdicts.results import Environment
+from shardcheck.faults.excusing import Judge
+from shardcheck.faults.known import fault_named
+from shardcheck.faults.results import Environment
 
 # Nothing here needs fast code, and generating it is most of a test's time.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")

@@ -6,7 +6,7 @@ import sys
 import pytest
 from helpers import DATA, ROOT, run
 
-from shardcheck.running.collect import collect
+from shardcheck.suite.collect import collect
 
 
 @pytest.mark.parametrize(("file", "full"), [("format1.ids.txt.xz", False), ("format1.ids-full.txt.xz", True)])

@@ -8,10 +8,10 @@ from jax.sharding import PartitionSpec as P
 
 from shardcheck import assert_sharded, strategies
 from shardcheck.fuzzing.coverage import features
+from shardcheck.generators.programs.model import Program
+from shardcheck.generators.programs.validity import is_valid
 from shardcheck.meshes import parse_mesh
 from shardcheck.meshes.placement import divides, spec_problem
-from shardcheck.programs.model import Program
-from shardcheck.programs.validity import is_valid
 
 MESH = parse_mesh("2x3")
 CORNERS = {

@@ -17,15 +17,10 @@ from collections.abc import Iterable, Iterator, Sequence
 import msgspec
 from packaging.version import Version
 
-from shardcheck.compat.backends import use_fake_devices
-from shardcheck.running.collect import collect
-from shardcheck.suite import Variant
-from shardcheck.suite.variants import is_property
-from shardcheck.support.files import write_text
-from shardcheck.verdicts.expectations import matches
-from shardcheck.verdicts.faults import Fault, Traits, known_faults
-from shardcheck.verdicts.judging import Judge
-from shardcheck.verdicts.occurrences import (
+from shardcheck.faults.excusing import Judge
+from shardcheck.faults.expectations import matches
+from shardcheck.faults.known import Fault, Traits, known_faults
+from shardcheck.faults.occurrences import (
     PATH,
     REFUSED,
     REFUSING_FAMILIES,
@@ -34,10 +29,15 @@ from shardcheck.verdicts.occurrences import (
     nearest,
     shipped_occurrences,
 )
-from shardcheck.verdicts.outcomes import Outcome
-from shardcheck.verdicts.results import FOUND_AT_RUN_TIME, Result, RunResults, case_of, family_of, read_results
-from shardcheck.verdicts.retry import WRONG_ONCE
-from shardcheck.verdicts.triggers import program_traits
+from shardcheck.faults.outcomes import Outcome
+from shardcheck.faults.results import FOUND_AT_RUN_TIME, Result, RunResults, case_of, family_of, read_results
+from shardcheck.faults.retry import WRONG_ONCE
+from shardcheck.faults.triggers import program_traits
+from shardcheck.suite import Variant
+from shardcheck.suite.collect import collect
+from shardcheck.suite.variants import is_property
+from shardcheck.support.files import write_text
+from shardcheck.workers.backends import use_fake_devices
 
 
 @functools.cache

@@ -13,11 +13,11 @@ from pathlib import Path
 
 from reference import commands, pytest_options, settings, table
 
-from shardcheck.running.catalogue import Entry, count_causes, take_census
-from shardcheck.running.collect import collect
+from shardcheck.faults.occurrences import shipped_occurrences
+from shardcheck.faults.results import FOUND_AT_RUN_TIME
+from shardcheck.suite.catalogue import Entry, count_causes, take_census
+from shardcheck.suite.collect import collect
 from shardcheck.support.files import read_text, write_text
-from shardcheck.verdicts.occurrences import shipped_occurrences
-from shardcheck.verdicts.results import FOUND_AT_RUN_TIME
 
 ROOT = Path(__file__).parents[1]
 PAGES = ("README.md", "docs/commands.md", "docs/families.md", "docs/known-faults.md")

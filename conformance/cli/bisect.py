@@ -11,18 +11,18 @@ from textwrap import shorten
 from packaging.version import Version
 
 from ..errors import NothingTested, UsageError
-from ..isolation.commands import run_command
+from ..faults.results import read_results
 from ..releases.bisection import BAD, GOOD, UNTESTABLE, all_changes, first_change
 from ..releases.environments import child_variables, environment_for
 from ..releases.index import published_between
 from ..releases.matrix import run_command_in
 from ..releases.naming import Release, parse_release
-from ..running.collect import find_variant
-from ..running.pytest_plugin import FAMILY
-from ..running.pytest_tests import require_paths
-from ..running.repro import reproducer
+from ..suite.collect import find_variant
+from ..suite.pytest_tests import require_paths
+from ..suite.repro import reproducer
 from ..suite.variants import is_property
-from ..verdicts.results import read_results
+from ..workers.commands import run_command
+from ..workers.pytest_reporter import FAMILY
 from . import options
 
 _SCRIPT_VERDICTS: dict[int | None, str] = {0: GOOD, 77: UNTESTABLE, 125: UNTESTABLE}

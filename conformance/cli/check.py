@@ -13,9 +13,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from ..checks.ops.check import COMMUNICATION, NothingRan, check
 from ..errors import NothingTested, UsageError
-from ..partitioners.check import COMMUNICATION, NothingRan, check
-from ..verdicts.outcomes import describe_error
+from ..faults.outcomes import describe_error
 from . import options
 
 _PREFIXES = {"f": "float", "bf": "bfloat", "i": "int", "s": "int", "u": "uint", "c": "complex"}

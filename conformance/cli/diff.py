@@ -3,9 +3,9 @@
 import argparse
 
 from ..errors import NothingTested, UsageError
+from ..faults.results import read_results
 from ..reports.review import Review, check_accepted
 from ..reports.terminal import describe_changes
-from ..verdicts.results import read_results
 from . import options
 
 

@@ -5,9 +5,9 @@ import textwrap
 
 import jax
 
-from ..running.catalogue import Entry, count_causes, recorded_around, take_census
+from ..faults.known import fault_named
+from ..suite.catalogue import Entry, count_causes, recorded_around, take_census
 from ..support.text import table
-from ..verdicts.faults import fault_named
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

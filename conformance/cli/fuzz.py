@@ -7,11 +7,11 @@ import textwrap
 import time
 
 from ..errors import NothingTested
+from ..faults.results import FindingRecord, FuzzResults
 from ..fuzzing.campaign import Campaign
 from ..reports.terminal import describe_environment
 from ..support.files import json_text, make_folder, require_writable, write_each
 from ..support.text import first_line
-from ..verdicts.results import FindingRecord, FuzzResults
 from . import options
 from .console import Progress
 

@@ -7,9 +7,9 @@ from shardcheck.meshes import MeshSpec, parse_mesh
 from shardcheck.meshes.catalogue import MAX_DEVICES
 
 from ..errors import UsageError
-from ..isolation.target import Target
 from ..releases.naming import parse_extra
 from ..support.quotas import MAX_JOBS, default_jobs
+from ..workers.target import Target
 
 MAX_COUNT = 10**9
 MAX_SECONDS = 10**7

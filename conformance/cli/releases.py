@@ -5,15 +5,15 @@ import sys
 from pathlib import Path
 
 from ..errors import NothingTested, UsageError
+from ..faults.expectations import load_expectations
+from ..faults.results import RunResults
 from ..releases import environments, naming
 from ..releases.matrix import run_suite
 from ..releases.pythons import chosen_python
 from ..reports.review import Review, check_accepted
-from ..running.pytest_tests import require_paths
+from ..suite.pytest_tests import require_paths
 from ..support.files import make_folder, require_writable
 from ..support.text import table
-from ..verdicts.expectations import load_expectations
-from ..verdicts.results import RunResults
 from . import options, run
 from .parser import Parser
 from .report import add_outputs, publish

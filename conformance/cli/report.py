@@ -3,13 +3,13 @@
 import argparse
 
 from ..errors import NothingTested, UsageError
+from ..faults.results import FuzzResults, RunResults, read_any_results
 from ..reports.markdown import markdown_summary
 from ..reports.merging import whole_runs
 from ..reports.page import html_page
 from ..reports.review import Review, check_accepted
 from ..reports.terminal import describe_review
 from ..support.files import json_text, require_writable, write_each
-from ..verdicts.results import FuzzResults, RunResults, read_any_results
 from . import options
 
 

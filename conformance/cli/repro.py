@@ -7,14 +7,14 @@ import sys
 import jax
 
 from ..errors import NothingTested
-from ..isolation.target import Target
-from ..running.catalogue import Entry
-from ..running.collect import find_variant
-from ..running.repro import reproducer
-from ..running.run import Run
+from ..faults.known import fault_named
 from ..suite import Variant
+from ..suite.catalogue import Entry
+from ..suite.collect import find_variant
+from ..suite.repro import reproducer
+from ..suite.run import Run
 from ..suite.variants import is_property
-from ..verdicts.faults import fault_named
+from ..workers.target import Target
 from . import options
 
 COMPARED = 40

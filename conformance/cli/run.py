@@ -8,22 +8,22 @@ import time
 from collections import Counter
 
 from ..errors import NothingTested, UsageError
+from ..faults.expectations import load_expectations
+from ..faults.results import Environment, cause_of, family_of
 from ..releases.matrix import RERUN_VARIABLE
 from ..reports.changes import TITLES
 from ..reports.junit import junit_xml
 from ..reports.page import html_page
 from ..reports.review import Review, check_accepted
 from ..reports.terminal import describe_environment, describe_result, describe_versions, run_summary
-from ..running.pytest_plugin import FAMILY
-from ..running.pytest_tests import PytestTests, require_paths
-from ..running.run import Run
 from ..suite.properties import Effort
+from ..suite.pytest_tests import PytestTests, require_paths
+from ..suite.run import Run
 from ..suite.variants import RUN_COMMAND
 from ..support.files import json_text, require_writable, write_each
 from ..support.signals import uninterrupted
 from ..support.text import one_and_more
-from ..verdicts.expectations import load_expectations
-from ..verdicts.results import Environment, cause_of, family_of
+from ..workers.pytest_reporter import FAMILY
 from . import options
 from .console import Progress
 from .selection import add_selection, select

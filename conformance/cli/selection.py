@@ -4,10 +4,10 @@ import argparse
 import sys
 
 from ..errors import NothingTested
-from ..running.collect import Collection, collect
-from ..running.keywords import parse_keywords
-from ..running.quick import quick_sample
 from ..suite.cases import NO_VARIANTS
+from ..suite.collect import Collection, collect
+from ..suite.quick import quick_sample
+from ..support.keywords import parse_keywords
 from . import options
 
 

@@ -12,19 +12,19 @@ from pathlib import Path
 
 from shardcheck.meshes import parse_mesh
 
+from ..checks.watch import summary
+from ..checks.watch.judging import CallJudge
+from ..checks.watch.leftovers import GRACE_SECONDS, end_processes, guarded_folder
+from ..checks.watch.orders import Orders
+from ..checks.watch.program import Ending, run_program, variables_for
+from ..checks.watch.rows import FAMILY, is_unchecked, read_accepted, results_of
+from ..checks.watch.spool import Caught, Spool
 from ..errors import NothingTested, UsageError
+from ..faults.results import Result, RunResults
 from ..reports.review import Review
 from ..reports.terminal import notices
 from ..support.files import json_text, require_writable, write_each
 from ..support.signals import interrupt_once
-from ..verdicts.results import Result, RunResults
-from ..watching import summary
-from ..watching.judging import CallJudge
-from ..watching.leftovers import GRACE_SECONDS, end_processes, guarded_folder
-from ..watching.orders import Orders
-from ..watching.program import Ending, run_program, variables_for
-from ..watching.rows import FAMILY, is_unchecked, read_accepted, results_of
-from ..watching.spool import Caught, Spool
 from . import options
 
 _TAKING_A_VALUE = ("--devices", "--first", "--seconds", "--json", "--accept", "--max-mib", "--only")

@@ -1,4 +1,4 @@
-"""All that knows jax's releases or its insides. docs/development.md lists what here is not public API."""
+"""What differs between jax's releases."""
 
 from .features import configured, find, library, need, since, skip_before
 from .spellings import axis_types, def_partition, inside_manual, mesh_context, reshard, shard_map, typed_mesh_context

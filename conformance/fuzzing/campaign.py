@@ -8,15 +8,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ..compat.backends import FAST_FLAGS, IMPATIENT_FLAGS
-from ..isolation.pool import Pool
-from ..isolation.target import Target
-from ..isolation.worker import Worker
-from ..programs.model import Program
-from ..programs.ops import OPS
-from ..verdicts.judging import Judge
-from ..verdicts.outcomes import Outcome, outcome_in, symptom
-from ..verdicts.results import Environment, FuzzResults
+from ..faults.excusing import Judge
+from ..faults.outcomes import Outcome, outcome_in, symptom
+from ..faults.results import Environment, FuzzResults
+from ..generators.programs.model import Program
+from ..generators.programs.ops import OPS
+from ..workers.backends import FAST_FLAGS, IMPATIENT_FLAGS
+from ..workers.pool import Pool
+from ..workers.target import Target
+from ..workers.worker import Worker
 from . import trial
 from .coverage import features
 from .explorer import Explorer, Generation

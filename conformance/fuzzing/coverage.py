@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 from shardcheck.meshes.placement import axes_of, divides, used_axes, ways
 
-from ..programs.model import Index, Program
-from ..programs.ops import OPS
-from ..programs.reference import value_shapes
+from ..generators.programs.model import Index, Program
+from ..generators.programs.ops import OPS
+from ..generators.programs.reference import value_shapes
 
 
 def _specs(program: Program) -> list[tuple]:

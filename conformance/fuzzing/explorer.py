@@ -13,9 +13,9 @@ from dataclasses import dataclass
 
 from packaging.version import Version
 
-from ..programs.choices import Choices
-from ..programs.generate import pointed_program, random_program
-from ..programs.model import Program
+from ..generators.programs.choices import Choices
+from ..generators.programs.generate import pointed_program, random_program
+from ..generators.programs.model import Program
 from .coverage import is_split
 from .mutation import varied
 from .worth import Form, Worth, kinds_of

@@ -8,17 +8,17 @@ from typing import Any
 import msgspec
 
 from ..errors import UsageError
-from ..isolation.target import Target
-from ..programs.model import Program
-from ..programs.ops import OPS
-from ..programs.script import script
-from ..programs.validity import is_valid
+from ..faults.known import Fault
+from ..faults.occurrences import where_it_shows
+from ..faults.outcomes import Outcome, kind_of, symptom
+from ..faults.results import Environment, FindingRecord, Picture
+from ..generators.programs.model import Program
+from ..generators.programs.ops import OPS
+from ..generators.programs.script import script
+from ..generators.programs.validity import is_valid
 from ..support.files import json_text, read_json, write_text
 from ..support.text import first_line
-from ..verdicts.faults import Fault
-from ..verdicts.occurrences import where_it_shows
-from ..verdicts.outcomes import Outcome, kind_of, symptom
-from ..verdicts.results import Environment, FindingRecord, Picture
+from ..workers.target import Target
 
 _SUFFIX = ".finding.json"
 

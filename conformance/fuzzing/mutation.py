@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from ..programs.choices import Choices
-from ..programs.model import Index, Program, Transform, with_item
-from ..programs.ops import OPS
-from ..programs.ops.draw import Draw
-from ..programs.reference import value_shapes
-from ..programs.validity import is_valid
+from ..generators.programs.choices import Choices
+from ..generators.programs.model import Index, Program, Transform, with_item
+from ..generators.programs.ops import OPS
+from ..generators.programs.ops.draw import Draw
+from ..generators.programs.reference import value_shapes
+from ..generators.programs.validity import is_valid
 
 
 def _moved(index: Any, choices: Choices) -> Any:

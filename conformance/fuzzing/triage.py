@@ -11,19 +11,19 @@ from pathlib import Path
 
 import psutil
 
-from ..compat.backends import IMPATIENT_FLAGS
-from ..isolation.commands import Finished, run_command
-from ..isolation.variables import neutral_variables
-from ..isolation.worker import Worker
-from ..programs.model import Program
-from ..programs.shrink import EVERYTHING, STRUCTURE, GiveUp, Pass, shrink
+from ..faults.excusing import Judge
+from ..faults.known import Fault
+from ..faults.outcomes import Outcome, outcome_in, symptom
+from ..faults.results import Dismissal
+from ..faults.triggers import triggered
+from ..generators.programs.model import Program
+from ..generators.programs.shrink import EVERYTHING, STRUCTURE, GiveUp, Pass, shrink
 from ..support.files import make_folder
 from ..support.text import first_line
-from ..verdicts.faults import Fault
-from ..verdicts.judging import Judge
-from ..verdicts.outcomes import Outcome, outcome_in, symptom
-from ..verdicts.results import Dismissal
-from ..verdicts.triggers import triggered
+from ..workers.backends import IMPATIENT_FLAGS
+from ..workers.commands import Finished, run_command
+from ..workers.variables import neutral_variables
+from ..workers.worker import Worker
 from . import trial
 from .findings import Finding
 

@@ -4,15 +4,15 @@ import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ..compat.backends import compiles_only
-from ..compat.jaxprs import jaxpr_of
-from ..compat.partitioned import can_stop_early, compile_if, opcodes_by_primitive
-from ..isolation.server import ask
-from ..programs.execute import Loaded, Refused, check_op_by_op, check_unsharded, loaded
-from ..programs.model import Program
-from ..verdicts.faults import Fault
-from ..verdicts.outcomes import Outcome, outcome_of, outcome_of_call
-from ..verdicts.triggers import traits_in
+from ..faults.known import Fault
+from ..faults.outcomes import Outcome, outcome_of, outcome_of_call
+from ..faults.triggers import traits_in
+from ..generators.programs.execute import Loaded, Refused, check_op_by_op, check_unsharded, loaded
+from ..generators.programs.model import Program
+from ..hlo.partitioned import can_stop_early, compile_if, opcodes_by_primitive
+from ..jaxpr.reading import jaxpr_of
+from ..workers.backends import compiles_only
+from ..workers.server import ask
 from .mutation import other_data
 
 # The `answer` of a trial that passes.

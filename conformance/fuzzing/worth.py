@@ -2,8 +2,8 @@
 
 from collections.abc import Hashable
 
-from ..programs.model import Program
-from ..programs.ops import OPS, Op
+from ..generators.programs.model import Program
+from ..generators.programs.ops import OPS, Op
 
 Form = tuple[Hashable, ...]  # What some programs have in common.
 Worth = dict[Form, int]  # For each form, how many such programs are worth their time.

@@ -18,8 +18,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from ..errors import NothingTested, UsageError
-from ..isolation.commands import run_command
 from ..support.files import make_folder, write_text
+from ..workers.commands import run_command
 from .index import Unresolvable, newest_jax, resolved, uv
 from .installed import installed_in, why_not_installed
 from .naming import Release

@@ -14,8 +14,8 @@ import msgspec
 from packaging.version import Version
 
 from ..errors import NothingTested
-from ..isolation.commands import run_command
 from ..support.switches import is_on
+from ..workers.commands import run_command
 from .uv_settings import is_set, uv_settings, uv_variables
 
 OLDEST_JAX = Version("0.4.30")

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..errors import NothingTested, UsageError
-from ..isolation.commands import started
-from ..verdicts.results import RunResults, read_results
+from ..faults.results import RunResults, read_results
+from ..workers.commands import started
 from .environments import child_variables
 
 RERUN_VARIABLE = "SHARDCHECK_RERUN"  # What stands for `shardcheck run` in the commands that a run prints.

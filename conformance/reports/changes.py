@@ -6,10 +6,10 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
+from ..faults.known import known_faults
+from ..faults.outcomes import KINDS, Outcome, symptom
+from ..faults.results import Result, RunResults, case_of, cause_of
 from ..support.text import first_line
-from ..verdicts.faults import known_faults
-from ..verdicts.outcomes import KINDS, Outcome, symptom
-from ..verdicts.results import Result, RunResults, case_of, cause_of
 
 TITLES = {
     "regression": "Regressions",

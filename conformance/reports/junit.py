@@ -5,7 +5,7 @@ from xml.etree import ElementTree
 
 import msgspec
 
-from ..verdicts.results import RunResults, family_of
+from ..faults.results import RunResults, family_of
 
 _NOT_XML = re.compile("[^\t\n\r\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
 

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterable, Sequence
 
+from ..faults.results import label_of
 from ..support.text import one_and_more
-from ..verdicts.results import label_of
 from .changes import TITLES, Change, shown
 from .review import Review
 from .terminal import advice_on, describe_kinds, notices, score_rows

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from packaging.version import InvalidVersion, Version
 
 from ..errors import UsageError
-from ..verdicts.results import RunResults, Shard
+from ..faults.results import RunResults, Shard
 
 Part = tuple[str, RunResults, Shard]  # With the name of its file.
 

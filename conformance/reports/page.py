@@ -11,8 +11,8 @@ from typing import Any
 
 import msgspec
 
-from ..verdicts.outcomes import KINDS
-from ..verdicts.results import Result, RunResults, label_of
+from ..faults.outcomes import KINDS
+from ..faults.results import Result, RunResults, label_of
 from .changes import TITLES, fault_of, workaround_for
 from .review import Comparison, Review
 from .terminal import advice_on, notices

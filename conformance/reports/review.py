@@ -4,9 +4,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from ..errors import UsageError
-from ..verdicts.expectations import matches
-from ..verdicts.faults import fault_named, names_of
-from ..verdicts.results import FuzzResults, Result, RunResults
+from ..faults.expectations import matches
+from ..faults.known import fault_named, names_of
+from ..faults.results import FuzzResults, Result, RunResults
 from .changes import Change, compare, fault_of, successive
 
 

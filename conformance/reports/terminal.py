@@ -4,8 +4,8 @@ import textwrap
 from collections import Counter
 from collections.abc import Sequence
 
+from ..faults.results import STANDINGS, Environment, Result, RunResults, case_of, is_trial, label_of, tally_by_family
 from ..support.text import one_and_more, table
-from ..verdicts.results import STANDINGS, Environment, Result, RunResults, case_of, is_trial, label_of, tally_by_family
 from .changes import TITLES, Change, shown, workaround_for
 from .review import Comparison, Review
 

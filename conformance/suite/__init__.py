@@ -1,4 +1,4 @@
-"""Writing a case, and running one."""
+"""Is jax right? Writing a case, and running cases."""
 
 from shardcheck.meshes import CATALOGUE, MeshSpec, parse_mesh
 

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 from unittest import SkipTest
 
-from ..comparing.communication import check_collectives
-from ..comparing.shards import ShardingError, assert_sharded, blocks_of, check_blocks, check_values, paired_leaves
+from ..judging.communication import check_collectives
+from ..judging.shards import ShardingError, assert_sharded, blocks_of, check_blocks, check_values, paired_leaves
 from .on import On
 
 

@@ -9,9 +9,10 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from ..compat.backends import NEEDS_VALUES
-from ..compat.jaxprs import bind, constraint_sharding, is_literal, jaxpr_of, name_of, opened
 from ..compat.spellings import current_mesh
+from ..jaxpr.interpreter import bind
+from ..jaxpr.reading import constraint_sharding, is_literal, jaxpr_of, name_of, opened
+from ..workers.backends import NEEDS_VALUES
 
 
 @dataclass(frozen=True)

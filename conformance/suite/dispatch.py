@@ -4,13 +4,13 @@ import functools
 import sys
 from dataclasses import replace
 
-from ..compat.backends import can_join_processes
-from ..isolation.target import Target
-from ..isolation.worker import Worker
-from ..verdicts.faults import Fault
-from ..verdicts.judging import Judge, Verdict
-from ..verdicts.outcomes import Outcome, outcome_in
-from ..verdicts.retry import Retrier, Ruling
+from ..faults.excusing import Judge, Verdict
+from ..faults.known import Fault
+from ..faults.outcomes import Outcome, outcome_in
+from ..faults.retry import Retrier, Ruling
+from ..workers.backends import can_join_processes
+from ..workers.target import Target
+from ..workers.worker import Worker
 from .evidence import fault_shown
 from .execution import execute
 from .properties import Effort, run_property

@@ -12,17 +12,17 @@ import importlib
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from ..compat.jaxprs import walk
-from ..isolation.worker import RemoteError, Worker, WorkerDied
-from ..samples.check import traced_attempt
-from ..samples.trial import Attempt, Trial, from_example
+from ..faults.expectations import matches
+from ..faults.known import Fault, Traits
+from ..faults.outcomes import Outcome, outcome_in
+from ..faults.results import family_of
+from ..faults.traits import traits_of, words_of_jaxpr
+from ..faults.triggers import triggered
+from ..generators.library.check import traced_attempt
+from ..generators.library.trial import Attempt, Trial, from_example
+from ..jaxpr.reading import walk
 from ..support.shipped import CASES
-from ..verdicts.expectations import matches
-from ..verdicts.faults import Fault, Traits
-from ..verdicts.outcomes import Outcome, outcome_in
-from ..verdicts.results import family_of
-from ..verdicts.traits import traits_of, words_of_jaxpr
-from ..verdicts.triggers import triggered
+from ..workers.worker import RemoteError, Worker, WorkerDied
 from .execution import execute, outcome_of_trial
 from .variants import Variant
 

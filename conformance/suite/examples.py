@@ -13,10 +13,10 @@ import hypothesis
 from hypothesis import strategies as st
 from hypothesis.errors import UnsatisfiedAssumption
 
-from ..compat.pickling import Parcel, pack
-from ..isolation.server import ask
-from ..isolation.worker import Worker
-from ..verdicts.outcomes import Outcome, outcome_in
+from ..faults.outcomes import Outcome, outcome_in
+from ..workers.pickling import Parcel, pack
+from ..workers.server import ask
+from ..workers.worker import Worker
 from .literals import as_source
 
 _Values = tuple[bytes, ...]  # Their digests.

@@ -11,13 +11,13 @@ from unittest import SkipTest
 from shardcheck.meshes import MeshSpec
 
 from ..compat import configured
-from ..compat.inside import site_of
-from ..compat.logs import why_beyond_target
-from ..programs.execute import Refused, check_program, refusal_types
-from ..samples.check import Progress, check_trial
-from ..samples.trial import Trial, as_example
+from ..faults.outcomes import Outcome, outcome_of
+from ..faults.sites import site_of
+from ..generators.library.check import Progress, check_trial
+from ..generators.library.trial import Trial, as_example
+from ..generators.programs.execute import Refused, check_program, refusal_types
 from ..support.shipped import CASES
-from ..verdicts.outcomes import Outcome, outcome_of
+from ..workers.logs import why_beyond_target
 from .asserts import refusal_text
 from .on import On
 from .variants import Variant, as_written

@@ -6,7 +6,7 @@ from typing import Any
 
 import hypothesis
 
-from ..verdicts.outcomes import Outcome
+from ..faults.outcomes import Outcome
 from .examples import strategies_of
 from .variants import as_written
 

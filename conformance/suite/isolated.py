@@ -10,10 +10,10 @@ from unittest import SkipTest
 import hypothesis
 
 from ..compat import configured
-from ..compat.pickling import callers_options
-from ..isolation.sending import received, send
-from ..isolation.worker import Worker
-from ..verdicts.outcomes import Outcome, outcome_of
+from ..faults.outcomes import Outcome, outcome_of
+from ..workers.pickling import callers_options
+from ..workers.sending import received, send
+from ..workers.worker import Worker
 from .dispatch import CASE_SECONDS
 from .examples import Examples
 from .variants import is_property

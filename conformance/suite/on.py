@@ -16,7 +16,7 @@ from shardcheck.meshes.placement import entry_of, ways
 from shardcheck.meshes.spec import MeshSpec
 
 from ..compat import axis_types, mesh_context, typed_mesh_context
-from ..compat.backends import NEEDS_VALUES, compiles_only
+from ..workers.backends import NEEDS_VALUES, compiles_only
 from . import compile_only
 
 

@@ -17,9 +17,9 @@ from hypothesis.database import DirectoryBasedExampleDatabase
 from shardcheck.meshes import MeshSpec
 
 from ..errors import NothingTested
-from ..isolation.worker import Worker
-from ..verdicts.faults import Fault
-from ..verdicts.outcomes import Outcome, describe_error
+from ..faults.known import Fault
+from ..faults.outcomes import Outcome, describe_error
+from ..workers.worker import Worker
 from .examples import Examples, draw_arguments, strategies_of
 from .execution import execute
 from .explicit import failing_explicit_example

@@ -13,15 +13,15 @@ from unittest import SkipTest
 from shardcheck.meshes import MeshSpec, parse_mesh
 from shardcheck.meshes.catalogue import devices_needed
 
-from ..compat.backends import describe_release, use_fake_devices
-from ..isolation.target import Target
-from ..isolation.worker import Worker
+from ..faults.excusing import Judge
+from ..faults.expectations import load_expectations
+from ..faults.known import Fault
+from ..faults.results import Environment
+from ..faults.retry import Ruling
 from ..support.switches import is_on
-from ..verdicts.expectations import load_expectations
-from ..verdicts.faults import Fault
-from ..verdicts.judging import Judge
-from ..verdicts.results import Environment
-from ..verdicts.retry import Ruling
+from ..workers.backends import describe_release, use_fake_devices
+from ..workers.target import Target
+from ..workers.worker import Worker
 from .dispatch import Dispatcher, target_for
 from .evidence import fault_shown
 from .execution import execute

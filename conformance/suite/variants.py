@@ -17,8 +17,8 @@ from typing import Any
 
 from shardcheck.meshes import CATALOGUE, MeshSpec
 
-from ..programs.model import Program
-from ..samples.trial import Trial
+from ..generators.library.trial import Trial
+from ..generators.programs.model import Program
 from .labels import Row, rows_of_each
 
 MODES = ("jit", "eager", "jit-bare", "eager-bare")

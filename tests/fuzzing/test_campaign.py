@@ -9,20 +9,20 @@ from dataclasses import replace
 import pytest
 from helpers import COMMAND, DATA, assert_refused, cli, cli_here, heeding_signals, load, planting, run
 
+from shardcheck.faults.excusing import Judge
+from shardcheck.faults.outcomes import Outcome, outcome_in
+from shardcheck.faults.results import Environment
 from shardcheck.fuzzing import trial
 from shardcheck.fuzzing.campaign import worker_options
 from shardcheck.fuzzing.explorer import Explorer, Generation
 from shardcheck.fuzzing.findings import Finding
 from shardcheck.fuzzing.triage import Triage
 from shardcheck.fuzzing.worth import kinds_of
-from shardcheck.isolation.target import Target
-from shardcheck.isolation.worker import Worker
+from shardcheck.generators.programs.model import Input, Program, Step, Transform
+from shardcheck.generators.programs.script import script
 from shardcheck.meshes import parse_mesh
-from shardcheck.programs.model import Input, Program, Step, Transform
-from shardcheck.programs.script import script
-from shardcheck.verdicts.judging import Judge
-from shardcheck.verdicts.outcomes import Outcome, outcome_in
-from shardcheck.verdicts.results import Environment
+from shardcheck.workers.target import Target
+from shardcheck.workers.worker import Worker
 
 WRONG_ON_A_MESH = """
 def constrain(x, s):

@@ -5,15 +5,15 @@ import msgspec
 import pytest
 from helpers import PLANTING
 
-from shardcheck.isolation.target import Target
-from shardcheck.isolation.worker import Worker
-from shardcheck.running.collect import collect, find_variant
+from shardcheck.faults.excusing import Judge
+from shardcheck.faults.expectations import matches
+from shardcheck.faults.known import known_faults
+from shardcheck.faults.results import Environment
+from shardcheck.suite.collect import collect, find_variant
 from shardcheck.suite.dispatch import Dispatcher
 from shardcheck.suite.evidence import controls_of
-from shardcheck.verdicts.expectations import matches
-from shardcheck.verdicts.faults import known_faults
-from shardcheck.verdicts.judging import Judge
-from shardcheck.verdicts.results import Environment
+from shardcheck.workers.target import Target
+from shardcheck.workers.worker import Worker
 
 DOUBLING = """
 import functools

@@ -4,8 +4,8 @@ import sys
 import pytest
 from helpers import DATA, ROOT, cli, cli_here, load, run
 
-from shardcheck.running.collect import collect
 from shardcheck.suite import execution
+from shardcheck.suite.collect import collect
 
 
 @pytest.fixture(scope="module")

@@ -2,13 +2,13 @@
 
 import pytest
 
-from shardcheck.isolation.target import Target
-from shardcheck.isolation.worker import Worker
-from shardcheck.running.collect import collect
+from shardcheck.faults.excusing import Judge
+from shardcheck.faults.results import Environment
+from shardcheck.suite.collect import collect
 from shardcheck.suite.dispatch import Dispatcher, target_for
 from shardcheck.suite.properties import Effort
-from shardcheck.verdicts.judging import Judge
-from shardcheck.verdicts.results import Environment
+from shardcheck.workers.target import Target
+from shardcheck.workers.worker import Worker
 
 PARTS = 4  # So that xdist can share them out.
 

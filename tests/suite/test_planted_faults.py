@@ -5,13 +5,13 @@ import functools
 import pytest
 from helpers import PLANTING
 
-from shardcheck.isolation.worker import Worker
+from shardcheck.faults.excusing import Judge
+from shardcheck.faults.results import Environment
 from shardcheck.meshes import parse_mesh
-from shardcheck.running.collect import collect
+from shardcheck.suite.collect import collect
 from shardcheck.suite.dispatch import Dispatcher
 from shardcheck.suite.properties import Effort
-from shardcheck.verdicts.judging import Judge
-from shardcheck.verdicts.results import Environment
+from shardcheck.workers.worker import Worker
 
 HELPERS = """
 def respec(change):

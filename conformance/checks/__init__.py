@@ -1,0 +1,1 @@
+"""Is the user's code right?"""

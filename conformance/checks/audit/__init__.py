@@ -1,0 +1,1 @@
+"""What a compiled step's layout says, without running it."""

@@ -1,0 +1,91 @@
+"""`shardcheck.audit_on_mesh`."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding
+
+from shardcheck.meshes import MeshSpec
+from shardcheck.meshes.placement import axes_of
+
+from ...compat.spellings import entries_of
+from ...errors import UsageError
+from ...workers.moving import open_moved
+from ...workers.pickling import mesh_options, rebuild_mesh
+from ...workers.sending import received
+from ...workers.target import Target
+from ..engine.call import Call
+from ..engine.meshes import read_mesh
+from ..engine.trace import shape_of, trace_of
+from .audit import LARGE, audit_here, audit_in_worker
+from .report import Audit
+
+
+def _require_fit(call: Call, mesh: MeshSpec) -> None:
+    for keys, leaf in call.inputs:
+        sharding = getattr(leaf, "sharding", None)
+        if not isinstance(sharding, NamedSharding) or not sharding.mesh.axis_names:
+            continue
+        if set(sharding.mesh.axis_names) != set(mesh.names):
+            raise UsageError(
+                f"{''.join(keys)} is on a mesh with the axes {sharding.mesh.axis_names}, and the mesh to audit on has "
+                f"{mesh.names}: give it the same names"
+            )
+        for dim, (size, entry) in enumerate(zip(leaf.shape, entries_of(sharding.spec))):
+            ways = math.prod(mesh.sizes[axis] for axis in axes_of(entry))
+            if size % ways:
+                raise UsageError(
+                    f"{''.join(keys)} has shape {leaf.shape}: dim {dim}, of size {size}, does not divide by {ways}, "
+                    f"the size of axis {' and '.join(map(repr, axes_of(entry)))}. Pass a jax.ShapeDtypeStruct of the "
+                    "real shape, or another mesh."
+                )
+
+
+def _on_devices(leaf: Any) -> Any:
+    """A shape may be on an abstract mesh, for which nothing can be compiled."""
+    sharding = leaf.sharding
+    if not isinstance(sharding, NamedSharding) or isinstance(sharding.mesh, jax.sharding.Mesh):
+        return leaf
+    ids = np.arange(sharding.mesh.size).reshape(tuple(sharding.mesh.shape.values()))
+    mesh = rebuild_mesh(ids, sharding.mesh.axis_names, mesh_options(sharding.mesh))
+    return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=NamedSharding(mesh, sharding.spec))
+
+
+def _audit_moved(large: int, mesh: MeshSpec) -> Audit:
+    assert received.parcel is not None
+    call, _ = open_moved(received.parcel, lambda sizes: mesh.sizes if set(sizes) == set(mesh.names) else None)
+    with call.contexts.entered():
+        report = audit_here(trace_of(call.without_values(_on_devices)), large)
+    if report.mesh.sizes != mesh.sizes:
+        raise UsageError(f"the step keeps the mesh {report.mesh.sizes}: pass its mesh in, or close over it")
+    return report
+
+
+def audit_on_mesh(
+    mesh: Any, step: Callable, /, *args: Any, large: int = LARGE, target: str | None = None, **kwargs: Any
+) -> Audit:
+    """Audits the step on the mesh that it will really run on, however few devices this process has. Nothing is run.
+
+    The step is moved onto that mesh in a worker process, with its closures, its arguments' specs and its mesh in
+    context. The shapes stay, so give the real ones as `jax.ShapeDtypeStruct`s.
+
+    Args:
+        mesh: Such as `"data=64,model=4"`, with the step's own axis names and at most 256 devices.
+        step, *args, **kwargs, large, target: As for `audit`.
+
+    Returns:
+        The report, as `audit` gives it. `device_bytes` has the bytes for each device.
+
+    Raises:
+        TypeError, ValueError: The mesh is too large, has other axes or does not divide an argument, or as for `audit`.
+
+    Example:
+        >>> shardcheck.audit_on_mesh("data=64,model=4", train_step, params, batch).assert_fits(16 * 2**30)
+    """
+    wanted, call = read_mesh(mesh), Call(step, args, kwargs)
+    _require_fit(call, wanted)
+    home = Target(target or "cpu", devices=max(wanted.size, jax.device_count()))
+    return audit_in_worker(call.without_values(shape_of), home, _audit_moved, large, wanted, by_value=True)

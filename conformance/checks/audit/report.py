@@ -1,0 +1,157 @@
+"""The report of an audit."""
+
+import os
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from shardcheck.meshes import MeshSpec
+
+from ...hlo.collectives import Collective
+from ...judging.shards import ShardingError
+from ...judging.snapshots import assert_snapshot
+from ...support.text import show_bytes, table, wildcard
+from ..engine.call import is_below
+from .constraints import Constraint
+
+KINDS = (
+    *("uneven", "one-device", "replicated", "unused-axis", "state-moved", "memory-kind"),
+    *("whole-intermediate", "large-gather", "rematerialization"),
+)
+CPU_LIMITS = """\
+This was compiled for CPU. Layouts, and which axes communicate, mostly carry over to an accelerator. These do not:
+temporary memory, fusion, the merging and overlap of collectives, reduce-scatter (shown as all-reduce), the bytes
+of bfloat16 collectives (widened to float32), and anything about speed."""
+
+
+@dataclass(frozen=True)
+class AuditFinding:
+    """`where` is a pytree path or a source line."""
+
+    kind: str
+    where: str
+    detail: str
+
+
+@dataclass(frozen=True)
+class Placed:
+    path: str
+    type: str
+    layout: str
+    bytes_per_device: int
+
+
+@dataclass(frozen=True, repr=False)
+class Audit:
+    """`device_bytes` maps a device id to its bytes of arguments and of results. Results reuse `donated_bytes`."""
+
+    mesh: MeshSpec
+    findings: list[AuditFinding]
+    constraints: list[Constraint]
+    values: list[Placed]
+    collectives: list[tuple[Collective, str]]
+    device_bytes: dict[int, tuple[int, int]]
+    temporary_bytes: int | None
+    notes: list[str]
+    donated_bytes: int = 0
+
+    def assert_clean(self, allow: Iterable[str] | Mapping[str, str | Iterable[str]] = ()) -> None:
+        """Raises on any finding. `allow` lists paths or source lines, or maps each to the kinds allowed there.
+
+        A path covers everything below it, and `*` matches anything.
+        """
+        __tracebackhide__ = True
+        given = (
+            allow if isinstance(allow, Mapping) else dict.fromkeys([allow] if isinstance(allow, str) else allow, KINDS)
+        )
+        rules = [(path, {kinds} if isinstance(kinds, str) else set(kinds)) for path, kinds in given.items()]
+        if unknown := set().union(*(kinds for _, kinds in rules)) - set(KINDS):
+            raise ValueError(f"allow= names the kinds {sorted(unknown)}: use some of {KINDS}")
+
+        def is_allowed(finding: AuditFinding, place: str) -> bool:
+            as_line = wildcard((f"{place}:*", f"*/{place}", f"*/{place}:*"))
+            return is_below(finding.where, place) or bool(as_line.fullmatch(finding.where))
+
+        left = [f for f in self.findings if not any(f.kind in kinds and is_allowed(f, p) for p, kinds in rules)]
+        if left:
+            raise ShardingError(
+                f"{len(left)} finding(s); mend them, or pass their paths to allow=\n{_findings_table(left)}"
+            )
+
+    def assert_fits(self, bytes_per_device: float) -> None:
+        """Raises if the arguments, results and temporaries on some device take more than this together."""
+        __tracebackhide__ = True
+        device, (arguments, results) = max(self.device_bytes.items(), key=lambda item: sum(item[1]))
+        parts = {"arguments": arguments, "results": results - self.donated_bytes, "temporaries": self.temporary_bytes}
+        if self.temporary_bytes is None:
+            raise ValueError("this compiler does not say how much temporary memory it needs: audit for another target")
+        if (total := sum(size or 0 for size in parts.values())) > bytes_per_device:
+            listed = ", ".join(f"{show_bytes(size or 0)} of {name}" for name, size in parts.items())
+            raise ShardingError(
+                f"device {device} needs {show_bytes(total)} ({listed}), but should need at most "
+                f"{show_bytes(bytes_per_device)}"
+            )
+
+    def assert_snapshot(self, path: str | os.PathLike[str]) -> None:
+        """Raises if a layout, a constraint or a collective differs from the file. Source lines are left out."""
+        __tracebackhide__ = True
+        entries = {
+            "mesh": [self.mesh.name],
+            "layouts": [f"{value.path}: {value.type} {value.layout}" for value in self.values],
+            "constraints": _counted(f"{list(constraint.shape)} {constraint.spec}" for constraint in self.constraints),
+            "collectives": _counted(collective.describe() for collective, _ in self.collectives),
+        }
+        assert_snapshot(os.fspath(path), entries)
+
+    def __repr__(self) -> str:
+        def section(title: str, header: list[str], rows: Iterable[tuple]) -> str:
+            counted = [[*row, count] for row, count in Counter(rows).items()]
+            return f"{title}\n{table([[*header, 'count'], *counted], [len(header)])}" if counted else f"{title}: none"
+
+        constraints = (
+            (
+                c.source,
+                next(iter(c.callers), ""),
+                _across_layers(c.path),
+                str(list(c.shape)),
+                c.spec,
+                "NO" if c.problem else "yes",
+            )
+            for c in self.constraints
+        )
+        by_size = sorted(self.collectives, key=lambda pair: -pair[0].bytes)
+        collectives = (
+            (c.kind, "+".join(c.axes), show_bytes(c.bytes), "yes" if c.in_loop else "", line) for c, line in by_size
+        )
+        largest = sorted(self.values, key=lambda value: -value.bytes_per_device)[:12]
+        values = [[value.path, value.type, value.layout, show_bytes(value.bytes_per_device)] for value in largest]
+        temporary = "unknown" if self.temporary_bytes is None else show_bytes(self.temporary_bytes)
+        memory = ((*map(show_bytes, sizes), temporary) for sizes in self.device_bytes.values())
+        return "\n\n".join(
+            [
+                f"Audit on mesh {self.mesh.sizes}",
+                f"Findings\n{_findings_table(self.findings)}" if self.findings else "Findings: none",
+                section("Constraints", ["source", "called from", "path", "shape", "spec", "even"], constraints),
+                f"Largest of {len(self.values)} arguments and results\n"
+                + table([["path", "type", "layout", "a device"], *values], [3]),
+                section("Collectives", ["kind", "axes", "a device", "in a loop", "source"], collectives),
+                section("Bytes for each device", ["arguments", "results", "temporaries"], memory),
+                *self.notes,
+            ]
+        )
+
+
+def _across_layers(path: str) -> str:
+    """`.blocks[3]` becomes `.blocks[*]`, so that a deep model's constraints share their rows."""
+    return re.sub(r"(\.\w+|'\])\[\d+\]", r"\1[*]", path)
+
+
+def _counted(lines: Iterable[str]) -> list[str]:
+    return [f"{line} (x{count})" for line, count in sorted(Counter(lines).items())]
+
+
+def _findings_table(findings: list[AuditFinding]) -> str:
+    return table(
+        [["kind", "where", "detail"], *([finding.kind, finding.where, finding.detail] for finding in findings)]
+    )

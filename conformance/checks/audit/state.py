@@ -1,0 +1,137 @@
+"""Checks that optimizer state is laid out like the parameters that it belongs to."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from ...judging.shards import Misplaced, blocks_of, is_key, show_block
+
+
+@dataclass(frozen=True)
+class NamedArray:
+    """`keys` is a pytree path. A Keras variable has none: its `name` is its own path."""
+
+    name: str
+    keys: tuple[str, ...] | None
+    shape: tuple[int, ...]
+    sharding: Any
+
+
+def _leaves(tree: Any) -> list[NamedArray]:
+    is_variable = lambda node: hasattr(node, "path") and hasattr(node, "trainable")
+    if hasattr(tree, "get_config"):  # A Keras model or optimizer.
+        tree = getattr(tree, "trainable_variables", None) or tree.variables
+    leaves = []
+    for path, leaf in jax.tree_util.tree_flatten_with_path(tree, is_leaf=is_variable)[0]:
+        if is_variable(leaf):
+            leaves.append(NamedArray(leaf.path, None, tuple(leaf.shape), leaf.value.sharding))
+        elif hasattr(leaf, "shape") and hasattr(leaf, "dtype") and not is_key(leaf):
+            # An NNX model has attributes where its optimizer's state has keys, so only the names count.
+            keys = tuple(str(key).strip(".[]'") for key in path)
+            leaves.append(NamedArray(jax.tree_util.keystr(path), keys, leaf.shape, getattr(leaf, "sharding", None)))
+    return leaves
+
+
+def _kinship(parameter: NamedArray, leaf: NamedArray) -> tuple[int, int] | None:
+    """How well the names agree: higher is closer, and None is unrelated."""
+    if parameter.keys is None or leaf.keys is None:
+        own, flattened = leaf.name.rpartition("/")[2], parameter.name.replace("/", "_")
+        if own.startswith(flattened + "_"):
+            return 1, len(flattened)
+        return (0, 0) if own == parameter.name.rpartition("/")[2] else None
+    length = len(parameter.keys)
+    ends = [end for end in range(length, len(leaf.keys) + 1) if leaf.keys[end - length : end] == parameter.keys]
+    return (ends[-1], length) if ends else None
+
+
+def _dim_pairs(parameter: NamedArray, leaf: NamedArray) -> list[list[tuple[int, int]]]:
+    """Each way in which the leaf's dims can stand for the parameter's, as (leaf dim, parameter dim)."""
+    rank, extra = len(parameter.shape), len(leaf.shape) - len(parameter.shape)
+    if extra >= 0:  # A history of values has more dims in front.
+        return [[(dim + extra, dim) for dim in range(rank)]] if leaf.shape[extra:] == parameter.shape else []
+    choices = [
+        kept
+        for kept in itertools.combinations(range(rank), len(leaf.shape))
+        if tuple(parameter.shape[dim] for dim in kept) == leaf.shape
+    ]
+    for field, place in (("v_row", -1), ("v_col", -2)):  # On a square, only optax's names tell its factors apart.
+        if field in (leaf.keys or ()) and len(choices) > 1:
+            choices = [kept for kept in choices if np.argsort(parameter.shape)[place] not in kept] or choices
+    return [list(enumerate(kept)) for kept in choices]
+
+
+def _differences(parameter: NamedArray, leaf: NamedArray) -> Iterator[str]:
+    """For each pairing of dims, how the leaf departs from the parameter: empty where it does not."""
+    for source in (parameter, leaf):
+        if source.sharding is None:
+            raise ValueError(f"{source.name or 'the parameter'} has no sharding: pass jax arrays, or shapes with one")
+    held, source_blocks = blocks_of(leaf.sharding, leaf.shape), blocks_of(parameter.sharding, parameter.shape)
+    for pairs in _dim_pairs(parameter, leaf):
+        got = {device: tuple(block[dim] for dim, _ in pairs) for device, block in held.items()}
+        due = {device: tuple(block[dim] for _, dim in pairs) for device, block in source_blocks.items()}
+        wrong = next((device for device in sorted({*got, *due}) if got.get(device) != due.get(device)), None)
+        if wrong is None:
+            yield ""
+            continue
+        text = (
+            f"{leaf.name}: device {wrong} holds {show_block(got.get(wrong))}, but should hold "
+            f"{show_block(due.get(wrong))} to follow {parameter.name or 'the parameter'}"
+        )
+        yield f"{text} (it is all on one device)" if len(got) == 1 < len(due) else text
+
+
+def _is_empty_state(state: Any) -> bool:
+    """Plain SGD's state is made of named tuples with no fields."""
+    if not isinstance(state, tuple):
+        return False
+    return all(map(_is_empty_state, state)) if state else hasattr(state, "_fields")
+
+
+def assert_state_follows(params: Any, state: Any) -> None:
+    """Asserts that every accumulator is laid out like its parameter, and a factored one like the dims it keeps.
+
+    Args:
+        params: A pytree of parameters, an NNX or Keras model, or a list of Keras variables.
+        state: The optax state, or the NNX or Keras optimizer, or a list of its variables. Leaves of one element,
+            such as step counts, may live anywhere.
+
+    Raises:
+        AssertionError: Some accumulators are laid out otherwise. The message names each.
+        ValueError: There is nothing to check: `params` or `state` holds no array, or none belong together.
+
+    Example:
+        >>> shardcheck.assert_state_follows(params, optax.adam(1e-3).init(params))
+    """
+    __tracebackhide__ = True
+    parameters = _leaves(params)
+    if not parameters:
+        raise ValueError("params holds no array")
+    if not getattr(state, "built", True):
+        raise ValueError("the optimizer has no state yet: call optimizer.build(variables) first")
+    leaves = _leaves(state)
+    if not leaves and not _is_empty_state(state):
+        raise ValueError(
+            f"the state holds no array (it is a {type(state).__name__}): pass what optimizer.init(params) returns, "
+            "as a pytree, or an NNX or Keras optimizer"
+        )
+    accumulators = [leaf for leaf in leaves if np.prod(leaf.shape) > 1]
+    problems, unmatched = [], []
+    for leaf in accumulators:
+        related = [(rank, p) for p in parameters if (rank := _kinship(p, leaf)) is not None and _dim_pairs(p, leaf)]
+        if not related:
+            unmatched.append(leaf)
+            continue
+        closest = max(rank for rank, _ in related)
+        differences = [text for rank, p in related if rank == closest for text in _differences(p, leaf)]
+        problems += differences[:1] if all(differences) else []
+    if problems:
+        raise Misplaced(f"{len(problems)} state leaves do not follow their parameters:\n  " + "\n  ".join(problems))
+    if unmatched and len(unmatched) == len(accumulators):
+        raise ValueError(
+            f"no state leaf could be matched to a parameter by path and shape (the first is {unmatched[0].name}): "
+            "pass the same tree that the optimizer was initialised with"
+        )

@@ -1,0 +1,113 @@
+"""The worker's side of a bisection, for a fault that needs several ops: only the first ops are sharded."""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Container
+from typing import Any
+
+import jax
+from jax.sharding import NamedSharding, PartitionSpec
+
+from shardcheck.meshes.placement import spec_of
+
+from ...faults.known import Fault
+from ...faults.outcomes import Outcome, outcome_of_call
+from ...jaxpr.interpreter import Interpreter
+from ...jaxpr.reading import Equation, uses_refs, walk
+from ...jaxpr.unsharding import Unsharded
+from ...judging.shards import ShardingError, blocks_of
+from ..engine.comparison import Standing, compare
+from ..engine.reference import Reference
+from ..engine.session import traced
+from ..engine.traced import TracedCall
+from .layouts import OpLayouts, in_whole_axes, number_of, op_numbers, read_layouts
+from .replay import pinned_to
+from .suspects import Suspect, suspect_at, traits_in_any_layout
+
+
+class _Replicating(Interpreter):
+    """The function as it was written, but for the ops with the `chosen` numbers."""
+
+    def __init__(self, call: TracedCall, chosen: Container[int]):
+        super().__init__()
+        self.chosen, self.numbers, self.mesh = chosen, op_numbers(call.jaxpr), call.mesh
+
+    def apply(self, equation: Equation, operands: list[Any]) -> list[Any]:
+        if number_of(self.place, self.numbers) not in self.chosen or uses_refs(equation):
+            return super().apply(equation, operands)
+        results = super().apply(equation, [pinned_to(operand, (), self.mesh) for operand in operands])
+        return [pinned_to(result, (), self.mesh) for result in results]
+
+
+class _PartlySharded(Unsharded):
+    def __init__(self, call: TracedCall, layouts: dict[int, OpLayouts], end: int):
+        super().__init__()
+        self.layouts, self.end, self.mesh_spec = layouts, end, call.mesh_spec
+        self.numbers, self.mesh = op_numbers(call.jaxpr), call.mesh_spec.build()
+
+    def apply(self, equation: Equation, operands: list[Any]) -> list[Any]:
+        number = number_of(self.place, self.numbers)
+        if number not in self.layouts or uses_refs(equation) or self._manual:
+            return super().apply(equation, operands)
+        specs: list[Any] = in_whole_axes(self.mesh_spec, self.layouts[number].of(equation)[1])
+        if number >= self.end:
+            operands, specs = [pinned_to(operand, (), self.mesh) for operand in operands], [()] * len(specs)
+        return [pinned_to(result, spec, self.mesh) for result, spec in zip(super().apply(equation, operands), specs)]
+
+
+_reference = functools.lru_cache(maxsize=1)(Reference.of)
+
+
+def compiled_ops(layout: Any, folder: str) -> list[int]:
+    return sorted(read_layouts(folder, traced(layout).mesh_spec))
+
+
+def try_sharded_up_to(layout: Any, folder: str, end: int, pinned: bool) -> Outcome:
+    """Runs the whole function with the ops before number `end` in their layouts, and the others replicated.
+
+    Unless they are `pinned` to those layouts, the compiler chooses them anew.
+    """
+    call = traced(layout)
+    if pinned:
+        return _try(call, _PartlySharded(call, read_layouts(folder, call.mesh_spec), end))
+    return _try(call, _Replicating(call, range(end, sys.maxsize)))
+
+
+def is_fixed_by_replicating(layout: Any, folder: str, fault: Fault) -> bool:
+    """Whether the function has ops with the fault's trigger, and is right once just those are replicated."""
+    call = traced(layout)
+    numbers, places = op_numbers(call.jaxpr), walk(call.jaxpr)
+    chosen = {
+        number_of(place, numbers) for place in places if fault.is_triggered_by([traits_in_any_layout(call, place)])
+    }
+    return bool(chosen) and _try(call, _Replicating(call, chosen)).status == "pass"
+
+
+def _try(call: TracedCall, interpreter: _PartlySharded | _Replicating) -> Outcome:
+    pinned = isinstance(interpreter, _PartlySharded)
+
+    def placed(argument: Any, value: Any) -> Any:
+        sharding = getattr(argument, "sharding", None)
+        spec = sharding and spec_of(call.mesh_spec, value.shape, blocks_of(sharding, value.shape))
+        return jax.device_put(value, NamedSharding(interpreter.mesh, PartitionSpec(*spec or ())))
+
+    def check() -> None:
+        step = (
+            jax.jit(lambda *values: interpreter.run(call.jaxpr, values)) if pinned else interpreter.jitted(call.jaxpr)
+        )
+        arguments = list(map(placed, call.arguments, call.values))
+        with contextlib.nullcontext() if pinned else call.context():
+            results = step(*arguments)
+        for leaf in compare(results, _reference(call), traced=None):
+            if leaf.standing is Standing.WRONG:
+                raise leaf.error or ShardingError("wrong values")
+
+    return outcome_of_call(check)
+
+
+def describe_op(layout: Any, folder: str, number: int) -> Suspect:
+    call = traced(layout)
+    place = list(walk(call.jaxpr))[number]
+    specs = read_layouts(folder, call.mesh_spec)[number].of(place[-1])
+    return suspect_at(call, place, number, specs, ())

@@ -1,0 +1,156 @@
+"""One op of a traced call, described so that the owner of a worker can report it even after an abort."""
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from shardcheck.meshes import MeshSpec
+from shardcheck.meshes.placement import Spec, show_spec
+
+from ...compat.spellings import axis_kinds
+from ...faults.known import ANYTHING, Fault, Traits
+from ...faults.outcomes import Outcome
+from ...faults.traits import diverging_guard, loses_varying, traits_of, words_of_jaxpr
+from ...jaxpr.dataflow import Dependence, is_residual
+from ...jaxpr.reading import X64_TYPES, Place, inner_jaxprs, is_backward, is_call, name_of, walk
+from ...jaxpr.sources import lines_of
+from ..engine.traced import TracedCall
+from .layouts import in_whole_axes, on_finer_mesh
+from .op_script import OpScript, op_script
+
+Specs = Sequence[Spec | None]
+
+
+@dataclass(frozen=True)
+class Suspect:
+    """`lines` starts with the user's own, and goes on with its callers. `script` is written for `source_mesh`.
+
+    `traits` describe the op and, for a `shard_map`, each op in its body. `replicas_disagree` is set where the code
+    that the author wrote makes them differ.
+    """
+
+    number: int
+    primitive: str
+    lines: list[str]
+    circumstances: list[str]
+    operands: list[str]
+    results: list[str]
+    traits: list[Traits]
+    script: OpScript
+    source_mesh: MeshSpec
+    needs_x64: bool
+    replicas_disagree: bool = False
+
+    def known_fault(self, outcome: Outcome, faults: Iterable[Fault]) -> Fault | None:
+        """The first that explains how this op went wrong. None explains a mistake of the author's."""
+        splits_a_collective = any("diverging" in traits and "backward" not in traits for traits in self.traits)
+        if self.replicas_disagree or splits_a_collective:
+            return None
+        return next((f for f in faults if f.has_symptom(outcome) and f.is_triggered_by(self.traits)), None)
+
+
+def _described(variables: Sequence[Any], specs: Specs) -> list[str]:
+    types = [f"{variable.aval.dtype}{list(variable.aval.shape)}" for variable in variables]
+    return [f"{text} as {show_spec(spec)}" if spec else text for text, spec in zip(types, specs)]
+
+
+def _is_clamped(place: Place, operands: Sequence[Any]) -> bool:
+    equation = place[-1]
+    if name_of(equation) not in ("dynamic_slice", "dynamic_update_slice") or not operands:
+        return False
+    whole = np.shape(operands[0])
+    part = equation.params.get("slice_sizes") or np.shape(operands[1])
+    return any(not 0 <= int(at) <= size - length for at, size, length in zip(operands[-len(whole) :], whole, part))
+
+
+def with_parts_as_axes(mesh: MeshSpec, specs: tuple[Specs, Specs]) -> tuple[MeshSpec, tuple[Specs, Specs]]:
+    """The compiler may split a value over a part of an axis, which a spec can name only on a finer mesh."""
+    finer, renamed = on_finer_mesh(mesh, [*specs[0], *specs[1]])
+    return finer, (renamed[: len(specs[0])], renamed[len(specs[0]) :])
+
+
+@functools.lru_cache(maxsize=1)
+def _words_of_call(call: TracedCall) -> Traits:
+    return words_of_jaxpr(call.jaxpr, axis_kinds(call.mesh))
+
+
+def traits_in_any_layout(call: TracedCall, place: Place) -> Traits:
+    """For an op whose layouts are not known."""
+    return traits_of(call.jaxpr, place, call.mesh_spec, lambda variable: None) | _words_of_call(call)
+
+
+def _body_of(place: Place) -> list[Place]:
+    if name_of(place[-1]) != "shard_map":
+        return []
+    return [inner for jaxpr in inner_jaxprs(place[-1]) for inner in walk(jaxpr, place)]
+
+
+def _traits(call: TracedCall, place: Place, specs: tuple[Specs, Specs], operands: Sequence[Any]) -> list[Traits]:
+    jaxpr, mesh, variables = call.jaxpr, call.mesh_spec, (*place[-1].invars, *place[-1].outvars)
+    layouts = dict(zip(map(id, variables), in_whole_axes(mesh, [*specs[0], *specs[1]])))
+    own = traits_of(jaxpr, place, mesh, lambda variable: layouts.get(id(variable))) | {ANYTHING}
+    if _is_clamped(place, operands):
+        own |= {"clamped"}
+    return [own | _words_of_call(call), *(traits_in_any_layout(call, inner) for inner in _body_of(place))]
+
+
+def _line_to_look_at(place: Place) -> Place:
+    """In a `shard_map`, that is a branch or loop which devices take differently, if there is one."""
+    body = _body_of(place)
+    for inner in body:
+        if guard := diverging_guard(inner):
+            return inner[: inner.index(guard) + 1]
+    return next((inner for inner in body if loses_varying(inner[-1])), place)
+
+
+def with_disagreeing_replicas(suspect: Suspect, call: TracedCall, place: Place, results: Sequence[int]) -> Suspect:
+    """Says whose doing it is that the replicas of these results of a hand-partitioned op differ.
+
+    It is jax's only for what jax's own differentiation wrote: a value that it saves for the backward pass, or one
+    that comes out of the backward pass of a branch. Any other result is the author's, even if jax's replication check
+    should have refused it.
+    """
+    if name_of(place[-1]) != "shard_map":
+        return replace(suspect, replicas_disagree=True)
+
+    def is_gradient_of_branch(inner: Place) -> bool:
+        return is_backward((*place, *inner)) and bool(loses_varying(inner[-1]) or diverging_guard(inner))
+
+    from_gradient = Dependence(inner_jaxprs(place[-1])[0], is_gradient_of_branch).results
+    residuals = [number for number in results if is_residual(call.jaxpr, place, number)]
+    if any(not from_gradient[number] and number not in residuals for number in results):
+        return replace(suspect, replicas_disagree=True)
+    return replace(suspect, traits=[traits | {"residual"} for traits in suspect.traits]) if residuals else suspect
+
+
+def suspect_at(
+    call: TracedCall,
+    place: Place,
+    number: int,
+    specs: tuple[Specs, Specs],
+    operands: Sequence[Any],
+    goes_wrong_on: Callable[[list[Any]], bool] | None = None,
+) -> Suspect:
+    """`operands` are the op's values on one device, where they are known. `goes_wrong_on` tries it on others."""
+    equation, shown = place[-1], _line_to_look_at(place)
+    circumstances = [f"inside {name_of(outer)}" for outer in shown[:-1] if not is_call(outer)]
+    if is_backward(shown):
+        circumstances.insert(0, "in the backward pass")
+    lines, (finer, finer_specs) = lines_of(shown), with_parts_as_axes(call.mesh_spec, specs)
+    return Suspect(
+        number,
+        name_of(shown[-1]),
+        lines,
+        circumstances,
+        _described(equation.invars, specs[0]),
+        _described(equation.outvars, specs[1]),
+        _traits(call, place, specs, operands),
+        op_script(equation, finer_specs, operands, goes_wrong_on),
+        finer,
+        any(
+            str(getattr(variable.aval, "dtype", "")) in X64_TYPES for variable in (*equation.invars, *equation.outvars)
+        ),
+    )

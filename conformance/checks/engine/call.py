@@ -1,0 +1,113 @@
+"""A function and its arguments as the user has them, seen as a function from arrays to arrays."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import jax
+import numpy as np
+
+from ...compat.spellings import is_ref, new_ref, ref_contents
+from ...jaxpr.reading import is_plain_jit
+from ...support.text import wildcard
+from ...workers.contexts import Contexts
+
+Keys = tuple[str, ...]  # A pytree path that starts with `args`, `kwargs` or `out`.
+UPDATED = " (updated)"  # Ends the path of the new value of an argument that the step changes in place.
+
+
+@dataclass(frozen=True)
+class _ShapeOfRef:
+    contents: Any
+
+
+def _is_ref(leaf: Any) -> bool:
+    return is_ref(leaf) or isinstance(leaf, _ShapeOfRef)
+
+
+def _contents(leaf: Any) -> Any:
+    if isinstance(leaf, _ShapeOfRef):
+        return leaf.contents
+    return ref_contents(leaf) if is_ref(leaf) else leaf
+
+
+def is_array(leaf: Any) -> bool:
+    return _is_ref(leaf) or isinstance(leaf, jax.Array | np.ndarray | jax.ShapeDtypeStruct)
+
+
+def arrays_in(root: str, tree: Any, keep: Callable[[Any], bool] = is_array) -> list[tuple[Keys, Any]]:
+    return [((root, *map(str, path)), leaf) for path, leaf in jax.tree_util.tree_leaves_with_path(tree) if keep(leaf)]
+
+
+def is_below(path: str, pattern: str) -> bool:
+    """Whether `pattern` names this path, or a tree that holds it. `*` matches anything."""
+    return bool(wildcard((pattern, f"{pattern}.*", f"{pattern}[*", pattern + UPDATED)).fullmatch(path))
+
+
+def _inputs(args: tuple, kwargs: dict[str, Any], keep: Callable[[Any], bool] = is_array) -> list[tuple[Keys, Any]]:
+    return arrays_in("args", args, keep) + arrays_in("kwargs", kwargs, keep)
+
+
+@dataclass
+class Call:
+    """`out_keys` is known once `flat` has been traced."""
+
+    function: Callable
+    args: tuple
+    kwargs: dict[str, Any]
+    contexts: Contexts = field(default_factory=Contexts.current)
+    out_keys: list[Keys] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        if not callable(self.function):
+            raise TypeError(f"the step must be a function, got {self.function!r:.80}")
+
+    @property
+    def name(self) -> str:
+        function = self.function
+        while not hasattr(function, "__name__") and (hasattr(function, "func") or hasattr(function, "fun")):
+            function = getattr(function, "func", None) or function.fun  # type: ignore[attr-defined]
+        return getattr(function, "__name__", "the function")
+
+    @property
+    def inputs(self) -> list[tuple[Keys, Any]]:
+        """A ref stands as the array that it holds."""
+        return [(keys, _contents(leaf)) for keys, leaf in _inputs(self.args, self.kwargs)]
+
+    @property
+    def has_own_jit(self) -> bool:
+        """Whether the step can be compiled as it is, with its own shardings, donations and static arguments."""
+        return is_plain_jit(self.function) and not any(_is_ref(leaf) for _, leaf in _inputs(self.args, self.kwargs))
+
+    def with_arrays(self, arrays: Sequence[Any]) -> tuple[tuple, dict[str, Any]]:
+        given = iter(arrays)
+
+        def replaced(leaf: Any) -> Any:
+            if _is_ref(leaf):
+                return new_ref(next(given))
+            return next(given) if is_array(leaf) else leaf
+
+        return jax.tree.map(replaced, (self.args, self.kwargs))
+
+    def without_values(self, shape_of: Callable[[Any], Any]) -> "Call":
+        def replaced(leaf: Any) -> Any:
+            if _is_ref(leaf):
+                return _ShapeOfRef(shape_of(_contents(leaf)))
+            return shape_of(leaf) if is_array(leaf) else leaf
+
+        args, kwargs = jax.tree.map(replaced, (self.args, self.kwargs))
+        return replace(self, args=args, kwargs=kwargs)
+
+    def flat(self, *arrays: Any) -> list[Any]:
+        """The step's results, then what it has changed in place: refs, and the arrays of objects such as NNX's."""
+        args, kwargs = self.with_arrays(arrays)
+        # Once traced, refs look like arrays.
+        refs = {keys for keys, leaf in _inputs(self.args, self.kwargs) if _is_ref(leaf)}
+        traced_inputs = lambda: _inputs(args, kwargs, lambda leaf: is_array(leaf) or hasattr(leaf, "aval"))
+        before = dict(traced_inputs())
+        results = arrays_in("out", self.function(*args, **kwargs))
+        for keys, leaf in traced_inputs():
+            if keys in refs or leaf is not before.get(keys):
+                results.append(((*keys, UPDATED), leaf[...] if keys in refs else leaf))
+        self.out_keys = [keys for keys, _ in results]
+        return [result for _, result in results]

@@ -1,0 +1,225 @@
+"""The one comparison of a user's results with their reference. Each is right, wrong, or could not be told."""
+
+import enum
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from ...judging.shards import ShardingError, WrongValue, bits_of, check_replicas, check_values
+from ...judging.tolerances import distance, is_float, is_narrow, norm, nothing_rounded, typical, widen
+from ...support.text import first_line
+from .reference import MARGIN, Level, Reference
+from .traced import TracedCall
+
+NEAR_ENOUGH = 0.01  # A larger share is not put down to rounding unseen, even where rounding could make it.
+_LESS_EXACT = 4  # How many times further from the exact value a right result may be than the reference.
+_SAMPLE = 256
+
+
+class Standing(enum.Enum):
+    RIGHT = enum.auto()
+    WRONG = enum.auto()
+    UNCLEAR = enum.auto()
+
+
+class Reason(enum.Enum):
+    """Why a result is wrong, or could not be told."""
+
+    NONE = ""
+    VALUES = "its values differ"
+    TYPE = "its shape or dtype differs"
+    REPLICAS = "its replicas disagree"
+    ROUNDING = "rounding alone can move it as far as it differs"
+    RARE_ROUNDING = "it differs more than rounding usually moves it"
+    SMALL_UPDATE = "its update is so small that rounding hides it"
+    DEPENDS_ON_DTYPE = "it differs in one dtype and not in another, by more than the reference's own rounding"
+    UNDEFINED = "it is not finite on one device"
+    UNKNOWN_CALL = "it comes from a call that the reference cannot unshard"
+    PER_DEVICE_NOISE = "it has noise that is drawn for each device"
+    SHAPE_FOLLOWS_MESH = "its shape follows the mesh"
+
+
+@dataclass(frozen=True)
+class LeafResult:
+    """`share` is the difference as a share of the norm of the result, or of its update if it `continues` an argument.
+
+    `widened` names the floats that it was judged with, if not its own. `note` says why that could not be done.
+    """
+
+    standing: Standing
+    reason: Reason = Reason.NONE
+    share: float = 0.0
+    error: ShardingError | None = None
+    continues: bool = False
+    widened: str = ""
+    note: str = ""
+    path: str = ""
+
+
+RIGHT = LeafResult(Standing.RIGHT)
+
+
+def _error_from(check: Callable[..., None], *arguments: Any, **options: Any) -> ShardingError | None:
+    try:
+        check(*arguments, **options)
+    except ShardingError as error:
+        return error
+    return None
+
+
+def _update(want: np.ndarray, arguments: Sequence[Any]) -> np.ndarray | None:
+    """What was added to the argument that this result continues, as new weights continue the old ones."""
+    alike = [value for value in arguments if (value.shape, value.dtype) == (want.shape, want.dtype)]
+    if not is_float(want.dtype) or not alike:
+        return None
+    sample = lambda values: widen(np.ravel(values)[:: 1 + want.size // _SAMPLE])
+    nearest = min(alike, key=lambda value: norm(distance(sample(value), sample(want))))
+    update = distance(nearest, want)
+    if norm(update) >= norm(want) / 2 or not (update.any() or is_narrow(want.dtype)):
+        return None
+    return update
+
+
+def _scale(reference: Reference, number: int) -> tuple[float, bool]:
+    """What a difference is measured against, and whether that is an update."""
+    update = _update(reference.values[number], reference.arguments)
+    return (norm(reference.values[number]), False) if update is None else (norm(update), True)
+
+
+def _ratio(part: float, whole: float) -> float:
+    if not part:
+        return 0.0
+    return part / whole if whole else math.inf
+
+
+def _is_within(differences: np.ndarray, reference: Reference, number: int, level: Level) -> bool:
+    return any((differences <= allowed).all() for allowed in reference.allowances(number, level))
+
+
+def compare_once(result: Any, reference: Reference, number: int, least_scale: float = 0) -> LeafResult:
+    """In the result's own floats. Every replica of every shard counts."""
+    result, want = bits_of(result), reference.values[number]
+    shards = [(shard.data, want[shard.index]) for shard in result.addressable_shards if result.shape == want.shape]
+    if not shards or any((held.shape, held.dtype) != (due.shape, due.dtype) for held, due in shards):
+        return LeafResult(Standing.WRONG, Reason.TYPE, math.inf, _type_error(result, want))
+    if error := _error_from(check_replicas, result):
+        return LeafResult(Standing.WRONG, Reason.REPLICAS, error=error)
+    got = np.asarray(result)
+    differences = distance(got, want)
+    scale, continues = _scale(reference, number)
+    scale = max(scale, least_scale)
+    share = _ratio(float(np.linalg.norm(differences)), scale)
+
+    def found(standing: Standing, reason: Reason, allowed: Any = 0) -> LeafResult:
+        error = _error_from(check_values, result, want, allowed, rounds=True, dtype=want.dtype)
+        return LeafResult(standing, reason, share, error, continues)
+
+    if differences.any() and reference.has_whole_arguments and nothing_rounded([got], want):
+        return found(Standing.WRONG, Reason.VALUES)
+    if not _is_within(differences, reference, number, Level.USUAL):
+        usual = reference.allowance(number, Level.USUAL)
+        if not _is_within(differences, reference, number, Level.EXTREME):
+            return found(Standing.WRONG, Reason.VALUES, usual)
+        is_far = differences.max() > np.max(usual)
+        return found(Standing.UNCLEAR, Reason.RARE_ROUNDING if is_far else Reason.ROUNDING, usual)
+    if want.size and not np.isfinite(widen(want)).any():
+        return LeafResult(Standing.UNCLEAR, Reason.UNDEFINED)
+    if reference.tolerance is not None:
+        return RIGHT
+    if share > NEAR_ENOUGH or (differences.any() and not is_float(want.dtype)):
+        return found(Standing.UNCLEAR, Reason.ROUNDING)
+    if continues and _ratio(norm(want) * float(jnp.finfo(want.dtype).eps) / 4, scale) > NEAR_ENOUGH:
+        return found(Standing.UNCLEAR, Reason.SMALL_UPDATE)
+    return RIGHT
+
+
+def _type_error(result: Any, want: np.ndarray) -> ShardingError:
+    error = _error_from(check_values, result, want, dtype=want.dtype)
+    return error or WrongValue(f"the result is {result.dtype}{list(result.shape)}")
+
+
+def _descending(values: Any) -> np.ndarray:
+    return np.sort(values, axis=None)[::-1]
+
+
+def _against_exact(leaf: LeafResult, result: Any, reference: Reference, number: int, least: str) -> LeafResult:
+    """The reference has rounded too, and in a long sum it can be further from the truth than the sharded result."""
+    exact = reference.widened(least).values[number]
+    ours, theirs = distance(np.asarray(bits_of(result)), exact), distance(reference.values[number], exact)
+    usual = reference.allowance(number, Level.USUAL)
+    if (ours <= theirs + usual).all():
+        return replace(leaf, standing=Standing.UNCLEAR, reason=Reason.ROUNDING)
+    # A flipped comparison moves other elements in each run, so the errors are compared by rank.
+    allowed = _descending(MARGIN * theirs + reference.allowance(number, Level.EXTREME))
+    if (_descending(ours) <= allowed[np.arange(ours.size) // 4]).all():
+        return replace(leaf, standing=Standing.UNCLEAR, reason=Reason.RARE_ROUNDING)
+    return leaf
+
+
+def _widths(reference: Reference) -> list[str]:
+    if reference.tolerance is not None:
+        return []
+    narrowest = min((jnp.finfo(dtype).bits for dtype in reference.floats), default=64)
+    return [name for name, bits in (("float32", 32), ("float64", 64)) if narrowest < bits]
+
+
+def _is_worth_widening(leaves: Sequence[LeafResult], sizes: Sequence[int], least: str) -> bool:
+    """Every transformer has a few small results that are nothing but rounding. They do not double its cost."""
+    unclear = [at for at, leaf in enumerate(leaves) if leaf.standing is Standing.UNCLEAR and _is_open(leaf)]
+    if not unclear or any(leaf.standing is Standing.WRONG for leaf in leaves):
+        return False
+    if least == "float32" or any(leaves[at].reason is not Reason.ROUNDING for at in unclear):
+        return True
+    return len(unclear) > len(leaves) / 10 or sum(sizes[at] for at in unclear) > sum(sizes) / 20
+
+
+def _is_open(leaf: LeafResult) -> bool:
+    return leaf.reason in (Reason.ROUNDING, Reason.RARE_ROUNDING, Reason.SMALL_UPDATE)
+
+
+def _is_negligible(wide: Any, exact: np.ndarray) -> bool:
+    """Such a difference comes from an op that could not be widened."""
+    return bool((distance(np.asarray(bits_of(wide)), exact) <= 1e-6 * (np.abs(widen(exact)) + typical(exact))).all())
+
+
+def _second_opinion(leaf: LeafResult, got: Any, wide: Any, reference: Reference, number: int, least: str) -> LeafResult:
+    """The compiler treats some dtypes differently, so the wide run speaks for the narrow one only if they agree."""
+    wider = reference.widened(least)
+    again = compare_once(wide, wider, number, least_scale=_scale(reference, number)[0])
+    want, exact = reference.values[number], wider.values[number]
+    if again.reason is Reason.VALUES and not again.continues and _is_negligible(wide, exact):
+        again = RIGHT
+    if is_float(want.dtype) and again.reason in (Reason.NONE, Reason.VALUES):
+        apart = lambda one, other: float(np.linalg.norm(distance(one, other)))
+        last_bits = norm(want) * float(jnp.finfo(want.dtype).eps) / 2
+        if again.standing is Standing.RIGHT:
+            agree = apart(got, exact) <= _LESS_EXACT * apart(want, exact) + last_bits
+        else:
+            agree = apart(got, np.asarray(wide).astype(want.dtype)) <= 2 * apart(got, exact.astype(want.dtype))
+        if not agree:
+            return replace(leaf, reason=Reason.DEPENDS_ON_DTYPE)
+    return replace(again, widened=least)
+
+
+def compare(results: Sequence[Any], reference: Reference, traced: Callable[[], TracedCall] | None) -> list[LeafResult]:
+    """Where rounding leaves it unclear, the call that gave `results` is `traced`, and run with widened floats."""
+    leaves = [compare_once(result, reference, number) for number, result in enumerate(results)]
+    widths = _widths(reference)
+    try:
+        for number, leaf in enumerate(leaves):
+            if leaf.reason in (Reason.VALUES, Reason.RARE_ROUNDING) and widths:
+                leaves[number] = _against_exact(leaf, results[number], reference, number, widths[0])
+        for least in widths:
+            if traced and _is_worth_widening(leaves, [value.size for value in reference.values], least):
+                wide = traced().widened(least).run()
+                for number, leaf in enumerate(leaves):
+                    if _is_open(leaf):
+                        leaves[number] = _second_opinion(leaf, results[number], wide[number], reference, number, least)
+    except Exception as error:  # A user's own primitive, for one, may know only its own dtype.
+        note = f"its floats could not be widened ({type(error).__name__}: {first_line(str(error), 120)})"
+        return [replace(leaf, note=note) if _is_open(leaf) else leaf for leaf in leaves]
+    return leaves

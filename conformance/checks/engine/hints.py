@@ -1,0 +1,86 @@
+"""What the numbers say about a wrong result."""
+
+import math
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+
+from shardcheck.meshes import MeshSpec
+from shardcheck.meshes.placement import Block
+
+from ...judging.shards import block_of
+from ...judging.tolerances import roughly_equal, widen
+
+_COMBINATIONS = (
+    (np.sum, "sum to the right value: a psum"),
+    (np.mean, "average to the right value: a pmean"),
+    (np.max, "have the right value as their maximum: a pmax"),
+)
+
+
+def _cut(block: Block) -> tuple[slice, ...]:
+    return tuple(slice(*edges) for edges in block)
+
+
+def factor_between(got: np.ndarray, want: np.ndarray, mesh: MeshSpec, dtype: Any) -> str:
+    """Like `4 times too large, the size of axis 'data'`, or empty."""
+    sizes = {f"the size of axis {name!r}": size for name, size in mesh.sizes.items()} | {"the device count": mesh.size}
+    for what, size in sizes.items():
+        if size == 1 or not want.any():
+            continue
+        for factor, name in ((size, what), (math.sqrt(size), f"the square root of {what}")):
+            if roughly_equal(got / factor, want, dtype):
+                return f"{factor:.3g} times too large, {name}"
+            if roughly_equal(got * factor, want, dtype):
+                return f"{factor:.3g} times too small, {name}"
+    return ""
+
+
+def _about_replicas(replicas: dict[Block, list[np.ndarray]], want: np.ndarray, dtype: Any) -> str:
+    distinct = {block: list({copy.tobytes(): copy for copy in copies}.values()) for block, copies in replicas.items()}
+    if all(len(copies) == 1 for copies in distinct.values()):
+        return ""
+    for combine, words in _COMBINATIONS:
+        if all(roughly_equal(combine(copies, 0), want[_cut(block)], dtype) for block, copies in distinct.items()):
+            return f"the replicas {words} is missing, or leaves out an axis"
+    return "replicas of the same block disagree: the result is declared replicated, but is not"
+
+
+def _about_blocks(blocks: list[Block], got: np.ndarray, want: np.ndarray, dtype: Any) -> str:
+    held = [got[_cut(block)] for block in blocks]
+    if all(np.array_equal(values, held[0]) for values in held):
+        return "every block repeats the first: do all devices use the same key, or the same offset?"
+    unmatched = [want[_cut(block)] for block in blocks]
+    for values in held:
+        match = next((at for at, due in enumerate(unmatched) if roughly_equal(values, due, dtype)), None)
+        if match is not None:
+            del unmatched[match]
+    if not unmatched:
+        return "the blocks are right but permuted: is the shard index taken in the order of the spec's axes?"
+    inside = np.zeros(want.shape, bool)
+    for block in blocks:
+        inner = [(a + 1, b - 1) if b - a < size else (a, b) for (a, b), size in zip(block, want.shape)]
+        inside[_cut(tuple(inner))] = True
+    if inside.any() and roughly_equal(got[inside], want[inside], dtype):
+        return "only the edges of the blocks are wrong: is the halo missing, or sent the wrong way?"
+    return ""
+
+
+def hint(array: Any, want: np.ndarray, mesh: MeshSpec) -> str:
+    dtype = want.dtype
+    if (array.shape, array.dtype) != (want.shape, dtype):
+        return ""
+    replicas: dict[Block, list[np.ndarray]] = defaultdict(list)
+    for shard in array.addressable_shards:
+        if shard.data.shape != want[shard.index].shape:
+            return ""
+        replicas[block_of(shard.index, want.shape)].append(widen(shard.data))
+    got, want = widen(array), widen(want)
+    if words := _about_replicas(replicas, want, dtype):
+        return words
+    if np.isfinite(want).all() and not np.isfinite(got).all():
+        return "the result has NaN or infinity where the reference is finite"
+    if factor := factor_between(got, want, mesh, dtype):
+        return f"the result is {factor}: a psum for a pmean or the reverse, or a local size for a global one?"
+    return _about_blocks(list(replicas), got, want, dtype) if len(replicas) > 1 else ""

@@ -1,0 +1,130 @@
+"""What a call should give, and how far rounding alone moves each element of that."""
+
+import enum
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from ...judging.tolerances import distance, is_float, is_narrow, largest, typical, widen
+from .rounding import NO_NOISE, Noise, nudged
+from .traced import TracedCall, widened_value
+
+MARGIN = 3.0  # An element may differ this many times as much as it does in the noisy runs.
+RUNS = 8
+
+
+class Level(enum.Enum):
+    """The error that is put in, in roundings of wide and of narrow floats."""
+
+    USUAL = (32.0, 1.0)
+    EXTREME = (1024.0, 4.0)  # Enough to flip a comparison that the usual runs happened not to.
+
+
+@dataclass(frozen=True)
+class Untraced:
+    """A reference that jax cannot trace, such as one in NumPy. Only its arguments can be made to err."""
+
+    function: Callable[[Sequence[Any]], list[np.ndarray]]
+
+    def on_one_device(self, values: Sequence[Any], noise: Noise) -> list[np.ndarray]:
+        return self.function(values)
+
+
+class Reference:
+    """The first of `calls` gives the results for `arguments`, unless `values` has them. All of them give noise.
+
+    A `tolerance`, as a share of a result's largest value, takes the place of the noise.
+    """
+
+    def __init__(
+        self,
+        calls: Sequence[TracedCall | Untraced],
+        arguments: Sequence[Any],
+        values: Sequence[np.ndarray] | None = None,
+        tolerance: float | None = None,
+    ):
+        self.calls, self.arguments, self.tolerance = list(calls), arguments, tolerance
+        self._quiet: dict[int, list[np.ndarray]] = {}
+        self.values = list(values) if values is not None else self._without_noise(0)
+        self._noise: dict[Level, list[Any]] = {level: [0.0] * len(self.values) for level in Level}
+        self._runs = dict.fromkeys(Level, 0)
+        self._wider: dict[str, Reference] = {}
+
+    @classmethod
+    def of(cls, call: TracedCall) -> "Reference":
+        return cls([call], call.values)
+
+    @functools.cached_property
+    def floats(self) -> set[Any]:
+        """The dtypes of all that go in, come out or are computed."""
+        inside = [call.floats for call in self.calls if isinstance(call, TracedCall)]
+        return set().union(*inside, (value.dtype for value in (*self.arguments, *self.values) if is_float(value.dtype)))
+
+    @functools.cached_property
+    def has_whole_arguments(self) -> bool:
+        """Then whole results have not been rounded, and must be equal."""
+        if self.tolerance is not None or any(map(is_narrow, self.floats)):
+            return False
+        floats = [widen(value) for value in self.arguments if is_float(value.dtype)]
+        return all(np.array_equal(values, values.round()) for values in floats)
+
+    def widened(self, least: str) -> "Reference":
+        if isinstance(self.calls[0], Untraced):
+            raise TypeError("the reference cannot be traced")
+        if least not in self._wider:
+            calls = [call.widened(least) for call in self.calls if isinstance(call, TracedCall)]
+            self._wider[least] = Reference(calls, [widened_value(value, least) for value in self.arguments])
+        return self._wider[least]
+
+    def _without_noise(self, number: int) -> list[np.ndarray]:
+        if number not in self._quiet:
+            self._quiet[number] = self.calls[number].on_one_device(self.arguments, NO_NOISE)
+        return self._quiet[number]
+
+    def _nudged_arguments(self, noise: Noise) -> list[Any]:
+        """Narrow arguments are exact. They err only for want of a trace that shows where narrow values are rounded."""
+        is_traced = any(isinstance(call, TracedCall) for call in self.calls)
+        errs = lambda value: is_float(value.dtype) and not (is_traced and is_narrow(value.dtype))
+        with np.errstate(all="ignore"):
+            return [nudged(np.asarray(value), noise) if errs(value) else value for value in self.arguments]
+
+    def _run_again(self, level: Level) -> None:
+        self._runs[level] += 1
+        noise = Noise.of(*level.value, run=sum(self._runs.values()))
+        arguments, so_far = self._nudged_arguments(noise), self._noise[level]
+        for number, call in enumerate(self.calls):
+            quiet, noisy = self._without_noise(number), call.on_one_device(arguments, noise)
+            for at, value in enumerate(self.values):
+                if noisy[at].shape == value.shape:  # A user's reference may follow the layout, and the op not.
+                    moved = distance(noisy[at], quiet[at])
+                    so_far[at] = np.maximum(so_far[at], moved, dtype="float32" if value.itemsize <= 4 else "float64")
+
+    def _floor(self, number: int, roundings: float) -> Any:
+        """For the last bits of each element, and for those near zero."""
+        want = self.values[number]
+        if not is_float(want.dtype):
+            return 0.0
+        magnitudes = np.nan_to_num(np.abs(widen(want)), posinf=0) + typical(want)
+        info = jnp.finfo(want.dtype)
+        return (1 if is_narrow(want.dtype) else roundings) * float(info.eps) * magnitudes + float(info.tiny)
+
+    def allowances(self, number: int, level: Level) -> Iterator[Any]:
+        """For each element of one result, ever larger: a further run is made only if the next one is asked for."""
+        want = self.values[number]
+        if self.tolerance is not None:
+            yield self.tolerance * largest(want) if is_float(want.dtype) else 0.0
+            return
+        floor = self._floor(number, roundings=64)
+        while True:
+            yield floor + MARGIN * np.maximum(self._noise[level][number], self._noise[Level.USUAL][number])
+            if self._runs[level] == RUNS:
+                return
+            self._run_again(level)
+
+    def allowance(self, number: int, level: Level) -> Any:
+        *_, largest_one = self.allowances(number, level)
+        return largest_one

@@ -1,0 +1,116 @@
+"""One worker that has been sent one call, and compares it with its reference on one layout after another."""
+
+import functools
+import math
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol, Self, TypeVar
+
+from shardcheck.meshes import MeshSpec
+
+from ...faults.excusing import Judge
+from ...faults.known import Fault
+from ...faults.outcomes import Outcome, outcome_of
+from ...faults.results import Environment
+from ...workers.logs import is_runtime_error
+from ...workers.sending import received, send
+from ...workers.target import Target
+from ...workers.worker import Cause, Worker, WorkerDied
+from .comparison import LeafResult, Standing
+from .traced import TracedCall
+
+Value = TypeVar("Value")
+SLOW_FACTOR = 3  # How much longer a call may take at its second try, if it was busy when its time ran out.
+
+
+@dataclass
+class Comparison:
+    """Of one call on one layout. After an error, an abort or a hang there are no `leaves`."""
+
+    outcome: Outcome
+    leaves: list[LeafResult] = field(default_factory=list)
+    hint: str = ""
+
+    @classmethod
+    def of(cls, leaves: Sequence[LeafResult], hint: str = "") -> Self:
+        errors = [leaf.error for leaf in leaves if leaf.standing is Standing.WRONG and leaf.error]
+        return cls(outcome_of(errors[0]) if errors else Outcome("pass"), list(leaves), hint)
+
+    def having(self, standing: Standing) -> list[LeafResult]:
+        return [leaf for leaf in self.leaves if leaf.standing is standing]
+
+
+class Front(Protocol):
+    """It runs in the worker, and says what a layout is."""
+
+    def compare(self, layout: Any) -> Comparison: ...
+
+    def traced(self, layout: Any) -> TracedCall: ...
+
+
+def _on_received(method: str, *arguments: Any) -> Any:
+    return getattr(received.value, method)(*arguments)
+
+
+def new_worker(devices: int, preload: str, runaway_bytes: float = math.inf) -> Worker:
+    """It is never replaced for its size, as its reference would have to be made again."""
+    return Worker(Target(devices=devices), preload=[preload], recycle_bytes=math.inf, runaway_bytes=runaway_bytes)
+
+
+class Session:
+    """In the worker, `front` is made of `call`. `patience` is the time for one layout, in seconds."""
+
+    def __init__(self, worker: Worker, call: Any, front: Callable[[Any], Front], what: str, **sending: Any):
+        self.worker = worker
+        self.patience = math.inf
+        self.seconds_preparing = 0.0
+        send(worker, call, what, wrap=front, **sending)
+
+    @functools.cached_property
+    def environment(self) -> Environment:
+        return Environment.of(self.worker)
+
+    @functools.cached_property
+    def known_faults(self) -> list[Fault]:
+        return Judge(self.environment).live_faults
+
+    def ask(self, method: Callable[..., Value], *arguments: Any, timeout: float | None = None) -> Value:
+        """Calls a method of the front, in the worker."""
+        return self.worker.call(_on_received, method.__name__, *arguments, timeout=timeout or self.patience)
+
+    def prepare(self, method: Callable[..., Value], *arguments: Any, timeout: float) -> Value:
+        """Like `ask`, for the work on one device, whose time tells a slow call from a hang."""
+        started = time.monotonic()
+        value = self.ask(method, *arguments, timeout=timeout)
+        self.seconds_preparing += time.monotonic() - started
+        return value
+
+    def compare(self, layout: Any) -> Comparison:
+        """An abort or a hang is a comparison too."""
+        comparison = self._compare(layout, self.patience)
+        if comparison.outcome.cause is Cause.STILL_BUSY:  # Our flags make compiles quick, and can make code slow.
+            self.worker.restart(flags=())
+            comparison = self._compare(layout, SLOW_FACTOR * self.patience)
+        return comparison
+
+    def _compare(self, layout: Any, timeout: float) -> Comparison:
+        try:
+            comparison = self.ask(Front.compare, layout, timeout=timeout)
+        except WorkerDied as death:
+            return Comparison(Outcome(death.status, str(death), cause=death.cause))
+        if is_runtime_error(comparison.outcome.error_type):
+            self.worker.make_sure_it_works()
+        return comparison
+
+    def mesh_of(self, layout: Any) -> MeshSpec:
+        return self.worker.call(_mesh_of, layout, timeout=self.patience)
+
+
+def traced(layout: Any) -> TracedCall:
+    """In a worker."""
+    return received.value.traced(layout)
+
+
+def _mesh_of(layout: Any) -> MeshSpec:
+    return traced(layout).mesh_spec

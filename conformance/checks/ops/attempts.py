@@ -1,0 +1,251 @@
+"""The worker's side of a check: holds the op and its oracle, and tries one layout at a time."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
+
+from shardcheck.meshes.placement import Spec, divides, used_axes
+
+from ...errors import UsageError
+from ...faults.outcomes import Outcome, outcome_of
+from ...hlo.collectives import Collective, read_collectives
+from ...jaxpr.reading import jaxpr_of
+from ...judging.shards import show_layout
+from ...judging.tolerances import is_float
+from ...workers.logs import authors_error
+from ..engine.comparison import LeafResult, Reason, Standing, compare
+from ..engine.hints import hint
+from ..engine.layouts import Layout
+from ..engine.rounding import NO_NOISE
+from ..engine.session import Comparison
+from ..engine.traced import TracedCall, as_results
+from .op import Op
+from .oracle import Example, Oracle, pull_back
+
+PADDING = 3
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One aspect (`values`, `gradients` or `vmap`) on one layout. `data` is the kind that a diagnosis takes.
+
+    With `plain`, only the reference is compiled, for its collectives.
+    """
+
+    layout: Layout
+    aspect: str
+    data: str = ""
+    plain: bool = False
+
+
+@dataclass
+class Attempt(Comparison):
+    """`data` is the kind on which it is wrong. `leaves` has those that are not right."""
+
+    data: str = ""
+    collectives: list[Collective] = field(default_factory=list)
+    result_layouts: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What the worker learnt on one device."""
+
+    name_sets: Sequence[tuple[str, ...]]
+    out_shapes: Sequence[tuple[int, ...]]
+    slope_disagreement: str
+    doubt: str
+
+
+@dataclass(frozen=True)
+class Staged:
+    """`function` takes what `place` makes of an example. `pins` has the results' shardings, if they are fixed."""
+
+    function: Callable
+    pins: list[Any] | None
+    place: Callable[[Example], list[Any]]
+    examples: list[Example]
+    names: list[str]
+    mesh: Any
+
+    def example(self, kind: str) -> Example:
+        return next((example for example in self.examples if example.kind == kind), self.examples[0])
+
+    def jitted(self, pins: list[Any] | None = None) -> Any:
+        options: dict[str, Any] = {"out_shardings": pins or self.pins} if pins or self.pins else {}
+        return jax.jit(self.function, keep_unused=True, **options)
+
+    def compiled(self) -> Any:
+        placed = self.place(self.examples[0])
+        try:
+            return self.jitted().lower(*placed).compile()
+        except Exception as error:
+            if self.pins is not None or type(error).__name__ != "IndivisibleError":
+                raise
+        # jax cannot always name the layout that the compiler chose for a free result.
+        return self.jitted([NamedSharding(self.mesh, PartitionSpec())] * len(self.names)).lower(*placed).compile()
+
+
+class Check:
+    """What `check` sends to its session. `needs` names the parts of the oracle that will be asked for."""
+
+    def __init__(
+        self, op: Op, needs: Sequence[str], name_sets: Sequence[tuple[str, ...]], seed: int, tolerance: float | None
+    ):
+        self.op = op
+        self.needs = needs
+        self._asked_names = name_sets
+        self._settings = seed, tolerance
+        self._latest: dict[Layout, Oracle] = {}
+        self._traced: dict[Trial, TracedCall] = {}
+        self.result_shardings: dict[Layout, list[Any]] = {}
+
+    @functools.cached_property
+    def name_sets(self) -> Sequence[tuple[str, ...]]:
+        """A shard_map op names its axes, and then only meshes with those names can be meant."""
+        op = self.op
+        return [
+            names for names in self._asked_names if op.traced(op.flat(op.fn), names, op.shapes)
+        ] or self._asked_names
+
+    @functools.cached_property
+    def oracle(self) -> Oracle:
+        names = self.name_sets[0]
+        return Oracle(self.op.seeing(self.op.unsharded_layout(names)), names, *self._settings)
+
+    def survey(self) -> Survey:
+        """Works out the oracle now, while a failure is still a usage error."""
+        try:
+            oracle = self.oracle
+            for part in sorted(set(self.needs) - {"vmap"}, reverse=True):
+                getattr(oracle, part)
+            own_rule = "gradients" in self.needs and not (self.op.reference and oracle.traceable)
+            slopes = oracle.slope_disagreement() if own_rule else ""
+            doubt = oracle.doubt_about_data()
+        except UsageError:
+            raise
+        except Exception as error:
+            raise UsageError(
+                f"the {'reference' if self.op.reference else 'op'} fails on one device with {authors_error(error)}\n"
+                "Check the arguments. If it names mesh axes, pass axis_names=; if it needs a context, pass context=."
+            ) from None
+        return Survey(self.name_sets, [result.shape for result in oracle.results], slopes, doubt)
+
+    def _oracle_for(self, layout: Layout) -> Oracle:
+        if not self.op.reference_sees_layout:
+            return self.oracle
+        if layout not in self._latest:
+            first = self.oracle
+            settings = self.name_sets[0], first.seed, first.tolerance, first.bounds
+            self._latest = {layout: Oracle(self.op.seeing(layout), *settings)}
+        return self._latest[layout]
+
+    def staged(self, trial: Trial) -> Staged:
+        layout, aspect, op = trial.layout, trial.aspect, self.op
+        oracle = self._oracle_for(layout)
+        mesh = op.kinds.build(layout.mesh)
+        on = lambda spec: NamedSharding(mesh, PartitionSpec(*spec))
+        function = oracle.plain if trial.plain else op.flat(op.fn)
+        specs, pins, names = list(layout.specs), layout.out_specs, oracle.result_names
+        extra: list[Any] = []
+        if aspect == "values":
+            examples = oracle.values
+        elif aspect == "gradients":
+            floats = [number for number, argument in enumerate(op.arguments) if is_float(argument.dtype)]
+            function, examples = pull_back(function, len(specs)), oracle.gradients
+            # Cotangents arrive laid out like the results; on the host, a linear op's gradient would run on one device.
+            results = self.result_shardings.get(layout) or [on(())] * len(oracle.results)
+            extra = [sharding for sharding, result in zip(results, oracle.results) if is_float(result.dtype)]
+            pins = tuple(specs[n] if divides(layout.mesh, op.arguments[n].shape, specs[n]) else () for n in floats)
+            names = [f"gradient for {op.arguments[number].name}" for number in floats]
+        else:
+            function, examples, specs, pins = self._batched(function, layout)
+        even = [divides(layout.mesh, values.shape, spec) for values, spec in zip(examples[0].inputs, specs)]
+        if pins is None and not all(even):
+            pins = ((),) * len(names)
+        shardings = [on(spec if fits else ()) for spec, fits in zip(specs, even)] + extra
+        uneven = {number: on(spec) for number, (spec, fits) in enumerate(zip(specs, even)) if not fits}
+        masks = [np.ones(examples[0].inputs[number].shape, bool) for number in uneven]
+        place = lambda example: jax.device_put([masks, list(example.inputs)], [on(()), shardings])
+        pinned = [on(spec) for spec in pins] if pins else None
+        return Staged(_with_padding(function, uneven), pinned, place, examples, names, mesh)
+
+    def compare(self, trial: Trial) -> Attempt:
+        try:
+            return self._attempt(trial)
+        except Exception as error:
+            return Attempt(replace(outcome_of(error), status="error", message=authors_error(error)))
+
+    def _attempt(self, trial: Trial) -> Attempt:
+        staged, mesh = self.staged(trial), trial.layout.mesh
+        with self.op.entered(staged.mesh):
+            compiled = staged.compiled()
+        attempt = Attempt(Outcome("pass"), collectives=read_collectives(compiled.as_text() or "", mesh))
+        for example in () if trial.plain else staged.examples:
+            with self.op.entered(staged.mesh):
+                results = jax.block_until_ready(compiled(*staged.place(example)))
+            traced = functools.partial(self.traced, replace(trial, data=example.kind))
+            for number, leaf in enumerate(compare(results, example.reference, traced)):
+                name = staged.names[number]
+                # Made-up data have no rare flips, so what rounding does not usually do is the op's doing.
+                if leaf.error and (leaf.standing is Standing.WRONG or leaf.reason is Reason.RARE_ROUNDING):
+                    outcome = replace(outcome_of(leaf.error), message=f"{name}: {leaf.error}{_about(leaf)}")
+                    return Attempt(outcome, [leaf], hint(results[number], example.wanted[number], mesh), example.kind)
+                if leaf.standing is Standing.UNCLEAR and leaf.reason not in (Reason.UNDEFINED, Reason.SMALL_UPDATE):
+                    attempt.leaves.append(replace(leaf, path=name))
+            if trial.aspect == "values" and not attempt.result_layouts:
+                self.result_shardings = {trial.layout: [result.sharding for result in results]}
+                layouts = [show_layout(result.sharding, result.shape, mesh) for result in results]
+                attempt.result_layouts = [f"{name}: {layout}" for name, layout in zip(staged.names, layouts)]
+        return attempt
+
+    def traced(self, trial: Trial) -> TracedCall:
+        """What `compare` runs on that kind of data."""
+        if trial not in self._traced:
+            staged = self.staged(trial)
+            arguments, structure = jax.tree.flatten(staged.place(staged.example(trial.data)))
+            context = functools.partial(self.op.entered, staged.mesh)
+            with context():
+                traced = jax.jit(lambda *flat: staged.jitted()(*jax.tree.unflatten(structure, flat))).trace(*arguments)
+            self._traced = {trial: TracedCall(jaxpr_of(traced), arguments, staged.mesh, context)}
+        return self._traced[trial]
+
+    def is_right_unpartitioned(self, trial: Trial) -> bool:
+        """Whether the op, as it was traced for this layout, gives the reference when one device simulates it."""
+        call, reference = self.traced(trial), self.staged(trial).example(trial.data).reference
+        results = as_results(call.on_one_device(call.values, NO_NOISE))
+        return all(leaf.standing is not Standing.WRONG for leaf in compare(results, reference, traced=None))
+
+    def _batched(self, function: Callable, layout: Layout) -> tuple[Callable, list[Example], list[Spec], Any]:
+        """Layouts take turns: every argument batched or only the first, over a spare mesh axis if there is one."""
+        taken = {axis for spec in (*layout.specs, *(layout.out_specs or ())) for axis in used_axes(spec)}
+        spare = next((name for name, size in layout.mesh.sizes.items() if name not in taken and 1 < size <= 4), None)
+        batched = tuple(number == 0 or layout.mesh.size % 2 == 0 for number in range(len(layout.specs)))
+        example = self._oracle_for(layout).batch(layout.mesh.sizes[spare] if spare else 3, batched)
+        specs = [(spare, *spec) if varies else spec for spec, varies in zip(layout.specs, batched)]
+        pins = layout.out_specs and tuple((spare, *spec) for spec in layout.out_specs)
+        return jax.vmap(function, tuple(0 if varies else None for varies in batched)), [example], specs, pins
+
+
+def _with_padding(function: Callable, uneven: dict[int, Any]) -> Callable:
+    def step(masks: list[Any], arrays: list[Any]) -> Any:
+        arrays = list(arrays)
+        for mask, (number, sharding) in zip(masks, uneven.items()):
+            # XLA pads a fresh input with zeros, but an intermediate's padding holds whatever was computed there.
+            # The mask is true everywhere, so only its padding selects the filler.
+            constrain = lambda value, sharding=sharding: jax.lax.with_sharding_constraint(value, sharding)
+            filler = jnp.asarray(PADDING).astype(arrays[number].dtype)
+            arrays[number] = constrain(jnp.where(constrain(mask), constrain(arrays[number]), filler))
+        return function(*arrays)
+
+    return step
+
+
+def _about(leaf: LeafResult) -> str:
+    return f", with floats widened to {leaf.widened}" if leaf.widened else ""

@@ -1,0 +1,119 @@
+"""Tells jax's faults from the op's: a reshard can fail with no op involved, and plain jax can meet a known fault."""
+
+import math
+from collections.abc import Iterator
+
+from shardcheck.meshes.placement import Spec, all_specs, show_spec, used_axes, ways
+
+from ...faults.known import ANYTHING
+from ...faults.outcomes import Outcome, outcome_in, outcome_of_call, symptom
+from ...generators.programs.execute import check_program
+from ...generators.programs.model import Input, Program, Step
+from ...jaxpr.unsharding import HAND_PARTITIONED
+from ...support.text import first_line
+from ...workers.logs import is_runtime_error
+from ...workers.worker import RemoteError, Worker, WorkerDied
+from ..diagnosis.search import NoCulprit, diagnose, may_trigger
+from ..engine.layouts import Layout
+from ..engine.session import Session
+from .attempts import Attempt, Check, Trial
+
+MOST_RESHARDS = 250
+
+
+def _reshards(layout: Layout, thorough: bool) -> Iterator[tuple[Spec, Spec]]:
+    """From the arguments to the results; then, as the op may ask for any layout, to and from all others."""
+    sources = [spec for spec in layout.specs if used_axes(spec)]
+    targets = [spec for spec in layout.out_specs or () if used_axes(spec)]
+    yield from ((a, b) for a in sources for b in (*targets, *sources) if len(a) == len(b) and a != b)
+    if thorough and len(layout.mesh.names) <= 3:
+        for spec in (*sources, *targets):
+            for other in all_specs(layout.mesh.names, len(spec)):
+                yield (spec, other) if spec in sources else (other, spec)
+
+
+def _failing_reshard(worker: Worker, layout: Layout, failure: Outcome) -> str:
+    """Describes a bare reshard that fails in the same way, if there is one."""
+    inside_xla = bool(symptom(failure)) and ".cc" in failure.message
+    if not inside_xla and failure.status != "fail":
+        return ""
+    for source, target in list(dict.fromkeys(_reshards(layout, inside_xla)))[:MOST_RESHARDS]:
+        shape = tuple(2 * math.lcm(ways(layout.mesh, a), ways(layout.mesh, b)) for a, b in zip(source, target))
+        if math.prod(shape) > 20_000:
+            continue
+        steps = (Step("increment", spec=source), Step("constrain", (1,), spec=target))
+        program = Program(layout.mesh, (Input(shape),), steps, out=None)
+        outcome = outcome_in(worker, outcome_of_call, check_program, program)
+        same_check = failure.status != "fail" or outcome.error_type == failure.error_type
+        if same_check and (outcome.status, symptom(outcome)) == (failure.status, symptom(failure)):
+            move = f"going from {show_spec(source)} to {show_spec(target)}"
+            return f"on mesh {layout.mesh.sizes}, {move} fails without the op"
+    return ""
+
+
+class Blame:
+    def __init__(self, session: Session):
+        self.session = session
+        self._by_symptom: dict[str, str] = {}
+        self._authors_aspects: set[str] = set()  # Where the author's own partitioning was found wrong.
+
+    def evidence_against_jax(self, layout: Layout, aspect: str, attempt: Attempt) -> str:
+        """Empty where the op has to answer for the failure."""
+        signature = symptom(attempt.outcome)
+        if signature in self._by_symptom:
+            return self._by_symptom[signature]
+        trial, outcome = Trial(layout, aspect, attempt.data), attempt.outcome
+        evidence = self._known_fault(trial, outcome)
+        if not evidence and (reshard := _failing_reshard(self.session.worker, layout, outcome)):
+            if self._is_wrong_as_written(trial, outcome):
+                return ""
+            evidence = f"{reshard}: {first_line(outcome.message, 200)}"
+        if evidence and signature:
+            self._by_symptom[signature] = evidence
+        return evidence
+
+    def first_wrong_op(self, layout: Layout, aspect: str, attempt: Attempt) -> str:
+        """The words for a report, or nothing."""
+        if attempt.outcome.status != "crash" and not attempt.data:
+            return ""
+        culprit = diagnose(self.session, Trial(layout, aspect, attempt.data), attempt.outcome, thorough=False)
+        if isinstance(culprit, NoCulprit):
+            return f"No single op could be blamed: {culprit.why}."
+        return culprit.describe(self.session.environment)
+
+    def _is_wrong_as_written(self, trial: Trial, outcome: Outcome) -> bool:
+        """Whether a wrong value stays when no compiler partitions the op. Then no fault of the compiler excuses it."""
+        if outcome.status != "fail":
+            return False
+        try:
+            return not self.session.ask(Check.is_right_unpartitioned, trial)
+        except (RemoteError, WorkerDied):  # The failure is then reported as the op's.
+            return True
+
+    def _known_fault(self, trial: Trial, outcome: Outcome) -> str:
+        faults = [fault for fault in self.session.known_faults if fault.has_symptom(outcome) and fault.trigger]
+        raised_in_python = outcome.status == "error" and not is_runtime_error(outcome.error_type)
+        if not faults or raised_in_python or trial.aspect in self._authors_aspects or trial.layout.mesh.size == 1:
+            return ""
+        if not any(ANYTHING in fault.trigger for fault in faults):
+            try:
+                if not self.session.worker.call(may_trigger, trial, faults, timeout=self.session.patience):
+                    return ""
+            except (RemoteError, WorkerDied):  # The failure is then reported as the op's.
+                return ""
+        culprit = diagnose(self.session, trial, outcome, thorough=False)
+        if isinstance(culprit, NoCulprit):
+            return ""
+        if culprit.fault is None:
+            if culprit.suspect.primitive in HAND_PARTITIONED:
+                self._authors_aspects.add(trial.aspect)
+            return ""
+        # jax writes a wrong gradient of a shard_map into the trace, so one device repeats it.
+        is_in_trace = any(
+            {"backward", "residual"} & traits and "in:shard_map" in traits for traits in culprit.suspect.traits
+        )
+        if not is_in_trace and self._is_wrong_as_written(trial, outcome):
+            return ""
+        fault, line = culprit.fault, culprit.suspect.lines[0] or "an unknown line"
+        workaround = f" Workaround: {fault.workaround}" if fault.workaround else ""
+        return f"{culprit.suspect.primitive} at {line} meets the known fault {fault.name}. {fault.reason}{workaround}"

@@ -1,0 +1,120 @@
+"""The op under test and its arguments, as the worker receives them."""
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import jax
+import numpy as np
+
+from shardcheck.meshes import MeshSpec
+
+from ...compat.spellings import axis_kinds, key_like, mesh_context, typed_mesh_context
+from ...jaxpr.reading import jaxpr_of
+from ...judging.shards import is_key
+from ...workers.contexts import Contexts
+from ..engine.call import Call, arrays_in
+from ..engine.layouts import Layout
+from ..engine.traced import TracedCall
+from .axis_kinds import AxisKinds
+
+
+def one_device(names: tuple[str, ...]) -> MeshSpec:
+    return MeshSpec(names, (1,) * len(names))
+
+
+def is_array(leaf: Any) -> bool:
+    return isinstance(leaf, np.ndarray | jax.Array | jax.ShapeDtypeStruct) and not is_key(leaf)
+
+
+@dataclass(frozen=True)
+class Argument:
+    """`values` is the author's own data, or None where data is to be made up."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    values: np.ndarray | None
+
+    @classmethod
+    def of(cls, name: str, leaf: Any) -> Self:
+        if isinstance(leaf, jax.ShapeDtypeStruct):
+            return cls(name, tuple(leaf.shape), np.dtype(leaf.dtype), None)
+        values = np.asarray(leaf).astype(jax.dtypes.canonicalize_dtype(leaf.dtype))
+        return cls(name, values.shape, values.dtype, values)
+
+
+@dataclass(frozen=True)
+class Op:
+    """`arguments` describes the arrays of `call` that get a spec. Keys reach the op as they are."""
+
+    call: Call
+    arguments: list[Argument]
+    reference: Callable | None
+    context: Callable | None
+    kinds: AxisKinds
+
+    @classmethod
+    def of(
+        cls, fn: Callable, args: tuple, reference: Callable | None, context: Callable | None, kinds: AxisKinds
+    ) -> Self:
+        arguments = [Argument.of("".join(keys), leaf) for keys, leaf in arrays_in("args", args, is_array)]
+        # The data travel in `arguments`, and off the author's own devices.
+        as_shape = lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) if is_array(leaf) else leaf
+        call = Call(fn, jax.tree.map(as_shape, args), {}, Contexts(None, None, ()))
+        return cls(call, arguments, reference, context, kinds)
+
+    @property
+    def fn(self) -> Callable:
+        return self.call.function
+
+    @property
+    def reference_sees_layout(self) -> bool:
+        try:
+            layout = inspect.signature(self.reference or self.fn).parameters.get("layout")
+        except ValueError:  # A builtin has no signature.
+            return False
+        return bool(self.reference and layout and layout.kind is layout.KEYWORD_ONLY and layout.default is layout.empty)
+
+    def seeing(self, layout: Layout) -> Self:
+        if self.reference and self.reference_sees_layout:
+            return replace(self, reference=functools.partial(self.reference, layout=layout))
+        return self
+
+    def unsharded_layout(self, names: tuple[str, ...]) -> Layout:
+        return Layout(one_device(names), tuple((None,) * len(argument.shape) for argument in self.arguments))
+
+    @property
+    def shapes(self) -> list[jax.ShapeDtypeStruct]:
+        return [jax.ShapeDtypeStruct(argument.shape, argument.dtype) for argument in self.arguments]
+
+    def traced(self, function: Callable, names: tuple[str, ...], shapes: Sequence[Any]) -> TracedCall | None:
+        """A flat function on one device with these axis names, or None if jax cannot trace it there."""
+        mesh = self.kinds.build(one_device(names))
+        try:
+            with self.entered(mesh):
+                jaxpr = jaxpr_of(jax.jit(function).trace(*shapes))
+        except Exception:
+            return None
+        return TracedCall(jaxpr, shapes, mesh, lambda: self.entered(mesh))
+
+    def apply(self, function: Callable, arrays: Sequence[Any]) -> Any:
+        remaining = iter(arrays)
+
+        def filled(leaf: Any) -> Any:
+            if is_array(leaf):
+                return next(remaining)
+            return key_like(leaf) if isinstance(leaf, jax.ShapeDtypeStruct) else leaf
+
+        return function(*jax.tree.map(filled, self.call.args))
+
+    def flat(self, function: Callable) -> Callable[..., list[Any]]:
+        """A fresh function from arrays to arrays: jax must not reuse a trace made under another context."""
+        return lambda *arrays: jax.tree.leaves(self.apply(function, arrays))
+
+    def entered(self, mesh: Any) -> Any:
+        if self.context:
+            return self.context(mesh)
+        return typed_mesh_context(mesh) if "Explicit" in axis_kinds(mesh) else mesh_context(mesh)

@@ -1,0 +1,44 @@
+"""Data for those of a step's arguments that came as shapes."""
+
+import math
+import re
+from typing import Any
+
+import jax
+import numpy as np
+
+from ...compat.spellings import key_like
+from ...jaxpr.staging import as_compiled
+from ...judging.shards import is_key
+from ...judging.tolerances import is_float
+from ..engine.call import Keys
+from ..engine.trace import Trace
+
+_NEVER_NEGATIVE = re.compile(r"\b(nu|v|v_row|v_col|var|variance|sum_of_squares)\b")
+
+
+def _made_up(keys: Keys, leaf: Any, rng: np.random.Generator, bound: int) -> Any:
+    """Floats are scaled as weights are. Integers stay below every dim, so that they are valid indices."""
+    if is_key(leaf):
+        return key_like(leaf)
+    if not is_float(leaf.dtype):
+        return (rng.integers(0, bound, leaf.shape) if leaf.shape else np.array(1)).astype(leaf.dtype)
+    values = np.asarray(rng.standard_normal(leaf.shape) / math.sqrt(leaf.shape[-2] if len(leaf.shape) > 1 else 1))
+    return (np.abs(values) if _NEVER_NEGATIVE.search("".join(keys)) else values).astype(leaf.dtype)
+
+
+def arguments_of(trace: Trace) -> list[Any]:
+    """All as arrays, and the same each time."""
+    rng = np.random.default_rng(0)
+    avals = trace.params["jaxpr"].in_avals
+    bound = min((size for aval in avals for size in aval.shape if size > 1), default=2)
+    arguments = []
+    for keys, leaf, aval in zip(trace.in_keys, trace.arguments, avals, strict=True):
+        leaf = as_compiled(leaf, aval)
+        if isinstance(leaf, jax.ShapeDtypeStruct):
+            values = _made_up(keys, leaf, rng, bound)
+            leaf = values if leaf.sharding is None else jax.device_put(values, leaf.sharding)
+        elif not isinstance(leaf, jax.Array):
+            leaf = np.asarray(leaf).astype(aval.dtype, copy=False)
+        arguments.append(leaf)
+    return arguments

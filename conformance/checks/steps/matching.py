@@ -1,0 +1,249 @@
+"""`shardcheck.assert_matches_unsharded`, and the comparison of a trace with one device that `watch` shares with it."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import jax
+
+from ...errors import CouldNotTell, UsageError
+from ...faults.outcomes import outcome_of
+from ...support.text import first_line, warn
+from ...workers.sending import Packed
+from ...workers.worker import Worker, WorkerDied
+from ..diagnosis.search import Culprit, NoCulprit, diagnose
+from ..engine.call import Call
+from ..engine.comparison import RIGHT, Reason, Standing
+from ..engine.session import Comparison, Session
+from .across import dependence_on_device_count
+from .match import Match, StepIsWrong, compared, prepare, step_is_wrong, with_retries, worker_for_steps
+from .memory import require_room_for
+from .other_data import OtherData
+from .tracing import traced_step
+from .trial import Run, Step
+from .wording import about_widening, how_unclear, listed
+
+_SHOWN_ARGUMENTS = 6
+_OF_ROUNDING = (Reason.ROUNDING, Reason.RARE_ROUNDING, Reason.SMALL_UPDATE, Reason.DEPENDS_ON_DTYPE)
+
+
+class Matching:
+    """Compares one trace with its run on one device. `on_failure` hears of a failure before it is diagnosed.
+
+    With `has_run`, a program has made the call and met no error, so one in the worker is not the step's.
+    """
+
+    def __init__(
+        self,
+        worker: Worker,
+        trace: Packed,
+        on_failure: Callable[[StepIsWrong], None] = lambda error: None,
+        has_run: bool = False,
+    ):
+        self.name, self._on_failure, self._has_run = trace.name, on_failure, has_run
+        self.session = Session(worker, trace, Step, "the step")
+        self.prepared = prepare(self.session, Step.require_mesh)
+
+    def require_equal_replicas(self) -> None:
+        if split := self.prepared.split_arguments:
+            lines = [f"{self.name} is given {len(split)} argument(s) whose replicas disagree:"]
+            lines += [f"  {words}" for words in split[:_SHOWN_ARGUMENTS]]
+            lines.append(
+                "Their sharding says that these devices hold the same block. Look at where each was made: an earlier "
+                "step that lacks a psum, or per-device data that were put together as a replicated array."
+            )
+            raise StepIsWrong("\n".join(lines))
+
+    def _wrong(self, name: str, layout: Run | OtherData, comparison: Comparison) -> StepIsWrong:
+        self._on_failure(step_is_wrong(name, self.session, comparison, NoCulprit("the search was interrupted")))
+        return step_is_wrong(name, self.session, comparison, diagnose(self.session, layout, comparison.outcome))
+
+    def _judged(self, layout: Run | OtherData, name: str) -> Comparison:
+        """Raises if it is wrong."""
+        comparison = compared(self.session, layout)
+        is_programs = layout is Run.PROGRAMS_OWN and self.prepared.has_own_results
+        if comparison.outcome.failed and is_programs and not compared(self.session, Run.IN_THE_WORKER).outcome.failed:
+            # The program was compiled without our flags. So must the reference be, and the ops that are tried.
+            self.session.worker.restart(flags=())
+            comparison = compared(self.session, layout)
+        if comparison.outcome.status == "error" and self._has_run:
+            raise CouldNotTell(f"it raises when it is run again: {first_line(comparison.outcome.message)}")
+        if comparison.outcome.failed:
+            raise self._wrong(name, layout, comparison)
+        return comparison
+
+    def _look_into_doubts(self, layout: Run | OtherData, name: str, comparison: Comparison) -> None:
+        """Where a result differs more than rounding should make it, each op alone can decide."""
+        for leaf in comparison.having(Standing.UNCLEAR):
+            if leaf.reason in (Reason.RARE_ROUNDING, Reason.DEPENDS_ON_DTYPE) and leaf.error:
+                culprit = diagnose(self.session, layout, outcome_of(leaf.error), thorough=False)
+                if isinstance(culprit, Culprit):
+                    raise step_is_wrong(name, self.session, comparison, culprit)
+                return
+
+    def works_unsharded(self) -> bool:
+        try:
+            prepare(self.session, Step.is_defined)
+        except CouldNotTell:
+            raise
+        except UsageError:
+            return False
+        return True
+
+    def match_op(self) -> Match:
+        """For one of jax's own ops, which has no layers to hide a fault behind, and may well give NaN or cancel."""
+        self.require_equal_replicas()
+        prepare(self.session, Step.is_defined)
+        comparison = self._judged(Run.PROGRAMS_OWN, self.name)
+        self._look_into_doubts(Run.PROGRAMS_OWN, self.name, comparison)
+        as_good_as_can_be = (Reason.UNDEFINED, Reason.ROUNDING, Reason.SMALL_UPDATE)
+        leaves = [RIGHT if leaf.reason in as_good_as_can_be else leaf for leaf in comparison.leaves]
+        return self._summary(replace(comparison, leaves=leaves))
+
+    def _name_on(self, words: str) -> str:
+        return f"{self.name}, on other data ({words}),"
+
+    def _judged_on_other_data(self) -> tuple[OtherData, str, Comparison] | str:
+        """The data, the words for them and their comparison. Or why they were of no use, if there were any."""
+        try:
+            data, words = self.session.ask(Step.other_data)
+            if data is None:
+                return ""
+            if self.session.ask(Step.is_defined, data):
+                return data, words, self._judged(data, self._name_on(words))
+            why = "it gives only NaN or infinity"
+        except (WorkerDied, CouldNotTell) as error:  # A loop may never end on them, or a callback have no answer.
+            why = first_line(str(error))
+        prepare(self.session, Step.is_defined)
+        return f"Other data for its zeros could not be tried: {why}."
+
+    def _with_what_zeros_hide(self, error: StepIsWrong) -> StepIsWrong:
+        """A known fault may be accepted, so the search for another goes on."""
+        if not error.fault or error.status != "fail":
+            return error
+        try:
+            self._judged_on_other_data()
+        except StepIsWrong as other:
+            if other.names_an_op and not other.fault:
+                return other
+            faults = dict.fromkeys([*error.further_faults, other.fault, *other.further_faults])
+            error.further_faults = tuple(fault for fault in faults if fault not in ("", error.fault))
+        return error
+
+    def _match_without_other_data(self, real: Comparison | None, why_not: str) -> Match:
+        if real is None:
+            raise CouldNotTell(
+                "on one device the step gives only NaN, infinity or nothing: pass data on which it is defined"
+            )
+        self._look_into_doubts(Run.PROGRAMS_OWN, self.name, real)
+        match, idle = self._summary(real), self.session.ask(Step.idle_share, Run.PROGRAMS_OWN)
+        if not why_not:
+            return replace(match, shows_nothing=idle == 1)
+        return replace(match, text=f"{match.text} {why_not}", shows_nothing=idle > 0, lacks_other_data=True)
+
+    def match(self) -> Match:
+        """Raises as `assert_matches_unsharded` does.
+
+        The call is judged on its own data, and then on others if its own have zeros. The summary is that of the real
+        call, unless that could show nothing: it gives only NaN, or no result of its backward pass moves.
+        """
+        self.require_equal_replicas()
+        try:
+            real = self._judged(Run.PROGRAMS_OWN, self.name) if prepare(self.session, Step.is_defined) else None
+        except StepIsWrong as error:
+            raise self._with_what_zeros_hide(error) from None
+        found = self._judged_on_other_data()
+        if isinstance(found, str):
+            return self._match_without_other_data(real, found)
+        data, words, other = found
+        if real is not None and self.session.ask(Step.idle_share, Run.PROGRAMS_OWN) < 1:
+            real = _better_of(real, other)
+            self._look_into_doubts(Run.PROGRAMS_OWN, self.name, real)
+            return self._summary(real)
+        self._look_into_doubts(data, self._name_on(words), other)
+        shows_nothing = self.session.ask(Step.idle_share, data) == 1
+        return replace(self._summary(other), other_data=words, shows_nothing=shows_nothing)
+
+    def _summary(self, comparison: Comparison) -> Match:
+        unclear, total = comparison.having(Standing.UNCLEAR), len(comparison.leaves)
+        if len(unclear) == total:
+            raise CouldNotTell(f"no result of {self.name} could be confirmed:\n{listed(unclear, how_unclear)}")
+        text = f"{self.name} matches its unsharded run in {total - len(unclear)} of {total} results."
+        text += about_widening(comparison.leaves)
+        if unclear:
+            text += f" It cannot be told for:\n{listed(unclear, how_unclear)}"
+        is_partial = len(unclear) > total / 2 or any(leaf.reason is Reason.UNKNOWN_CALL for leaf in unclear)
+        return Match(total, [leaf.path for leaf in unclear], text, is_partial=is_partial)
+
+
+def _better_of(real: Comparison, other: Comparison) -> Comparison:
+    """A result that rounding hides on the real data is confirmed if it is plainly right on the other data.
+
+    Adam's first update is the usual one: from moments of zero, it is the sign of the gradient.
+    """
+    leaves = [
+        again if leaf.reason in _OF_ROUNDING and again.standing is Standing.RIGHT else leaf
+        for leaf, again in zip(real.leaves, other.leaves, strict=True)
+    ]
+    return replace(real, leaves=leaves)
+
+
+def about_device_count(worker: Worker, matching: Matching, call: Call | Packed | None) -> tuple[bool, str]:
+    """Whether a step with a `shard_map` is seen to depend on the number of devices, and the words for that or a doubt.
+
+    Another mesh needs another trace, so this runs the step's Python, in a worker that can change nothing.
+    """
+    if not matching.prepared.has_manual_region:
+        return False, ""
+    if call is None or matching.prepared.has_callbacks:
+        why = "its Python function is not at hand" if call is None else "its callbacks would run again"
+    else:
+        try:
+            return dependence_on_device_count(worker, call)
+        except (TypeError, ValueError, RuntimeError) as error:
+            why = first_line(str(error))
+    return False, f"Whether it depends on the number of devices could not be told: {why}."
+
+
+def assert_matches_unsharded(step: Callable, /, *args: Any, **kwargs: Any) -> Match:
+    """Asserts that `step(*args, **kwargs)` gives on every shard what it gives with no sharding at all.
+
+    The step is traced here, and that trace is run in a worker process, so your arguments are neither donated nor
+    changed. If the step is wrong, aborts or hangs, the error names the first op that goes wrong, its source line, and
+    whose fault it is. Where zeros among the arguments could hide a fault, other data are tried as well.
+
+    Args:
+        step: Any function that works under `jax.jit`, jitted or not. Its mesh may be closed over, or in context.
+        *args, **kwargs: As you have them: pytrees of placed arrays, or of `jax.ShapeDtypeStruct`s with shardings,
+            for which data are made up. What the step changes in place (refs, NNX objects) is compared too.
+
+    Returns:
+        A summary. Its `unclear` names the results that could not be told; these also warn.
+
+    Raises:
+        AssertionError: The sharded step is wrong, aborts or hangs, or the replicas of an argument differ.
+        TypeError, ValueError: The step cannot be sent or traced, has no sharding or is too large to run, or none
+            of its results could be told.
+
+    Example:
+        >>> with jax.set_mesh(mesh):
+        ...     shardcheck.assert_matches_unsharded(train_step, params, optimizer_state, batch)
+    """
+    __tracebackhide__ = True
+    call = Call(step, args, kwargs)
+    require_room_for(call)
+    trace = traced_step(call).packed()
+
+    def check() -> tuple[Match, bool, str]:
+        __tracebackhide__ = True
+        matching = Matching(worker, trace)
+        return matching.match(), *about_device_count(worker, matching, call)
+
+    with worker_for_steps(jax.device_count()) as worker:
+        match, depends, words = with_retries(check)
+    if match.shows_nothing:
+        words = f"But results of its backward pass do not move, so a wrong gradient would not show.\n{words}"
+    match = replace(match, text=f"{match.text}\n{words}".strip())
+    if match.unclear or depends or match.shows_nothing:
+        warn(match.text)
+    return match

@@ -1,0 +1,66 @@
+"""Traces a step that a user has handed to us, and says why if jax refuses."""
+
+from dataclasses import replace
+
+import jax
+
+from ...errors import CouldNotTell, UsageError
+from ...faults.raised import Raised, about_known_fault, faults_here
+from ...jaxpr.reading import jaxpr_of, meshes_in
+from ...support.source_lines import line_that_raised
+from ...support.text import first_line
+from ...workers.contexts import no_mesh
+from ...workers.harmless import harmless
+from ...workers.logs import authors_error
+from ...workers.sending import Packed, received, send
+from ...workers.worker import START_SECONDS, Worker
+from ..engine.call import Call
+from ..engine.trace import Trace, trace_of
+
+
+def works_unsharded(call: Call) -> bool | None:
+    """Whether jax traces it with plain arguments, no mesh in context and no shardings on its jit.
+
+    None if its body has a sharding of its own.
+    """
+    if call.has_own_jit:
+        call = replace(call, function=call.function.__wrapped__)  # type: ignore[attr-defined]
+    shapes = [jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for _, leaf in call.inputs]
+    try:
+        with no_mesh():
+            jaxpr = jaxpr_of(jax.jit(lambda *arrays: call.flat(*arrays)).trace(*shapes))
+    except Exception as error:
+        return None if Raised.of(error).is_about_sharding else False
+    return None if meshes_in(jaxpr) else True
+
+
+def _received_works_unsharded() -> bool | None:
+    return works_unsharded(received.value)
+
+
+def traces_unsharded_in(worker: Worker, call: Packed) -> bool | None:
+    """`works_unsharded`, for a call of a watched program, whose Python must change nothing."""
+    with harmless(worker):
+        send(worker, call, "the step")
+        return worker.call(_received_works_unsharded, timeout=START_SECONDS)
+
+
+def _why_not_traced(call: Call, error: Exception) -> str:
+    details = f"\n  {line_that_raised(error)}\n  {first_line(authors_error(error), 600)}"
+    if words := about_known_fault(Raised.of(error), faults_here()):
+        details += f"\n{words}"
+    if works_unsharded(call):
+        return f"jax refuses the step when it is sharded, and takes it unsharded:{details}"
+    if isinstance(error, jax.errors.JAXTypeError | jax.errors.JAXIndexError):
+        details += "\nGive what is no array as a Python value, and move printing and saving out of the step."
+    return f"the step cannot be traced, but must work under jax.jit with these arguments:{details}"
+
+
+def traced_step(call: Call) -> Trace:
+    """Under the contexts of this moment."""
+    try:
+        return trace_of(call, summed=True)
+    except CouldNotTell:
+        raise
+    except Exception as error:
+        raise UsageError(_why_not_traced(call, error)) from None

@@ -1,0 +1,247 @@
+"""The worker's side of the comparison of a trace with its run on one device."""
+
+import contextlib
+import enum
+import functools
+import itertools
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import jaxpr_as_fun
+
+from shardcheck.meshes import MeshSpec
+
+from ...compat.spellings import is_unreduced, reduced
+from ...errors import CouldNotTell, NotSharded, UsageError
+from ...faults.outcomes import outcome_of
+from ...jaxpr.dataflow import Dependence
+from ...jaxpr.reading import (
+    FEEDS,
+    OLD_PMAP,
+    OLD_PMAP_REFUSAL,
+    X64_TYPES,
+    donated_arguments,
+    dtypes_in,
+    jaxpr_of,
+    meshes_in,
+    name_of,
+    size_in_bytes,
+    walk,
+)
+from ...jaxpr.staging import call_inside_trace, call_jit, shardings_of
+from ...jaxpr.tracebacks import attributed_to
+from ...jaxpr.unsharding import stays_sharded, takes_parts_of_a_sum
+from ...judging.shards import ShardingError, bits_of, check_replicas
+from ...judging.tolerances import is_float, is_narrow, widen
+from ...workers.callbacks import heeding
+from ...workers.logs import authors_error
+from ..engine.comparison import RIGHT, LeafResult, Reason, Standing, compare
+from ..engine.hints import hint
+from ..engine.reference import Reference
+from ..engine.session import Comparison
+from ..engine.trace import Trace
+from ..engine.traced import TracedCall, as_results
+from .made_up import arguments_of
+from .memory import require_room
+from .other_data import OtherData, choose_other_data, gradient_results, idle
+
+
+class Run(enum.Enum):
+    """Where the sharded results come from. `OtherData` is a third choice."""
+
+    PROGRAMS_OWN = enum.auto()  # Or the worker's, if the program kept none.
+    IN_THE_WORKER = enum.auto()
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """`split_arguments` has a message for each argument whose replicas differ."""
+
+    mesh: MeshSpec
+    has_manual_region: bool
+    has_own_results: bool
+    has_callbacks: bool
+    split_arguments: list[str]
+
+
+def _fresh(array: Any) -> Any:
+    return jnp.copy(array) if isinstance(array, jax.Array) else array
+
+
+class Step:
+    """A trace has the one layout that it was made for. What a session calls a layout is here a `Run`, or other data."""
+
+    def __init__(self, trace: Trace):
+        self.trace = trace
+        self.paths = ["".join(keys) for keys in trace.out_keys]
+        self._on_other_data: dict[OtherData, TracedCall] = {}
+        self._references: dict[TracedCall, Reference] = {}
+
+    @functools.cached_property
+    def arguments(self) -> list[Any]:
+        return arguments_of(self.trace)
+
+    def _jaxpr(self) -> Any:
+        """With the user's own jit as its one equation, and with partial sums added up."""
+        trace, jaxpr = self.trace, self.trace.params["jaxpr"]
+        if not trace.has_own_jit and not any(map(is_unreduced, jaxpr.out_avals)):
+            return jaxpr
+
+        def step(*arrays: Any) -> list[Any]:
+            with attributed_to(trace.caller):
+                results = call_inside_trace(trace.params, arrays) if trace.has_own_jit else jaxpr_as_fun(jaxpr)(*arrays)
+            return list(map(reduced, results))
+
+        with trace.contexts.entered():
+            return jaxpr_of(jax.jit(step).trace(*self.arguments))
+
+    def _mesh(self, jaxpr: Any) -> Any:
+        """The largest. A step that is sharded without one gets a row of its devices."""
+        contexts = self.trace.contexts
+        arrays = [value for value in (*self.arguments, *(self.trace.results or ())) if isinstance(value, jax.Array)]
+        shardings = [*(array.sharding for array in arrays), *shardings_of(self.trace.params)]
+        meshes = [getattr(sharding, "mesh", None) for sharding in shardings]
+        if inside := meshes_in(jaxpr):
+            meshes += [*inside, contexts.mesh, contexts.legacy_mesh]
+        for sharding in shardings:
+            if not hasattr(sharding, "mesh") and len(sharding.device_set) > 1:
+                meshes.append(jax.sharding.Mesh(sorted(sharding.device_set, key=lambda device: device.id), ("x",)))
+        concrete = [mesh for mesh in meshes if isinstance(mesh, jax.sharding.Mesh)]
+        return max(concrete, key=lambda mesh: mesh.size, default=None)
+
+    @functools.cached_property
+    def _traced(self) -> TracedCall:
+        inner = self.trace.params["jaxpr"]
+        if not inner.out_avals:
+            raise UsageError("the step returns no array and changes none in place, so there is nothing to compare")
+        dtypes = {*dtypes_in(inner), *(aval.dtype for aval in inner.in_avals)}
+        has_wide_types = any(str(dtype) in X64_TYPES for dtype in dtypes)
+        call = TracedCall(None, self.arguments, None, self.trace.contexts.entered, needs_x64=has_wide_types)
+        with call.options():
+            call.jaxpr = self._jaxpr()
+        call.mesh = self._mesh(call.jaxpr)
+        return call
+
+    def traced(self, layout: Run | OtherData | None = None) -> TracedCall:
+        if not isinstance(layout, OtherData):
+            return self._traced
+        if layout not in self._on_other_data:
+            self._on_other_data[layout] = self._traced.with_arguments(layout.arguments_for(self._traced))
+        return self._on_other_data[layout]
+
+    def _heeding_callbacks(self, layout: Run | OtherData | None) -> contextlib.AbstractContextManager:
+        """Operands within the tolerance differ by rounding alone. The user's callbacks never get made-up data."""
+        tolerance = 2.0**-5 if any(map(is_narrow, self._traced.floats)) else 2.0**-13
+        return heeding(self.trace.answers, tolerance, may_ask=not isinstance(layout, OtherData))
+
+    def reference_for(self, layout: Run | OtherData | None = None) -> Reference:
+        call = self.traced(layout)
+        if call not in self._references:
+            try:
+                with self._heeding_callbacks(layout):
+                    reference = Reference.of(call)
+            except Exception as error:
+                raise self._without_reference(authors_error(error)) from None
+            if doubt := next((answers.doubt for answers in self.trace.answers if answers.doubt), ""):
+                raise CouldNotTell(doubt)
+            self._references[call] = reference
+        return self._references[call]
+
+    def _without_reference(self, problem: str) -> Exception:
+        if self.trace.results is None:
+            try:
+                self.run()
+            except Exception as error:
+                return UsageError(f"the step fails, and not only when it is sharded: {authors_error(error)}")
+        return CouldNotTell(f"the step runs, but its sharding could not be taken out for a reference: {problem}")
+
+    def _split_arguments(self) -> list[str]:
+        messages = []
+        for keys, argument in zip(self.trace.in_keys, self.arguments):
+            if isinstance(argument, jax.Array) and not is_unreduced(argument):
+                try:
+                    check_replicas(bits_of(argument))
+                except ShardingError as error:
+                    messages.append(f"{''.join(keys)}: {str(error).partition(' (wrong values')[0]}")
+        return messages
+
+    def require_mesh(self) -> Prepared:
+        traced = self.traced()
+        equations = [place[-1] for place in walk(traced.jaxpr)]
+        if any(name_of(equation) == OLD_PMAP for equation in equations):
+            raise CouldNotTell(OLD_PMAP_REFUSAL)
+        if any(name_of(equation) in FEEDS for equation in equations):
+            raise CouldNotTell("it has an infeed, an outfeed or a host_callback, which cannot be run again")
+        if traced.mesh is None or traced.mesh.size == 1:
+            raise NotSharded(
+                "nothing in this step is on a mesh of several devices, so there is nothing to compare: pass arguments "
+                "placed with a NamedSharding, or shapes with one, or put a constraint in the step"
+            )
+        sizes = [size_in_bytes(variable) for equation in equations for variable in equation.outvars]
+        require_room(max(sizes, default=0), "its largest value")
+        return Prepared(
+            traced.mesh_spec,
+            has_manual_region=any(name_of(equation) == "shard_map" for equation in equations),
+            has_own_results=self.trace.results is not None,
+            has_callbacks=bool(self.trace.answers),
+            split_arguments=self._split_arguments(),
+        )
+
+    @functools.cached_property
+    def _is_computed(self) -> list[bool]:
+        """For each result. The others are constants, which may well be NaN or infinity."""
+        return Dependence(self.traced().jaxpr, lambda place: False, from_arguments=True).results
+
+    def is_defined(self, layout: Run | OtherData | None = None) -> bool:
+        """Makes the reference, and says whether it has a finite float, unless it computes none."""
+        values = self.reference_for(layout).values
+        computed = itertools.compress(values, self._is_computed)
+        floats = [value for value in computed if is_float(value.dtype) and value.size]
+        return any(np.isfinite(widen(value)).any() for value in floats) if floats else any(v.size for v in values)
+
+    def other_data(self) -> tuple[OtherData | None, str]:
+        """With the words for them."""
+        data = choose_other_data(self.traced(), self.reference_for().values)
+        return data, data.describe(["".join(keys) for keys in self.trace.in_keys]) if data else ""
+
+    def idle_share(self, layout: Run | OtherData) -> float:
+        """The share of the results of its backward pass that show nothing, or 0 if it has none."""
+        call = self.traced(layout)
+        gradients = gradient_results(call)
+        return len(idle(gradients, self.reference_for(layout).values, call.values)) / max(len(gradients), 1)
+
+    def run(self, layout: Run | OtherData | None = None) -> list[Any]:
+        """As the user would, with the step's own jit if it has one."""
+        call = self.traced(layout)
+        donated = donated_arguments(call.jaxpr)
+        with call.options(), call.context(), self._heeding_callbacks(layout):
+            arguments = [_fresh(array) if at in donated else array for at, array in enumerate(call.arguments)]
+            return as_results(call_jit(self.trace.params, arguments))
+
+    def compare(self, layout: Run | OtherData = Run.PROGRAMS_OWN) -> Comparison:
+        reference, call = self.reference_for(layout), self.traced(layout)
+        try:
+            is_kept = layout is Run.PROGRAMS_OWN and self.trace.results is not None
+            results = as_results(self.trace.results or ()) if is_kept else self.run(layout)
+        except Exception as error:
+            return Comparison(outcome_of(error))
+        with call.options():
+            leaves = compare(results, reference, lambda: call)
+        unknown = Dependence(call.jaxpr, lambda place: stays_sharded(place[-1]))
+        from_parts = Dependence(call.jaxpr, lambda place: takes_parts_of_a_sum(place[-1]))
+        for number, leaf in enumerate(leaves):
+            proves_nothing = unknown.results[number] and leaf.standing is not Standing.WRONG
+            if proves_nothing or (from_parts.results[number] and leaf.reason is Reason.VALUES):
+                leaves[number] = LeafResult(Standing.UNCLEAR, Reason.UNKNOWN_CALL)
+            elif leaf.reason is Reason.UNDEFINED and not self._is_computed[number]:
+                leaves[number] = RIGHT
+        return self.named(leaves, results, reference)
+
+    def named(self, leaves: list[LeafResult], results: list[Any], reference: Reference) -> Comparison:
+        """With each result's path, and a hint from the first that is wrong."""
+        wrong = next((at for at, leaf in enumerate(leaves) if leaf.standing is Standing.WRONG), None)
+        words = "" if wrong is None else hint(bits_of(results[wrong]), reference.values[wrong], self.traced().mesh_spec)
+        return Comparison.of([replace(leaf, path=path) for leaf, path in zip(leaves, self.paths, strict=True)], words)

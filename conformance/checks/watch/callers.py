@@ -1,0 +1,127 @@
+"""The Python behind a call that jax is about to run: where its function was written, and how it was called."""
+
+import inspect
+import itertools
+import re
+import sys
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+from jax._src import core, pjit
+
+from ...jaxpr.reading import walk
+from ...jaxpr.staging import Params, debug_info_of
+from ...jaxpr.tracebacks import is_jaxs, starts_a_trace
+from ...support.source_lines import is_ours, is_users
+
+PythonCall = tuple[Callable, tuple, dict[str, Any]]
+_SEARCHED_EQUATIONS = 1000
+
+
+def _stack() -> Iterator[types.FrameType]:
+    """From the innermost of jax's frames outwards, less those with which we have stepped into jax."""
+    frame: types.FrameType | None = sys._getframe()
+    while frame is not None and not is_jaxs(frame.f_code.co_filename):
+        frame = frame.f_back
+    while frame is not None:
+        if frame.f_globals.get("__name__") != f"{__package__}.interception":
+            yield frame
+        frame = frame.f_back
+
+
+def is_called_by_us() -> bool:
+    """Our own assertions and cases judge their own calls."""
+    caller = next((frame for frame in _stack() if not is_jaxs(frame.f_code.co_filename)), None)
+    return caller is not None and caller.f_globals.get("__name__", "").startswith(f"{__package__.partition('.')[0]}.")
+
+
+def calling_line() -> tuple[str, int]:
+    """The user's, or failing that a library's."""
+    lines = [(frame.f_code.co_filename, frame.f_lineno) for frame in _stack()]
+    others = [line for line in lines if not is_jaxs(line[0]) and not is_ours(line[0])]
+    return next((line for line in others if is_users(line[0])), others[0] if others else ("unknown", 0))
+
+
+def _parsed(source: str | None) -> tuple[str, tuple[str, int] | None]:
+    """jax describes a function like `step at train.py:12`, or by its name alone."""
+    found = re.fullmatch(r"(.*?) at (.*):(\d+)", source or "")
+    return (found[1], (found[2], int(found[3]))) if found else (source or "", None)
+
+
+def definition_in(source: str) -> tuple[str, tuple[str, int] | None]:
+    """A function's name, and its file and line if the user wrote it."""
+    name, stated = _parsed(source)
+    return name, stated if stated and is_users(stated[0]) else None
+
+
+def _traced_functions(params: Params) -> Iterator[list[types.CodeType]]:
+    """For each equation that has any, the functions outside jax through which the trace came to it, outermost first."""
+    for *_, equation in itertools.islice(walk(params["jaxpr"]), _SEARCHED_EQUATIONS):
+        stack = equation.source_info.traceback.raw_frames()[0] if equation.source_info.traceback else []
+        in_trace = itertools.takewhile(lambda code: not starts_a_trace(code.co_filename, code.co_name), stack)
+        if codes := [code for code in in_trace if not is_jaxs(code.co_filename) and not is_ours(code.co_filename)]:
+            yield codes[::-1]
+
+
+def function_behind(params: Params) -> tuple[str, tuple[str, int] | None, bool]:
+    """A jitted function's name, where the user wrote it if they did, and whether it is one of jax's own ops.
+
+    jax's description is not enough. A library's wrapper may have taken the name of the user's function, a transform
+    may have dropped the description, and pmap or `checkify` describe a function of jax's that calls the user's.
+    """
+    stated_name, stated = _parsed(getattr(debug_info_of(params), "func_src_info", None))
+    name = stated_name if params["name"].startswith("<unnamed") and stated else params["name"]
+    if stated and is_users(stated[0]):
+        return name, stated, False
+    stacks = list(_traced_functions(params))
+    if not stacks:
+        return name, None, stated is None or is_jaxs(stated[0])
+    codes = list(itertools.chain(*stacks))
+    if all(code.co_name != name for code in codes) and (stated is None or is_jaxs(stated[0])):
+        name = next((code for code in stacks[0] if is_users(code.co_filename)), stacks[0][0]).co_name
+    code = next((code for code in codes if code.co_name == name and is_users(code.co_filename)), None)
+    return name, (code.co_filename, code.co_firstlineno) if code else None, False
+
+
+def _rebuilt(frame: types.FrameType) -> Callable:
+    """The closure that is running in this frame."""
+    cells = tuple(types.CellType(frame.f_locals[name]) for name in frame.f_code.co_freevars)
+    return types.FunctionType(frame.f_code, frame.f_globals, closure=cells)
+
+
+def _innermost_call() -> PythonCall | None:
+    for frame in _stack():
+        file, function, names = frame.f_code.co_filename, frame.f_code.co_name, frame.f_locals
+        if not is_jaxs(file):
+            break
+        if function == "cache_miss" and file.endswith("pjit.py"):
+            if _is_in_a_pmap():
+                break
+            make_jit = getattr(pjit, "_make_jit_wrapper", pjit._cpp_pjit)
+            jitted = make_jit(*(names[name] for name in inspect.signature(make_jit).parameters))
+            return jitted, names["args"], names["kwargs"]
+        if function == "wrapped" and file.endswith("shard_map.py"):
+            return _rebuilt(frame), names["args"], {}
+    return None
+
+
+def _is_in_a_pmap() -> bool:
+    inside_jax = itertools.takewhile(lambda frame: is_jaxs(frame.f_code.co_filename), _stack())
+    return any(frame.f_code.co_filename.endswith("pmap.py") for frame in inside_jax)
+
+
+def python_call() -> PythonCall | None:
+    """The function with its arguments, for another mesh. None for a pmap, an executable, or under a transform."""
+    call = _innermost_call()
+    if call is None or any(isinstance(leaf, core.Tracer) for leaf in jax.tree.leaves(call[1:])):
+        return None
+    # What `nnx.jit` hands to jax works only inside its own call, so that call is taken, with its objects.
+    wrapper = getattr(getattr(call[0], "__wrapped__", None), "ctxtag", None)
+    if wrapper is None:
+        return call
+    for frame in _stack():
+        if frame.f_globals.get("__name__", "").startswith("flax.") and frame.f_locals.get("self") is wrapper:
+            return frame.f_locals["self"], frame.f_locals["args"], frame.f_locals["kwargs"]
+    return call

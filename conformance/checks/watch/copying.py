@@ -1,0 +1,128 @@
+"""In a watched process: writes one call to the spool. Its arguments go before it runs, since it may donate them."""
+
+import contextlib
+import pickle
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from ...compat.spellings import ref_contents
+from ...faults.raised import Raised
+from ...jaxpr.reading import name_of, size_in_bytes, walk
+from ...jaxpr.staging import Params, argument_names, refs_of, result_names
+from ...jaxpr.tracebacks import traceback_here
+from ...support.text import show_bytes
+from ...workers import callbacks
+from ...workers.pickling import LenientPickler, dump, import_path
+from ...workers.trace_pickling import program_options
+from ..engine.call import Call
+from ..engine.trace import Trace
+from .callers import python_call
+from .orders import Orders
+from .spool import Caught, Journal, LimitedFile, TooLarge, room_in, write_whole
+
+
+class _PythonPickler(LenientPickler):
+    def __init__(self, file: LimitedFile):
+        super().__init__(file)  # type: ignore[arg-type]
+        self._file = file
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer) and value.nbytes > self._file.room:
+            raise TooLarge  # Its shards would be joined first.
+        return super().reducer_override(value)
+
+
+def _no_room(error: OSError) -> str:
+    return f"it could not be copied to the temporary folder ({error.strerror}). Make room there, or set TMPDIR"
+
+
+class Copy:
+    def __init__(self, journal: Journal, orders: Orders, caught: Caught):
+        self._journal, self._orders, self._caught = journal, orders, caught
+        self._trace: Trace | None = None
+        self._refs: list[Any] = []
+
+    def _start_files(self) -> None:
+        caught = self._caught
+        caught.stem, caught.devices = self._journal.new_stem(), jax.device_count()
+        caught.options, caught.import_path = pickle.dumps(program_options()), import_path()
+
+    def _give_up(self, why: str) -> None:
+        self._caught.remove_files()
+        self._journal.note(Caught(self._caught.function, self._caught.slot, why_not=why))
+
+    def _write_python(self) -> None:
+        """Only another mesh needs it. If it cannot be copied, the check that misses it reads why."""
+        path, found = self._caught.file("python"), python_call()
+        if found is None:
+            return
+        try:
+            write_whole(
+                path, lambda file: dump(Call(*found), _PythonPickler(file), True, "it"), self._orders.most_bytes
+            )
+        except (TypeError, OSError) as error:
+            with contextlib.suppress(OSError):
+                self._caught.file("no-python").write_text(getattr(error, "strerror", None) or str(error))
+
+    def add_call(self, params: Params, arguments: Sequence[Any], has_own_jit: bool = True) -> bool:
+        """Returns whether it was copied. If not, the reason has been noted."""
+        name, names = self._caught.function.name, (argument_names(params), result_names(params))
+        trace = Trace(name, params, list(arguments), *names, has_own_jit, caller=traceback_here())
+        size, limit = max(trace.nbytes, sum(map(size_in_bytes, params["jaxpr"].jaxpr.outvars))), self._orders.most_bytes
+        if size > limit:
+            self._give_up(f"it holds {show_bytes(size)}, and --max-mib allows {show_bytes(limit)}. Raise that")
+            return False
+        if 2 * size > room_in(self._orders.folder):
+            self._give_up(f"its {show_bytes(size)} would fill the temporary folder's disk. Make room, or set TMPDIR")
+            return False
+        self._trace, self._refs = trace.without_refs(), refs_of(params, arguments)
+        self._start_files()
+        try:
+            write_whole(self._caught.file("trace"), self._trace.write)
+        except OSError as error:
+            self._give_up(_no_room(error))
+            return False
+        except TypeError as error:
+            self._give_up(str(error))
+            return False
+        has_manual_region = any(name_of(place[-1]) == "shard_map" for place in walk(params["jaxpr"]))
+        if (self._orders.with_python or has_manual_region) and not self._caught.function.is_op:
+            self._write_python()
+        self._journal.note(self._caught)
+        callbacks.recording.extend(self._trace.callbacks)
+        return True
+
+    def _stop_recording(self) -> None:
+        for entry in self._trace.callbacks if self._trace else ():
+            callbacks.recording.remove(entry)
+
+    def add_results(self, results: Sequence[Any]) -> None:
+        """It waits for them. An error that jax has kept for that moment is kept for the program, too."""
+        trace = self._trace
+        assert trace is not None
+        try:
+            kept = jax.block_until_ready([*results, *map(ref_contents, self._refs)])
+        except Exception as error:
+            self.add_error(error)
+            return
+        self._stop_recording()
+        try:
+            write_whole(self._caught.file("ending"), lambda file: trace.write_ending(file, kept))
+        except OSError as error:
+            self._give_up(_no_room(error))
+
+    def add_error(self, error: Exception) -> None:
+        self._stop_recording()
+        try:
+            write_whole(self._caught.file("raised"), lambda file: pickle.dump(Raised.of(error), file))
+        except OSError as problem:
+            self._give_up(_no_room(problem))
+
+    def add_refusal(self, error: Exception) -> None:
+        """For an error from before there was a trace."""
+        self._start_files()
+        self._write_python()
+        self._journal.note(self._caught)
+        self.add_error(error)

@@ -1,0 +1,274 @@
+"""Steps into jax where it runs a compiled program, whichever transform or library has led there.
+
+Every first call of a `jax.jit` reaches one Python function of jax's, with its jaxpr and its flat arguments. So do its
+forms under `grad` and `vmap`, a pmap, and each eager op. An executable that was compiled ahead of time reaches another.
+After that, jax sets up a fast path in C++ that passes Python by. Here it gets that path only once the listener has seen
+enough, and with a pytree node around the results that counts the calls.
+
+The user's own objects are not wrapped, so that copies of them, and references taken earlier, are seen as well.
+
+This module is imported as soon as jax is, which may be in the middle of importing another of ours. So it imports those
+only when they are needed.
+"""
+
+import contextlib
+import functools
+import importlib
+import os
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import jax
+from jax._src import api_util, core, pjit, source_info_util, stages, traceback_util, tree_util
+from jax._src.interpreters import pxla
+
+Params = dict[str, Any]
+Step = tuple[Params, Sequence[Any], Sequence[Any]]  # One call of a jit, with its arguments and its results.
+
+
+class Observation(Protocol):
+    """Of one call. `count` is for its later calls, which take the fast path unless it `wants_more`."""
+
+    @property
+    def wants_more(self) -> bool: ...
+
+    def count(self) -> None: ...
+
+    def returned(self, results: Sequence[Any]) -> None: ...
+
+    def raised(self, error: Exception) -> None: ...
+
+
+class Listener(Protocol):
+    """A `source` is jax's description of a function, like `step at train.py:12`."""
+
+    def called(self, params: Params, arguments: Sequence[Any]) -> Observation | None:
+        """Before a call is run."""
+
+    def ran_shard_map(self, source: str, arguments: Sequence[Any], steps: list[Step], results: Sequence[Any]) -> None:
+        """Outside jit, jax runs a `shard_map` as many small jitted `steps`."""
+
+    def ran_unseen(self, name: str) -> None:
+        """An executable for several devices, of which there is no trace."""
+
+    def refused(self, source: str, arguments: Any, error: Exception) -> None:
+        """jax has raised while it traced or compiled a function, and there is no call to check."""
+
+
+@dataclass
+class _Thread(threading.local):
+    """`latest` has the observations of the call that has just returned. `steps` are a running `shard_map`'s."""
+
+    is_listening: bool = False
+    is_in_a_call: bool = False
+    latest: "_Several | None" = None
+    steps: list[Step] | None = None
+
+
+_thread = _Thread()
+_makers: list[Callable[[], Listener | None]] = []
+_made: list[Listener | None] = []
+_making = threading.RLock()
+
+
+def _listeners() -> list[Listener]:
+    if len(_made) < len(_makers):
+        from ...workers.callbacks import record_answers
+
+        with _making:
+            if not _made:
+                record_answers()
+            _made.extend([_tell(make) for make in _makers[len(_made) :]])
+    return [listener for listener in _made if listener is not None]
+
+
+def _tell(method: Callable, *arguments: Any) -> Any:
+    """What a listener computes itself is not observed."""
+    _thread.is_listening = True
+    try:
+        return method(*arguments)
+    finally:
+        _thread.is_listening = False
+
+
+def _observed(params: Params, arguments: Sequence[Any], run: Callable[[], Any], results_in: Callable) -> Any:
+    __tracebackhide__ = True
+    if _thread.is_listening:
+        return run()
+    steps = _thread.steps
+    observations = [_tell(each.called, params, arguments) for each in _listeners() if steps is None]
+    observations = [observation for observation in observations if observation is not None]
+    was_in_a_call, _thread.is_in_a_call = _thread.is_in_a_call, True
+    try:
+        returned = run()
+    except Exception as error:
+        for observation in observations:
+            _tell(observation.raised, error)
+        raise
+    finally:
+        _thread.is_in_a_call = was_in_a_call
+    if steps is not None:
+        steps.append((params, arguments, results_in(returned)))
+    for observation in observations:
+        _tell(observation.returned, results_in(returned))
+    _thread.latest = _Several(observations) if observations else None
+    return returned
+
+
+@dataclass(eq=False)
+class _Several:
+    """As one node of a pytree, they count each time that jax builds the results of a call."""
+
+    observations: list[Observation] = field(default_factory=list)
+
+    def count(self, results: Any) -> Any:
+        for observation in self.observations:
+            observation.count()
+        return results
+
+
+def _call_of_jit(original: Callable, /, *arguments: Any, **params: Any) -> Any:
+    __tracebackhide__ = True
+    return _observed(params, arguments, lambda: original(*arguments, **params), lambda returned: returned[0])
+
+
+def _call_of_executable(original: Callable, executable: Any, *arguments: Any) -> Any:
+    __tracebackhide__ = True
+    params = getattr(executable, "shardcheck_params", None)
+    if params is None or any(isinstance(argument, core.Tracer) for argument in arguments):
+        _thread.latest = None
+        return original(executable, *arguments)
+    own = arguments[len(arguments) - len(params["in_shardings"]) :]  # Some releases pass constants first.
+    return _observed(params, own, lambda: original(executable, *arguments), list)
+
+
+def _execution(original: Callable, runner: Any, *arguments: Any) -> Any:
+    __tracebackhide__ = True
+    if not (_thread.is_listening or _thread.is_in_a_call) and len(runner.xla_executable.local_devices()) > 1:
+        for listener in _listeners():
+            _tell(listener.ran_unseen, runner.name)
+    return original(runner, *arguments)
+
+
+def _fast_path(original: Callable, executable: Any, results_tree: Any, *rest: Any) -> Any:
+    latest = _thread.latest
+    if _thread.steps is not None or _thread.is_listening:
+        return None
+    if latest is not None:
+        if any(observation.wants_more for observation in latest.observations):
+            return None
+        results_tree = tree_util.dispatch_registry.flatten(latest)[1].compose(results_tree)
+    return original(executable, results_tree, *rest)
+
+
+def _reporting_refusal(source: Callable[[], str], arguments: Any, run: Callable[[], Any]) -> Any:
+    __tracebackhide__ = True
+    try:
+        return run()
+    except Exception as error:
+        if core.trace_state_clean() and _thread.steps is None and not _thread.is_listening:
+            for listener in _listeners():
+                _tell(listener.refused, source(), arguments, error)
+        raise
+
+
+def _source_of(function: Any) -> str:
+    return api_util.fun_sourceinfo(function) or getattr(function, "__name__", "function")
+
+
+def _tracing(original: Callable, *parts: Any) -> Any:
+    """Its last two arguments are the call's `args` and `kwargs`."""
+    __tracebackhide__ = True
+    function = parts[0] if callable(parts[0]) else parts[0].fun
+    return _reporting_refusal(lambda: _source_of(function), parts[-2:], lambda: original(*parts))
+
+
+def _lowering(original: Callable, traced: Any, *args: Any, **kwargs: Any) -> Any:
+    __tracebackhide__ = True
+    from ...jaxpr.staging import params_of
+
+    lowered = _reporting_refusal(lambda: traced.fun_name, (), lambda: original(traced, *args, **kwargs))
+    with contextlib.suppress(AttributeError):  # Its calls are then reported as unseen.
+        if "jaxpr" in (params := params_of(traced)):  # An old pmap has other parameters.
+            lowered._lowering.shardcheck_params = params
+    return lowered
+
+
+def _compiling(original: Callable, lowered: Any, *args: Any, **kwargs: Any) -> Any:
+    """The executable keeps its trace, with the layouts that were fixed for its arguments."""
+    __tracebackhide__ = True
+    params = getattr(lowered._lowering, "shardcheck_params", None)
+    if params is None:
+        return original(lowered, *args, **kwargs)
+    compiled = _reporting_refusal(lambda: params["name"], (), lambda: original(lowered, *args, **kwargs))
+    with contextlib.suppress(AttributeError):  # Its calls are then reported as unseen.
+        executable = compiled._executable
+        homes = dict(zip(sorted(executable._kept_var_idx), executable._in_shardings))
+        constants = len(getattr(lowered._lowering, "const_args", ()))
+        fixed = [homes.get(constants + position, given) for position, given in enumerate(params["in_shardings"])]
+        # Only a compile ahead of time may choose an order of dims. The arrays of a call bring the one that it chose.
+        orders = {
+            side: tuple(None if "Auto" in type(order).__name__ else order for order in params[side])
+            for side in ("in_layouts", "out_layouts")
+        }
+        executable.shardcheck_params = {**params, **orders, "in_shardings": tuple(fixed)}
+    return compiled
+
+
+def _eager_shard_map(original: Callable, trace: Any, primitive: Any, body: Any, arguments: Any, **params: Any) -> Any:
+    __tracebackhide__ = True
+    run = functools.partial(original, trace, primitive, body, arguments, **params)
+    if _thread.steps is not None or _thread.is_listening:
+        return run()
+    debug_info = params.get("debug_info") or getattr(body, "debug_info", None)
+    source = getattr(debug_info, "func_src_info", None) or _source_of(getattr(body, "f", body))
+    steps: list[Step] = []
+
+    def run_and_keep_steps() -> Any:
+        __tracebackhide__ = True
+        _thread.steps = steps
+        try:
+            return list(returned) if isinstance(returned := run(), map) else returned
+        finally:
+            _thread.steps = None
+
+    results = _reporting_refusal(lambda: source, arguments, run_and_keep_steps)
+    for listener in _listeners():
+        _tell(listener.ran_shard_map, source, arguments, steps, list(results))
+    return results
+
+
+def _replace(owner: Any, name: str, replacement: Callable) -> None:
+    """`replacement` gets the original as its first argument."""
+    original = getattr(owner, name)
+
+    @functools.wraps(original, updated=())
+    def replaced(*args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        return replacement(original, *args, **kwargs)
+
+    setattr(owner, name, replaced)
+
+
+def listen(make_listener: Callable[[], Listener | None]) -> None:
+    """For the rest of this process's life. The listener is made when there is first something to tell."""
+    _makers.append(make_listener)
+    if len(_makers) > 1:
+        return
+    for module in (source_info_util, traceback_util):  # jax's messages then pass over our frames, as over its own.
+        module.register_exclusion(os.path.abspath(__file__))
+    jax.tree_util.register_pytree_node(_Several, lambda node: ([0], node), lambda node, results: node.count(*results))
+    # Our other modules import this. It adds to the key of jax's caches, so a later import would trace functions again.
+    importlib.import_module("jax.extend")
+    if not hasattr(jax, "shard_map"):
+        importlib.import_module("jax.experimental.shard_map")  # This gives `EvalTrace` its method.
+    _replace(pjit, "_pjit_call_impl_python", _call_of_jit)
+    _replace(pjit, "_infer_params", _tracing)
+    _replace(stages.Traced, "lower", _lowering)
+    _replace(stages.Lowered, "compile", _compiling)
+    _replace(pxla.MeshExecutable, "call", _call_of_executable)
+    _replace(pxla.ExecuteReplicated, "__call__", _execution)
+    _replace(pxla, "MeshExecutableFastpathData", _fast_path)
+    _replace(core.EvalTrace, "process_shard_map", _eager_shard_map)

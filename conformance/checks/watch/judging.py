@@ -1,0 +1,209 @@
+"""Has the engine judge each call that was caught, and keeps a row for each function and check."""
+
+import contextlib
+import functools
+import os
+import pickle
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Self
+from unittest import mock
+
+from shardcheck.meshes import MeshSpec
+
+from ...errors import CouldNotTell, NothingTested, NotSharded
+from ...faults.excusing import Judge
+from ...faults.raised import Raised, about_known_fault
+from ...faults.results import Environment
+from ...support.text import first_line
+from ...workers.callbacks import silence_callbacks
+from ...workers.logs import is_runtime_error
+from ...workers.pickling import Parcel
+from ...workers.sending import Packed
+from ...workers.worker import RemoteError, Worker, WorkerDied
+from ..audit.audit import audit_in
+from ..steps.across import MOST_DEVICES, same_in
+from ..steps.match import with_retries, worker_for_steps
+from ..steps.matching import Matching, about_device_count
+from ..steps.tracing import traces_unsharded_in
+from .rows import Row
+from .spool import Caught, Function, StoredTrace
+
+RECYCLE_AFTER = 100  # Calls. A worker keeps all that it has compiled.
+_BLIND = (
+    "results of its backward pass do not move on any data that could be tried, so a wrong gradient would not show. "
+    "Use a learning rate above 0, or check later calls with --first N"
+)
+_NO_PYTHON = (
+    "other meshes need its Python function, which is not at hand for a pmap, a compiled executable or a call under "
+    "grad or vmap. Put the whole step under one jax.jit"
+)
+_WORKS_UNSHARDED = {
+    True: "It works unsharded.",
+    False: "It fails unsharded too.",
+    None: "Whether it works unsharded could not be told.",
+}
+
+
+def _trace_of(caught: Caught) -> Packed:
+    return Packed(caught.function.name, StoredTrace(caught), pickle.loads(caught.options))
+
+
+def _python_of(caught: Caught) -> Packed | None:
+    if not caught.file("python").exists():
+        return None
+    parcel = Parcel(caught.file("python").read_bytes(), caught.import_path, os.getcwd())
+    return Packed(caught.function.name, parcel, pickle.loads(caught.options))
+
+
+class CallJudge:
+    """`meshes` is None for no comparison on other meshes, and empty for meshes of our choice.
+
+    What it writes for a while goes into `folder`, and so is removed with that. `tell` hears how a long check is going.
+    """
+
+    def __init__(
+        self,
+        folder: str,
+        audit: bool = False,
+        meshes: Sequence[MeshSpec] | None = None,
+        tell: Callable[[str], None] = lambda text: None,
+    ):
+        self.rows: dict[tuple[Function, str], Row] = {}
+        self._folder, self._meshes, self._tell = folder, meshes, tell
+        self._further_checks: dict[str, Callable[[Worker, Caught, Row], None]] = {}
+        if meshes is not None:
+            self._further_checks["meshes"] = self._compare_on_meshes
+        if audit:
+            self._further_checks["audit"] = self._audit
+        self._workers = contextlib.ExitStack()
+        self._worker_with = functools.cache(self._new_worker)
+        self._latest: Worker | None = None
+        self._calls = 0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._workers.close()
+
+    def _new_worker(self, devices: int) -> Worker:
+        if self._meshes is not None:
+            devices = max(devices, MOST_DEVICES, *(mesh.size for mesh in self._meshes))
+        return self._workers.enter_context(worker_for_steps(devices))
+
+    def environment(self, devices: int) -> Environment:
+        """`devices` counts only if no call was caught."""
+        return with_retries(lambda: Environment.of(self._latest or self._worker_with(devices)))
+
+    def row(self, function: Function, check: str = "") -> Row:
+        return self.rows.setdefault((function, check), Row(function, check))
+
+    def _compare(self, worker: Worker, caught: Caught, row: Row) -> None:
+        def keep_for_now(error: AssertionError) -> None:  # It stands if the diagnosis is interrupted.
+            row.wrong = [error]
+            self._tell(f"  {row.name}: WRONG; looking for the op")
+
+        matching = Matching(worker, _trace_of(caught), keep_for_now, has_run=True)
+        match = matching.match_op() if caught.function.is_op else matching.match()
+        if match.is_partial:
+            row.not_checked.append(f"too many of its results could not be told. {match.text}")
+        elif match.shows_nothing:
+            row.blind.append(_BLIND)
+        else:
+            depends, words = False, ""
+            if self._meshes is None and not caught.function.is_op:
+                depends, words = about_device_count(worker, matching, _python_of(caught))
+            row.right += 1
+            row.on_other_data = bool(match.other_data)
+            if match.unclear or match.lacks_other_data or depends:
+                row.warnings.append(f"{match.text}\n{words}".strip())
+            elif words:
+                self._tell(f"  {words}")
+
+    def _compare_on_meshes(self, worker: Worker, caught: Caught, row: Row) -> None:
+        python = _python_of(caught)
+        if python is None:
+            reason = caught.file("no-python")
+            raise CouldNotTell(
+                f"its Python could not be copied: {reason.read_text()}" if reason.exists() else _NO_PYTHON
+            )
+        worker.set_up, worker.prepare = silence_callbacks, None
+        worker.restart()
+        row.warnings += same_in(worker, python, self._meshes or None, ())[1]
+        row.right += 1
+
+    def _audit(self, worker: Worker, caught: Caught, row: Row) -> None:
+        audit_in(worker, _trace_of(caught)).assert_clean()
+        row.right += 1
+
+    def _explain_error(self, worker: Worker, caught: Caught, row: Row) -> None:
+        """An error is the program's to deal with. Only one of XLA's, in a call that works unsharded, is a finding."""
+        raised: Raised = pickle.loads(caught.file("raised").read_bytes())
+        works, doubt = None, ""
+        try:
+            if caught.file("trace").exists():
+                matching = Matching(worker, _trace_of(caught))
+                works = matching.works_unsharded()
+                if works and is_runtime_error(raised.outcome.error_type):
+                    matching.match_op()
+            elif python := _python_of(caught):
+                works = traces_unsharded_in(worker, python)
+        except (TypeError, ValueError, RemoteError, WorkerDied) as error:
+            doubt = f" ({first_line(str(error))})"
+        words = [
+            f"{row.name} raised {first_line(raised.outcome.message, 600)}",
+            f"  {raised.line}",
+            _WORKS_UNSHARDED[works] + doubt,
+            about_known_fault(raised, Judge(Environment.of(worker)).live_faults),
+        ]
+        row.raised.append("\n".join(filter(None, words)))
+
+    @contextlib.contextmanager
+    def _turn_of(self, worker: Worker, row: Row, is_quick: bool) -> Iterator[None]:
+        """Puts what goes wrong in one check into its row, and leaves the worker fit for the next."""
+        started = time.monotonic()
+        try:
+            with mock.patch.dict(os.environ, TMPDIR=self._folder), mock.patch.object(tempfile, "tempdir", self._folder):
+                yield
+        except AssertionError as error:
+            row.wrong = [error]
+        except NotSharded:  # It names an abstract mesh, and ran on one device.
+            pass
+        except (TypeError, ValueError, WorkerDied, NothingTested) as error:
+            row.not_checked.append(str(error))
+        except Exception as error:
+            words = str(error) if isinstance(error, RemoteError) else f"{type(error).__name__}: {error}"
+            row.not_checked.append(f"an internal error of shardcheck, {first_line(words, 600)}. Please report it")
+            if os.environ.get("SHARDCHECK_TRACEBACK"):
+                raise
+        finally:
+            row.seconds = time.monotonic() - started
+            self.row(row.function, row.check).add(row)
+        worker.set_up = worker.prepare = None
+        self._calls += 1
+        # One call must not meet the caches, flags or classes of another. jax's own ops are many, and bring none.
+        if not is_quick or row.wrong or row.not_checked or self._calls % RECYCLE_AFTER == 0:
+            worker.restart()
+
+    def judge(self, caught: Caught) -> list[Row]:
+        """Returns a row for each check of just this call, and adds those to `rows`."""
+        function = caught.function
+        if caught.why_not:
+            self.row(function).not_checked.append(caught.why_not)
+            return [Row(function, not_checked=[caught.why_not])]
+        if caught.file("raised").exists():
+            checks = {"": self._explain_error}
+        elif caught.file("trace").exists():
+            checks = {"": self._compare, **({} if function.is_op else self._further_checks)}
+        else:  # It was given up, and a later line of the journal says why.
+            return []
+        rows = []
+        for name, check in checks.items():
+            rows.append(row := Row(function, name))
+            with self._turn_of(worker := self._worker_with(caught.devices), row, is_quick=function.is_op):
+                self._latest = worker
+                with_retries(functools.partial(check, worker, caught, row))
+        caught.remove_files()
+        return rows

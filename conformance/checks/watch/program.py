@@ -1,0 +1,105 @@
+"""Runs a program under watch, with our own terminal, descriptors and signals, and with nothing else changed."""
+
+import contextlib
+import math
+import os
+import re
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+from ...support.signals import ENDINGS
+from .inside import STOP
+from .orders import Orders
+
+LONGEST_ENDING = 600  # Seconds, for a program that has been asked to exit. It may have caught that and carried on.
+_PASSED_ON = (*ENDINGS, signal.SIGUSR1, signal.SIGUSR2)
+
+
+@dataclass(frozen=True)
+class Ending:
+    """`status` is negative for a signal. `signals` are those with which it was asked to end from outside."""
+
+    status: int
+    out_of_time: bool = False
+    signals: frozenset[int] = frozenset()
+
+    @property
+    def failed(self) -> bool:
+        """To end by the signal that it was sent is no failure."""
+        return self.status not in (0, *(-number for number in self.signals), *(128 + number for number in self.signals))
+
+
+def variables_for(orders: Orders, devices: int | None) -> dict[str, str]:
+    variables = orders.added_to(os.environ)
+    if devices:
+        flags = re.sub(r"--xla_force_host_platform_device_count\S*", "", os.environ.get("XLA_FLAGS", ""))
+        variables["XLA_FLAGS"] = f"{flags} --xla_force_host_platform_device_count={devices}".strip()
+        variables["JAX_NUM_CPU_DEVICES"] = str(devices)  # In case the program replaces XLA_FLAGS.
+    return variables
+
+
+class _Relay:
+    """Sees that the program gets each of our signals just once: a second Ctrl-C would cut its checkpoint short.
+
+    A terminal sends its signal to our whole process group, program included, and `kill` sends one to us alone. To tell
+    which it was, a bystander waits in the group. If it has survived the signal, the program has not had it either.
+    """
+
+    def __init__(self) -> None:
+        self.endings: set[int] = set()
+        self._pending: set[int] = set()
+
+    def _new_bystander(self) -> None:
+        self._bystander = subprocess.Popen(
+            ["/bin/sh", "-c", "exec cat"], stdin=subprocess.PIPE, stdout=subprocess.DEVNULL
+        )
+
+    def __enter__(self) -> Self:
+        heeded = [number for number in _PASSED_ON if signal.getsignal(number) != signal.SIG_IGN]
+        self._before = {number: signal.signal(number, lambda got, _: self._pending.add(got)) for number in heeded}
+        self._new_bystander()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.endings |= self._pending.intersection(ENDINGS)
+        self._bystander.kill()
+        self._bystander.communicate()
+        for number, handler in self._before.items():
+            signal.signal(number, handler)
+
+    def pass_on(self, program: subprocess.Popen) -> None:
+        if not self._pending:
+            return
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._bystander.wait(0.3)
+        pending, self._pending = self._pending, set()
+        self.endings |= pending.intersection(ENDINGS)
+        if self._bystander.returncode is not None:
+            pending.discard(-self._bystander.returncode)
+            self._bystander.communicate()
+            self._new_bystander()
+        for number in pending:
+            program.send_signal(number)
+
+
+def run_program(
+    arguments: Sequence[str], variables: dict[str, str], seconds: float | None, tell: Callable[[str], None]
+) -> Ending:
+    """`arguments` are those of `python`. After a signal, the program has as long as it takes."""
+    with _Relay() as relay, subprocess.Popen([sys.executable, *arguments], env=variables, close_fds=False) as program:
+        deadline, out_of_time = time.monotonic() + (seconds or math.inf), False
+        while program.poll() is None:
+            time.sleep(0.05)
+            relay.pass_on(program)
+            if time.monotonic() < deadline or relay.endings:
+                continue
+            if out_of_time:
+                tell(f"The program did not exit within {LONGEST_ENDING} s of being asked to, and is killed.")
+            program.send_signal(signal.SIGKILL if out_of_time else STOP)
+            deadline, out_of_time = time.monotonic() + LONGEST_ENDING, True
+    return Ending(program.returncode, out_of_time, frozenset(relay.endings))

@@ -1,0 +1,125 @@
+"""What became of one check of one function, over one call or all that were caught."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from ...faults.known import known_faults
+from ...faults.results import Result
+from ...reports.review import check_accepted
+from .spool import Function
+
+FAMILY = "watch"
+NOT_CHECKED = "not checked"
+
+
+@dataclass
+class Row:
+    """`check` is empty for the comparison with one device. `right` and `wrong` count calls.
+
+    `blind` has the reason for each call that was right but could show nothing, and `raised` an account of each that
+    raised. `on_other_data` says that some call counts only because other data were tried.
+    """
+
+    function: Function
+    check: str = ""
+    right: int = 0
+    wrong: list[AssertionError] = field(default_factory=list)
+    not_checked: list[str] = field(default_factory=list)
+    blind: list[str] = field(default_factory=list)
+    raised: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    on_other_data: bool = False
+    seconds: float = 0.0
+
+    @property
+    def name(self) -> str:
+        return f"{self.function.name} [{self.check}]" if self.check else self.function.name
+
+    @property
+    def place(self) -> str:
+        return f"{self.function.short_file}:{self.function.line}"
+
+    @property
+    def checked(self) -> int:
+        return self.right + len(self.wrong)
+
+    @property
+    def gaps(self) -> list[str]:
+        """Why it has not been checked in full. A call that could show nothing is made up for by any other."""
+        return list(dict.fromkeys([*self.not_checked, *(() if self.checked else self.blind)]))
+
+    def add(self, other: "Row") -> None:
+        """Takes in a further call."""
+        self.right += other.right
+        self.wrong += other.wrong
+        self.not_checked += other.not_checked
+        self.blind += other.blind
+        self.raised += other.raised
+        self.warnings += other.warnings
+        self.on_other_data |= other.on_other_data
+        self.seconds += other.seconds
+
+    def failures(self) -> dict[str, AssertionError]:
+        """The first for each known fault, by its name. One that is no known fault comes first, under no name."""
+        by_fault: dict[str, AssertionError] = {}
+        for error in self.wrong:
+            for fault in (getattr(error, "fault", ""), *getattr(error, "further_faults", ())):
+                by_fault.setdefault(fault, error)
+        return dict(sorted(by_fault.items(), key=lambda item: bool(item[0])))
+
+    def _failed(self, case_id: str, fault_name: str, error: AssertionError, command: str) -> Result:
+        result = Result(case_id, getattr(error, "status", "fail"), False, str(error), round(self.seconds, 3))
+        result.command = command
+        result.error_type = type(error).__name__ if self.check == "audit" else "WrongValue"
+        if fault := known_faults().get(fault_name):
+            result.fault, result.reason, result.workaround = fault.name, fault.reason, fault.workaround
+        return result
+
+    def results(self, case_id: str, command: str) -> list[Result]:
+        """The first has `case_id`. Each further finding has its own result, so that accepting one hides no other."""
+
+        def next_id(word: str) -> str:
+            if not results:
+                return case_id
+            return f"{case_id[:-1]}-{word}]" if self.check else f"{case_id}[{word}]"
+
+        results: list[Result] = []
+        for fault, error in self.failures().items():
+            results.append(self._failed(next_id(fault), fault, error, command))
+        if self.gaps:
+            results.append(Result(next_id("unchecked"), "skip", True, f"{NOT_CHECKED}: {'; '.join(self.gaps)}"))
+        if results:
+            return results
+        if self.right:
+            return [Result(case_id, "pass", True, "\n".join(self.warnings), round(self.seconds, 3))]
+        return [Result(case_id, "skip", True, self.raised[0])] if self.raised else []
+
+
+def results_of(rows: Iterable[Row], command: str) -> list[tuple[Row, Result]]:
+    """An id has no line number, so that it outlives an edit above its function."""
+    lines: dict[tuple[str, str], list[int]] = {}
+    pairs = []
+    for row in rows:
+        function = row.function
+        seen = lines.setdefault((function.short_file, function.name), [])
+        if function.line not in seen:
+            seen.append(function.line)
+        number = f"#{seen.index(function.line) + 1}" if function.line != seen[0] else ""
+        variant = f"[{row.check}]" if row.check else ""
+        case_id = f"{FAMILY}/{function.short_file}::{function.name}{number}{variant}"
+        pairs += [(row, result) for result in row.results(case_id, command)]
+    return pairs
+
+
+def is_unchecked(result: Result) -> bool:
+    return result.status == "skip" and result.message.startswith(NOT_CHECKED)
+
+
+def read_accepted(entries: Sequence[str]) -> list[str]:
+    """As faults and id patterns. A function's bare name stands for its id: a fault's has a hyphen."""
+    patterns = []
+    for entry in entries:
+        is_name = entry.isidentifier() or entry == "<lambda>"
+        patterns.append(f"{FAMILY}/*::{entry}" if is_name else entry)
+    check_accepted(patterns)
+    return patterns

@@ -1,0 +1,144 @@
+"""Where the known faults show: cases/known/seen.json, which tools/record.py writes from real runs."""
+
+import functools
+import itertools
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import msgspec
+from packaging.version import Version
+
+from ..support.shipped import cases_folder
+from .expectations import matches
+from .known import Fault
+from .results import family_of
+
+PATH = cases_folder() / "known" / "seen.json"
+REFUSED = "refused"  # The fault and the status of an occurrence that is a refusal in words, and no fault.
+REFUSING_FAMILIES = ("explicit", "layers", "library", "modes")  # Those whose refusals are recorded.
+
+
+class Occurrence(msgspec.Struct, array_like=True, frozen=True):
+    """On the releases of `span`, the ids that match `patterns` fail with `status`. They are all of one family."""
+
+    setting: str
+    fault: str
+    status: str
+    span: str
+    patterns: tuple[str, ...]
+
+    @property
+    def family(self) -> str:
+        return family_of(self.patterns[0])
+
+
+@functools.cache
+def in_span(span: str, release: str) -> bool:
+    """A span is like `0.4.30-0.6.2 0.9.2`."""
+    ranges = [part.split("-") for part in span.split()]
+    return any(Version(ends[0]) <= Version(release) <= Version(ends[-1]) for ends in ranges)
+
+
+def nearest(releases: Sequence[str], release: str) -> tuple[str, ...]:
+    """Of some releases in order, this one, or else those on either side of it."""
+    before = [other for other in releases if Version(other) <= Version(release)][-1:]
+    after = [other for other in releases if Version(other) >= Version(release)][:1]
+    return tuple(dict.fromkeys(before + after))
+
+
+@dataclass(frozen=True)
+class Neighbours:
+    """The measured releases whose outcomes stand for another. Only if `certain` must what fails on all of them fail."""
+
+    setting: str
+    releases: tuple[str, ...]
+    certain: bool
+
+
+class Seen(msgspec.Struct):
+    """`measured` gives, by setting and family, the span of `releases` that was run."""
+
+    releases: list[str] = []
+    measured: dict[str, dict[str, str]] = {}
+    occurrences: list[Occurrence] = []
+
+    def releases_measured(self, setting: str, family: str) -> list[str]:
+        span = self.measured.get(setting, {}).get(family, "")
+        return [release for release in self.releases if in_span(span, release)]
+
+    def releases_with(self, occurrence: Occurrence) -> list[str]:
+        measured = self.releases_measured(occurrence.setting, occurrence.family)
+        return [release for release in measured if in_span(occurrence.span, release)]
+
+    def neighbours(self, setting: str, family: str, release: str) -> Neighbours:
+        around = nearest(self.releases_measured(setting, family), release)
+        return Neighbours(setting, around, certain=any(Version(other) <= Version(release) for other in around))
+
+
+@functools.cache
+def shipped_occurrences() -> Seen:
+    return msgspec.json.decode(PATH.read_bytes(), type=Seen)
+
+
+def faults_seen_in(case_id: str) -> list[str]:
+    """On any release and target."""
+    own_family = [
+        occurrence for occurrence in shipped_occurrences().occurrences if occurrence.family == family_of(case_id)
+    ]
+    return sorted({occurrence.fault for occurrence in own_family if matches(occurrence.patterns, case_id)} - {REFUSED})
+
+
+def releases_tried(fault: Fault) -> list[str]:
+    """Those on which it was looked for, in order."""
+    seen = shipped_occurrences()
+    own = [occurrence for occurrence in seen.occurrences if occurrence.fault == fault.name]
+    tried = {release for occurrence in own for release in seen.releases_measured(occurrence.setting, occurrence.family)}
+    return [release for release in seen.releases if release in tried]
+
+
+def _limit(settings: set[str]) -> str | None:
+    """Empty where one CPU process shows a fault, and None where nothing does."""
+    if not settings:
+        return None
+    if "cpu" in settings:
+        return ""
+    ways = {"through the TPU compiler" if s.startswith("tpu") else "over several processes" for s in settings}
+    return f" (seen only {' and '.join(sorted(ways))})"
+
+
+@functools.cache
+def releases_of(fault: Fault) -> str:
+    """Like `0.4.30 to 0.5.2, 0.7.1; 0.12.1 (seen only through the TPU compiler)`.
+
+    A release on which its families were not measured breaks no stretch.
+    """
+    seen = shipped_occurrences()
+    settings: dict[str, set[str]] = defaultdict(set)
+    for occurrence in seen.occurrences:
+        for release in seen.releases_with(occurrence) if occurrence.fault == fault.name else ():
+            settings[release].add(occurrence.setting)
+    stretches = defaultdict(list)
+    for limit, group in itertools.groupby(releases_tried(fault), lambda release: _limit(settings[release])):
+        first, *rest = group
+        if limit is not None:
+            stretches[limit].append(f"{first} to {rest[-1]}" if rest else first)
+    return "; ".join(", ".join(stretches[limit]) + limit for limit in sorted(stretches)) or fault.when_retried
+
+
+def where_it_shows(fault: Fault) -> str:
+    """For the head of a script."""
+    return f"The known fault {fault.name} shows on jax {releases_of(fault)}."
+
+
+def recorded_answer(setting: str, release: str, case_id: str) -> str:
+    """`works` or `refused`, on this release or on those around it. Empty where that is not known."""
+    seen, family = shipped_occurrences(), family_of(case_id)
+    if family not in REFUSING_FAMILIES or setting != "cpu":
+        return ""
+    refusals = [
+        o for o in seen.occurrences if o.fault == REFUSED and o.family == family and matches(o.patterns, case_id)
+    ]
+    around = seen.neighbours(setting, family, release).releases
+    answers = {REFUSED if any(in_span(o.span, other) for o in refusals) else "works" for other in around}
+    return answers.pop() if len(answers) == 1 else ""

@@ -1,0 +1,49 @@
+"""Where in jax or in a library on it an error has its cause, and what jax traces only when it lowers."""
+
+import re
+import traceback
+
+_PACKAGE_FILE = re.compile(r"[/\\]((?:jax|flax|equinox|keras|optax)[/\\].*)")
+# Code that combines primitives for a user, as opposed to the machinery that runs and checks them.
+_COMBINING = re.compile(
+    r"jax/_src/(numpy|scipy|nn|image|ops|third_party|tpu|random|prng|pallas|checkify|ffi|lax/(other|special|linalg))"
+    r"|jax/experimental/(sparse|ode)|(?!jax/)"
+)
+# These hand their caller's operands on, so an error in them is the caller's.
+_PASSING_ON = re.compile(
+    r"jax/_src/numpy/(ufuncs|ufunc_api|array_methods|util|vectorize)|keras/src/(ops|backend|utils)/"
+)
+_TRANSFORMING = re.compile(r"batch|jvp|transpose_")
+_RULE_FILES = re.compile(r"jax/_src/(lax|state)/")
+_CHECKING = re.compile(r"abstract_eval|(shape|dtype|sharding|vma)_rule")
+
+
+def _is_cause(file: str, function: str) -> bool:
+    if _CHECKING.search(function) or _PASSING_ON.match(file) or function == "where":
+        return False
+    return bool(_COMBINING.match(file) or (_RULE_FILES.match(file) and _TRANSFORMING.search(function)))
+
+
+def site_of(error: BaseException) -> str:
+    """Like `jax/_src/scipy/special.py:12 in gammaln`. It needs the frames that jax hides by default."""
+    frames = [
+        (found[1].replace("\\", "/"), line, frame.f_code.co_name)
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if (found := _PACKAGE_FILE.search(frame.f_code.co_filename.rpartition("site-packages")[2]))
+    ]
+    causes = [frame for frame in frames if _is_cause(frame[0], frame[2])] or frames
+    return "{}:{} in {}".format(*causes[-1]) if causes else ""
+
+
+def public_functions_in(error: BaseException) -> list[str]:
+    """jax's functions that were running, spelled as in the ids of the `library` family, and `shard_map` if one was."""
+    names = []
+    hidden = error.__cause__ if type(error.__cause__).__name__ == "UnfilteredStackTrace" else error
+    for frame, _ in traceback.walk_tb(hidden.__traceback__ if hidden else None):
+        found = re.search(r"/jax/(?:_src|experimental)/(.*)\.py$", frame.f_code.co_filename)
+        if found and found[1] == "shard_map":
+            names.append("shard_map")
+        elif found:
+            parts, function = found[1].split("/"), frame.f_code.co_name.lstrip("_")
+            names += [f"{parts[0]}_{function}", "_".join([*parts, function])]
+    return names

@@ -1,0 +1,187 @@
+"""Writes a program as Python. Workers run this same text, so a reproducer is the code that failed."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from shardcheck.meshes.placement import only_axes, show_spec
+
+from ...compat.features import FIRST_WITH_EXPLICIT_TYPES, FIRST_WITH_VARYING_TYPES
+from ...compat.snippets import INNER_MESH, PER_DEVICE
+from .model import Index, Program, Step, Transform
+from .ops import OPS
+from .reference import OPERANDS, peers
+
+_DATA = """\
+def data(seed, shape):
+    return ((11 * seed + 37 * np.arange(np.prod(shape, dtype=int))) % 97 + 1).reshape(shape)
+"""
+
+_ON_BLOCKS = """\
+def on_blocks(f, axis, x):
+    blocks = x.reshape(mesh.shape[axis], -1, *x.shape[1:])
+    return per_device(f, axis, sharded, set(mesh.axis_names))(blocks).reshape(-1, *x.shape[1:])"""
+
+# On one device, vmap stands in for shard_map. Its one collective is an all_gather of a batched value.
+_EVERY_DEVICE = """\
+device = lambda: lax.axis_index(mesh.axis_names if sharded else "all")
+varying = lambda x: x + (0 * device()).astype(x.dtype)
+mine = lambda table: jnp.array(table)[device()]
+stacked = lambda x, groups: lax.all_gather(varying(x), "all")[mine(groups)]
+def on_every_device(f, *in_axes):
+    if not sharded:
+        return jax.vmap(f, in_axes, axis_name="all", axis_size=mesh.size)
+    body = lambda *xs: f(*(x if axis is None else x[0] for x, axis in zip(xs, in_axes)))[None]
+    in_specs = tuple(P() if axis is None else P(mesh.axis_names) for axis in in_axes)
+    return jax.shard_map(body, mesh=mesh, in_specs=in_specs, out_specs=P(mesh.axis_names))"""
+
+
+def _literal(index: Index) -> str:
+    return f"np.array({index.at!r}, {index.dtype!r})"
+
+
+def _dtype_name(dtype: str) -> str:
+    return "jnp.bfloat16" if dtype == "bfloat16" else f"np.{dtype}"
+
+
+def _indent(lines: Iterable[str]) -> list[str]:
+    return [f"    {line}" for line in lines]
+
+
+def _expression(program: Program, step: Step, traced_names: list[str]) -> str:
+    def show(value: Any) -> str:
+        if isinstance(value, Index):
+            return traced_names.pop(0) if value.traced else _literal(value)
+        return repr(value)
+
+    op, dtype = OPS[step.op], program.dtype
+    fields: dict[str, Any] = {name: show(value) for name, value in step.params.items()}
+    fields.update(zip(OPERANDS, (f"v{number}" for number in step.args)))
+    fields.update(dtype=_dtype_name(dtype), lead=":, " * step.params.get("axis", 0))
+    if op.has("body"):
+        groups = peers(program.mesh, step)
+        ranks = [group.index(device) for device, group in enumerate(groups)]
+        fields.update(stack=f"stacked({fields['a']}, {groups})", count=len(groups[0]), rank=f"mine({ranks})")
+        return f"({op.source.format(**fields)} if sharded else ({op.plain.format(**fields)}).astype({dtype!r}))"
+    text = op.source.format(**fields)
+    keeps_dtype = not op.has("casts") or ("float" in dtype and not op.has("flat"))
+    return text if keeps_dtype else f"{text}.astype({dtype!r})"
+
+
+def _constrained(program: Program, text: str, spec: Any) -> str:
+    if spec is None:
+        return text
+    auto = [name for name in program.mesh.names if name not in program.explicit]
+    if program.explicit:
+        text = f"reshard({', '.join([text, *map(repr, only_axes(spec, program.explicit))])})"
+    return f"shard({', '.join([text, *map(repr, only_axes(spec, auto))])})" if auto else text
+
+
+def _statements(program: Program) -> list[str]:
+    lines = []
+    for number, item in enumerate(program.inputs):
+        if item.spec is not None:
+            lines.append(f"v{number} = {_constrained(program, f'v{number}', item.spec)}")
+    indices = [f"i{number}" for number in range(len(program.traced_indices))]
+    for number, step in enumerate(program.steps, len(program.inputs)):
+        lines.append(f"v{number} = {_constrained(program, _expression(program, step, indices), step.spec)}")
+        if OPS[step.op].has("retypes"):
+            lines.append(f"v{number} = v{number}.astype({program.dtype!r})")
+    return [*lines, f"return v{len(program.constraints) - 1}"]
+
+
+def _pull_back(program: Program, depth: int, call: str, wrt: str) -> list[str]:
+    cotangent = "data(9, y.shape) % 7"
+    if "manual" not in program.kinds[depth:]:
+        if program.explicit:  # A cotangent must have the type of its primal.
+            cotangent = f"{cotangent} + 0 * y"
+        return [
+            f"y, pull_back = jax.vjp(lambda {wrt}: {call}, {wrt})",
+            f"return pull_back(({cotangent}).astype(y.dtype))[0]",
+        ]
+    lines = [
+        f"y, pull_back = jax.vjp(lambda {wrt}: varying({call}), {wrt})",
+        f"gradient = pull_back(({cotangent} + device()).astype(y.dtype))[0]",
+    ]
+    if program.inputs[program.transforms[depth].number].shared:  # shard_map sums this gradient by itself.
+        return [*lines, 'return gradient if sharded else lax.psum(varying(gradient), "all")']
+    return [*lines, "return gradient"]
+
+
+def _wrapper(program: Program, depth: int, transform: Transform, arguments: list[str]) -> list[str]:
+    inner, outer, listed = f"f{depth}", f"f{depth + 1}", ", ".join(arguments)
+    if transform.kind == "grad":
+        body = _pull_back(program, depth, f"{inner}({listed})", arguments[transform.number])
+        return [f"def {outer}({listed}):", *_indent(body)]
+    if transform.kind == "jvp":
+        wrt = arguments[transform.number]
+        return [f"{outer} = lambda {listed}: jax.jvp(lambda {wrt}: {inner}({listed}), ({wrt},), ({wrt} % 7,))[1]"]
+    in_axes = tuple(None if item.shared else 0 for item in program.inputs)
+    mapped = "".join(f"{name}, " for name, item in zip(arguments, program.inputs) if not item.shared)
+    scan_body = f"lambda _, xs: (None, (lambda {mapped}: {inner}({listed}))(*xs))"
+    forms = {
+        "remat": f"jax.checkpoint({inner})",
+        "vmap": f"jax.vmap({inner}, {in_axes}, axis_size={transform.number})",
+        "scan": f"lambda {listed}: lax.scan({scan_body}, None, ({mapped}), {transform.number})[1]",
+        "shard_map": f"per_device({inner}, {transform.axis!r}, sharded, {{{transform.axis!r}}})",
+        "manual": f"on_every_device({inner}, *{in_axes})",
+    }
+    return [f"{outer} = {forms[transform.kind]}"]
+
+
+def _function(program: Program) -> str:
+    arguments = [f"v{number}" for number in range(len(program.inputs))]
+    indices = [f"i{number}" for number in range(len(program.traced_indices))]
+    body = _statements(program)
+    if program.transforms:
+        body = [f"def f0({', '.join(arguments)}):", *_indent(body)]
+        for depth, transform in enumerate(program.transforms):
+            body += _wrapper(program, depth, transform, arguments)
+        body.append(f"return f{len(program.transforms)}({', '.join(arguments)})")
+    home = INNER_MESH if "shard_map" in program.kinds else "mesh"
+    helpers = {
+        " shard(": f"shard = lambda x, *spec: lax.with_sharding_constraint(x, NamedSharding({home}, P(*spec))) "
+        "if sharded else x",
+        "reshard(": "reshard = lambda x, *spec: jax.sharding.reshard(x, P(*spec)) if sharded else x",
+        "on_blocks(": _ON_BLOCKS,
+        "on_every_device(": _EVERY_DEVICE,
+    }
+    needed = [line for call, text in helpers.items() if call in "".join(body) for line in text.split("\n")]
+    return "\n".join([f"def program({', '.join(arguments + indices)}, sharded=True):", *_indent(needed + body)]) + "\n"
+
+
+def axis_kinds(program: Program) -> tuple[str, ...]:
+    """The mesh's axis types, or nothing where all are Auto."""
+    if not program.explicit:
+        return ()
+    return tuple("Explicit" if name in program.explicit else "Auto" for name in program.mesh.names)
+
+
+def first_release(program: Program) -> str:
+    """The first jax that has all that the program uses."""
+    releases = [OPS[name].since for name in program.ops]
+    if program.differentiates:
+        releases += [OPS[name].derivative_since for name in program.ops]
+    releases.append({"auto": "0", "manual": FIRST_WITH_VARYING_TYPES}.get(program.mode, FIRST_WITH_EXPLICIT_TYPES))
+    return max(releases, key=lambda release: [int(part) for part in release.split(".")])
+
+
+def arguments_source(program: Program) -> str:
+    arrays = [
+        f"data({program.seed + number}, {program.full_shape(item)}).astype({_dtype_name(program.dtype)})"
+        for number, item in enumerate(program.inputs)
+    ]
+    return f"[{', '.join(arrays + [_literal(index) for index in program.traced_indices])}]"
+
+
+def definitions(program: Program) -> str:
+    """Given `mesh`, defines `program`, its `args` and their `shardings`, and jit's `options`."""
+    function = _function(program)
+    specs = [show_spec(item.placed) for item in program.inputs] + ["P()"] * len(program.traced_indices)
+    pinned = "" if program.out is None else f"out_shardings=NamedSharding(mesh, {show_spec(program.out)})"
+    parts = [_DATA, PER_DEVICE, function] if "per_device(" in function else [_DATA, function]
+    parts.append(
+        f"args = {arguments_source(program)}\n"
+        f"shardings = [NamedSharding(mesh, spec) for spec in [{', '.join(specs)}]]\n"
+        f"options = dict({pinned})\n"
+    )
+    return "\n".join(parts)

@@ -1,0 +1,85 @@
+"""Which values of a jaxpr depend on some of its equations."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from .reading import Place, inner_jaxprs, is_backward, is_call, is_literal, name_of, opened, scan_parts
+
+
+def _uses(jaxpr: Any, place: Place, number: int) -> tuple[list[Place], bool]:
+    """The equations that read one result of an op, and whether `jaxpr` returns it. It is followed out of calls."""
+    *outside, equation = place
+    candidates = map(opened, inner_jaxprs(outside[-1]) if outside else [jaxpr])
+    home = next(inner for inner in candidates if any(other is equation for other in inner.eqns))
+    result = equation.outvars[number]
+    readers = [(*outside, other) for other in home.eqns if any(operand is result for operand in other.invars)]
+    positions = [at for at, variable in enumerate(home.outvars) if variable is result]
+    if not outside:
+        return readers, bool(positions)
+    further = [_uses(jaxpr, tuple(outside), at) for at in positions if at < len(outside[-1].outvars)]
+    return readers + [reader for found, _ in further for reader in found], any(returned for _, returned in further)
+
+
+def is_returned(jaxpr: Any, place: Place) -> bool:
+    """Whether `jaxpr` returns a result of the op as it is."""
+    return any(_uses(jaxpr, place, number)[1] for number in range(len(place[-1].outvars)))
+
+
+def is_read_by(jaxpr: Any, place: Place, primitive: str) -> bool:
+    """Whether the op's first result goes straight into such a primitive."""
+    return any(name_of(reader[-1]) == primitive for reader in _uses(jaxpr, place, 0)[0])
+
+
+def is_residual(jaxpr: Any, place: Place, number: int) -> bool:
+    """Whether this result of an op is one that jax added for a gradient: only the backward pass reads it."""
+    readers, returned = _uses(jaxpr, place, number)
+    return bool(readers) and not returned and not is_backward(place) and all(map(is_backward, readers))
+
+
+class Dependence:
+    """Marks what `is_source` picks, and all that is computed from it. `results` has a mark for each of the jaxpr's.
+
+    With `from_arguments`, the jaxpr's arguments are marked too.
+    """
+
+    def __init__(self, jaxpr: Any, is_source: Callable[[Place], bool], from_arguments: bool = False):
+        self._is_source = is_source
+        self._operands: dict[tuple[int, ...], list[bool]] = {}
+        self.results = self._through(jaxpr, [from_arguments] * len(opened(jaxpr).invars), ())
+
+    def operands_of(self, place: Place) -> list[bool]:
+        return self._operands.get(tuple(map(id, place)), [])
+
+    def _through(self, jaxpr: Any, arguments: Sequence[bool], outside: Place) -> list[bool]:
+        inner = opened(jaxpr)
+        marked = {id(variable) for variable, is_marked in zip(inner.invars, arguments) if is_marked}
+        for equation in inner.eqns:
+            place = (*outside, equation)
+            operands = [not is_literal(variable) and id(variable) in marked for variable in equation.invars]
+            self._operands[tuple(map(id, place))] = operands
+            results = self.through_equation(place, operands)
+            marked.update(id(variable) for variable, is_marked in zip(equation.outvars, results) if is_marked)
+        return [id(variable) in marked for variable in inner.outvars]
+
+    def through_equation(self, place: Place, operands: list[bool]) -> list[bool]:
+        equation = place[-1]
+        if self._is_source(place):
+            return [True] * len(equation.outvars)
+        if is_call(equation) or name_of(equation) == "shard_map":
+            return self._through(inner_jaxprs(equation)[0], operands, place)
+        if name_of(equation) == "scan":
+            return self._scan(place, operands)
+        is_marked = any(operands)
+        for _ in range(2):  # What one trip of a loop marks, the next one takes.
+            for jaxpr in inner_jaxprs(equation):
+                is_marked |= any(self._through(jaxpr, [is_marked] * len(opened(jaxpr).invars), place))
+        return [is_marked] * len(equation.outvars)
+
+    def _scan(self, place: Place, operands: list[bool]) -> list[bool]:
+        constants, carry, rows = scan_parts(place[-1], operands)
+        while True:
+            results = self._through(place[-1].params["jaxpr"], [*constants, *carry, *rows], place)
+            grown = [before or after for before, after in zip(carry, results)]
+            if grown == carry:
+                return [*carry, *results[len(carry) :]]
+            carry = grown

@@ -1,0 +1,87 @@
+"""The parameters of a `shard_map` equation, in one spelling."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.sharding import PartitionSpec
+
+from shardcheck.meshes.placement import axes_of
+
+from ..compat.spellings import entries_of, shard_map, unreduced_axes
+from .interpreter import context_of
+from .reading import Equation, name_of, opened, walk
+from .sources import lines_of
+
+Cuts = dict[int, tuple[str, ...]]  # For each dim of one value, the manual axes that cut it.
+
+
+def manual_axes(equation: Equation) -> dict[str, int]:
+    """With their sizes."""
+    params = equation.params
+    sizes = dict(params["mesh"].shape)
+    manual = params.get("newly_manual_axes", params.get("manual_axes", set(sizes) - set(params.get("auto", ()))))
+    return {name: size for name, size in sizes.items() if name in manual}
+
+
+def cuts_of(equation: Equation, side: str) -> list[Cuts]:
+    """For each argument (`in`) or result (`out`)."""
+    params, manual = equation.params, manual_axes(equation)
+    if f"{side}_names" in params:
+        return list(params[f"{side}_names"])
+    entries = map(entries_of, params[f"{side}_specs"])
+    return [
+        {dim: tuple(a for a in axes_of(entry) if a in manual) for dim, entry in enumerate(spec)} for spec in entries
+    ]
+
+
+def unreduced_of(equation: Equation, side: str) -> list[frozenset[str]]:
+    return list(map(unreduced_axes, _specs(equation, side)))
+
+
+def _specs(equation: Equation, side: str) -> tuple[PartitionSpec, ...]:
+    if f"{side}_specs" in equation.params:
+        return tuple(equation.params[f"{side}_specs"])
+    return tuple(PartitionSpec(*map(cuts.get, range(max(cuts, default=-1) + 1))) for cuts in cuts_of(equation, side))
+
+
+def with_other_body(equation: Equation, body: Callable[..., list[Any]], operands: Sequence[Any]) -> list[Any]:
+    specs = _specs(equation, "in"), _specs(equation, "out")
+    # Where the check is the older rewrite of the body, it has been made already.
+    check = equation.params.get("check_vma", False)
+    mapped = shard_map(
+        lambda *blocks: tuple(body(*blocks)), equation.params["mesh"], *specs, manual_axes(equation), check
+    )
+    with context_of(equation):
+        return list(mapped(*operands))
+
+
+def is_fully_manual(equation: Equation) -> bool:
+    """A `shard_map` that leaves the partitioner no axis to split its body over."""
+    return name_of(equation) == "shard_map" and set(manual_axes(equation)) == set(equation.params["mesh"].axis_names)
+
+
+def first_rows_taken(on_one_device: Any, on_its_mesh: Any) -> list[str]:
+    """The lines at which a body takes `block[0]` for the whole of a block that is one row on its own mesh.
+
+    Such a step, like a pipeline with one stage for each device, means nothing on another mesh.
+    """
+    regions = [[place for place in walk(j) if name_of(place[-1]) == "shard_map"] for j in (on_one_device, on_its_mesh)]
+    lines = []
+    for place, other in zip(*regions):
+        body = opened(place[-1].params["jaxpr"])
+        blocks = zip(body.invars, opened(other[-1].params["jaxpr"]).invars, cuts_of(place[-1], "in"))
+        stacks = [
+            whole for whole, own, cuts in blocks if cuts.get(0) and own.aval.shape[:1] == (1,) != whole.aval.shape[:1]
+        ]
+        for stack in stacks:
+            readers = [equation for equation in body.eqns if any(operand is stack for operand in equation.invars)]
+            takes_first = lambda equation: name_of(equation) == "slice" and equation.params["limit_indices"][0] == 1
+            if readers and all(map(takes_first, readers)) and not is_keys(stack.aval):
+                lines.append(lines_of((*place, readers[0]))[0])
+    return lines
+
+
+def is_keys(aval: Any) -> bool:
+    is_raw = aval.dtype == "uint32" and aval.shape[-1:] == (2,)
+    return is_raw or jax.dtypes.issubdtype(aval.dtype, jax.dtypes.prng_key)

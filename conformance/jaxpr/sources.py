@@ -1,0 +1,28 @@
+"""Finds the user's source line behind a jaxpr equation or an HLO instruction."""
+
+from ..support.source_lines import is_users, short_line, users_line
+from .reading import Place, inner_jaxprs, walk
+from .tracebacks import starts_a_trace
+
+
+def _frames(place: Place) -> list[tuple[str, int]]:
+    """jax traces a jitted function once for all its callers, so each level's frames end where its trace began."""
+    frames = []
+    for equation in reversed(place):
+        for frame in getattr(equation.source_info.traceback, "frames", ()):
+            if starts_a_trace(frame.file_name, frame.function_name):
+                break
+            frames.append((frame.file_name, frame.line_num))
+    return frames
+
+
+def lines_of(place: Place) -> list[str]:
+    """The user's line that makes an equation, then the lines that call it."""
+    frames = _frames(place)
+    own = list(dict.fromkeys(short_line(*frame) for frame in frames if is_users(frame[0])))
+    if own:
+        return own
+    # A step that is itself a `shard_map` was never called by a line of the user's, but its body has some.
+    inside = [inner for jaxpr in inner_jaxprs(place[-1]) for inner in walk(jaxpr, place)]
+    lines = [short_line(*frame) for inner in reversed(inside) for frame in _frames(inner) if is_users(frame[0])]
+    return lines[:1] or [users_line(frames)]

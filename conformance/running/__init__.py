@@ -1,1 +1,0 @@
-"""Finds cases, runs them, and turns them into standalone scripts."""
