@@ -16,7 +16,7 @@ from measuring import shardcheck, variables_for
 
 from shardcheck.faults.known import known_faults
 from shardcheck.faults.results import Result, family_of, is_trial, read_results
-from shardcheck.suite.catalogue import Entry, count_causes
+from shardcheck.suite.catalogue import count_causes
 
 PROGRAMS = 1000
 
@@ -24,7 +24,7 @@ PROGRAMS = 1000
 def faults_in(results: Iterable[Result]) -> int:
     """Bugs, counted by today's catalogue whichever commit met them."""
     met = [known_faults()[result.fault] for result in results if result.failed and result.fault in known_faults()]
-    return count_causes(Entry(fault) for fault in met if not fault.pitfall)
+    return count_causes(fault for fault in met if not fault.pitfall)
 
 
 def show(name: str, faults: int, cpu: float) -> None:

@@ -10,16 +10,14 @@ import sys
 import tempfile
 from pathlib import Path
 
-import jax
-import numpy as np
 from measuring import cpu_seconds_of, shardcheck
 
 from shardcheck.faults.outcomes import outcome_in, outcome_of_call
 from shardcheck.faults.results import FindingRecord, FuzzResults, read_any_results
 from shardcheck.fuzzing.explorer import Generation
-from shardcheck.generators.programs.execute import loaded
 from shardcheck.generators.programs.model import Program
-from shardcheck.judging.shards import check_values
+from shardcheck.generators.programs.source import source_of
+from shardcheck.generators.runner import loaded
 from shardcheck.workers.worker import Worker
 
 NAIVE_PROGRAMS = 100
@@ -27,10 +25,9 @@ NAIVE_PROGRAMS = 100
 
 def check_naively(program: Program) -> None:
     """At XLA's default flags, with a second jit for the reference."""
-    with loaded(program) as ready:
-        arguments = ready.names["args"]
-        got = ready.compile(ready.trace())(*jax.device_put(arguments, ready.names["shardings"]))
-        check_values(got, np.asarray(ready.unsharded(*arguments)), rounds=True)
+    with loaded(source_of(program)) as runner:
+        traced = runner.trace()
+        runner.verify(traced, runner.compile(traced), runner.args, want=None)
 
 
 def naive_loop(seed: int) -> None:

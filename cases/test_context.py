@@ -11,12 +11,11 @@ from jax.sharding import PartitionSpec as P
 from shardcheck.compat import need
 from shardcheck.meshes import MeshSpec
 from shardcheck.suite import BARE, JIT, NAMED, StrictSuite, case, several_axes, several_devices
-from shardcheck.suite.on import On
 
 
 def in_reverse(on):
     """The same axes over the same devices, in the opposite order."""
-    return On(MeshSpec(on.axes, on.mesh_spec.shape, on.mesh_spec.ids[::-1]), on.mode)
+    return type(on)(MeshSpec(on.axes, on.mesh_spec.shape, on.mesh_spec.ids[::-1]), on.mode)
 
 
 class Context(StrictSuite):
@@ -58,7 +57,7 @@ class Context(StrictSuite):
     def test_one_function_under_two_shapes(self, on):
         """A jitted function is compiled anew for a mesh with the same names and devices but other sizes."""
         x, spec = on.array(rank=2), on.spec(rank=2)
-        other = On(MeshSpec(on.axes, on.mesh_spec.shape[1:] + on.mesh_spec.shape[:1], on.mesh_spec.ids), on.mode)
+        other = type(on)(MeshSpec(on.axes, on.mesh_spec.shape[1:] + on.mesh_spec.shape[:1], on.mesh_spec.ids), on.mode)
         step = jax.jit(lambda a: on.constrain(a + 1, spec))
         for other_on in (on, other, on):
             with other_on.context():
@@ -127,7 +126,7 @@ class Context(StrictSuite):
     def test_two_meshes_in_one_function(self, on):
         """Constraints may use two meshes if both list the same devices in the same order, and not otherwise."""
         x, spec = on.array(rank=2), P(on.widest)
-        flat = On(MeshSpec(("all",), (on.mesh.size,), on.mesh_spec.ids), on.mode)
+        flat = type(on)(MeshSpec(("all",), (on.mesh.size,), on.mesh_spec.ids), on.mode)
         self.assertSharded(on.run(lambda a: on.constrain(flat.constrain(a, P("all")) + 1, spec), x), x + 1, spec)
         with self.assertRefused(ValueError, "incompatible devices", "sharding_constraint"):
             on.run(lambda a: on.constrain(in_reverse(on).constrain(a, spec) + 1, spec), x)

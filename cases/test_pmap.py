@@ -8,7 +8,7 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 
 from shardcheck.compat import need, since
-from shardcheck.judging.shards import ShardingError
+from shardcheck.judging.errors import ShardingError
 from shardcheck.suite import JIT, StrictSuite, case, several_devices
 
 

@@ -5,11 +5,14 @@ class UsageError(ValueError):
     """Wrong usage or input: exit 2."""
 
 
-class CouldNotTell(UsageError):
-    """No result could be confirmed, and none is wrong. That is not a pass."""
+class Inconclusive(UsageError):
+    """Nothing was verified: no result is wrong, but none could be confirmed. That is not a pass.
+
+    Every check raises it for that, and the command line exits with 3. It is a `ValueError`.
+    """
 
 
-class NotSharded(UsageError):
+class NotSharded(Inconclusive):
     """A step has nothing on several devices."""
 
 

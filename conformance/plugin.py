@@ -44,11 +44,13 @@ def _meshes(config: pytest.Config) -> list[Any]:
 
 
 def _start_devices(config: pytest.Config, further_meshes: Sequence[Any] = ()) -> None:
+    from shardcheck.meshes import MeshSpec
     from shardcheck.meshes.catalogue import devices_needed
 
     from .workers.backends import use_fake_devices
 
-    use_fake_devices(config.getoption("shardcheck_devices") or devices_needed([*_meshes(config), *further_meshes]))
+    meshes = map(MeshSpec.of, [*_meshes(config), *further_meshes])
+    use_fake_devices(config.getoption("shardcheck_devices") or devices_needed(meshes))
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -90,12 +92,6 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
         metafunc.parametrize("shardcheck_mesh", meshes, indirect=True, ids=[mesh.name for mesh in meshes])
 
 
-def _mesh_given(value: Any) -> Any:
-    from shardcheck.meshes import MeshSpec, parse_mesh
-
-    return parse_mesh(value) if isinstance(value, str) else MeshSpec.of(value)
-
-
 def pytest_collection_finish(session: pytest.Session) -> None:
     """Starts the devices if a selected test needs them, before an earlier test can start the backend with one."""
     users = [item for item in session.items if _FIXTURES & set(getattr(item, "fixturenames", ()))]
@@ -103,7 +99,7 @@ def pytest_collection_finish(session: pytest.Session) -> None:
         return
     with contextlib.suppress(RuntimeError, TypeError, ValueError):  # The fixtures report any failure.
         given = [item.callspec.params.get("shardcheck_mesh") for item in users if hasattr(item, "callspec")]
-        _start_devices(session.config, [_mesh_given(value) for value in given if value is not None])
+        _start_devices(session.config, [value for value in given if value is not None])
 
 
 @pytest.fixture(scope="session")
@@ -121,4 +117,6 @@ def shardcheck_mesh(request: pytest.FixtureRequest, shardcheck_devices: list[Any
 
     To choose the meshes, use `@pytest.mark.parametrize("shardcheck_mesh", ["x=2,y=3"], indirect=True)`.
     """
-    return _mesh_given(request.param).build()
+    from shardcheck.meshes import MeshSpec
+
+    return MeshSpec.of(request.param).build()

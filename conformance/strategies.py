@@ -1,6 +1,7 @@
 """Hypothesis strategies for meshes, specs, shapes and programs. All are valid by construction.
 
-A `mesh` argument is a `MeshSpec` or a `jax.sharding.Mesh`. Drawing starts no jax backend.
+A `mesh` argument is a `MeshSpec`, a `jax.sharding.Mesh` or a text such as `"x=2,y=3"`.
+Drawing starts no jax backend.
 """
 
 from typing import Any, NamedTuple
@@ -18,9 +19,11 @@ from .generators.programs.choices import Choices
 from .generators.programs.execute import check_program
 from .generators.programs.generate import random_program
 from .generators.programs.model import Program
-from .generators.programs.script import script
+from .generators.programs.source import source_of
+from .generators.script import ScriptWriter
 
 __all__ = ["invalid_specs", "meshes", "partition_specs", "programs", "sharded_shapes", "spec_trees"]
+__all__ += ["InvalidSpec", "RunnableProgram", "SpecTree"]
 
 
 class SpecTree(NamedTuple):
@@ -39,13 +42,15 @@ class InvalidSpec(NamedTuple):
 
 
 class RunnableProgram(Program):
+    """What `programs` draws. It is plain data: its `mesh`, and its `ops` by name."""
+
     def check(self) -> None:
         """Runs on this process's devices, and raises unless every shard is right. A fault may abort the process."""
         check_program(self)
 
     def script(self) -> str:
         """A standalone script that exits non-zero where the program goes wrong."""
-        return script(self, "A sharded program, compared with the same program on one device.")
+        return ScriptWriter("A sharded program, compared with the same program on one device.").write(source_of(self))
 
 
 def _choices(draw: st.DrawFn) -> Choices:
@@ -81,7 +86,7 @@ def partition_specs(mesh: Any, *, min_rank: int = 0, max_rank: int = 3) -> st.Se
     """Specs over the mesh's axes, with tuples in any order and unused axes. Shrinks to the shortest, all None.
 
     Args:
-        mesh: A `MeshSpec` or a `jax.sharding.Mesh`.
+        mesh: Any mesh.
         min_rank, max_rank: Bounds on the spec's length.
 
     Raises:
@@ -106,7 +111,7 @@ def sharded_shapes(
     """Shapes that `spec` divides, or with `even=False` does not. Shrinks to one element a shard.
 
     Args:
-        mesh: A `MeshSpec` or a `jax.sharding.Mesh`.
+        mesh: Any mesh.
         spec: A `PartitionSpec` over its axes.
         even: Whether every dim divides.
         max_shard: The most elements that a device holds along one dim.
@@ -143,7 +148,7 @@ def spec_trees(mesh: Any, *, max_leaves: int = 5) -> st.SearchStrategy[SpecTree]
     """Trees of shapes in lists, tuples and dicts, with a prefix tree of specs. Shrinks to one scalar and `P()`.
 
     Args:
-        mesh: A `MeshSpec` or a `jax.sharding.Mesh`.
+        mesh: Any mesh.
         max_leaves: The most specs in a tree.
 
     Raises:
@@ -174,7 +179,7 @@ def invalid_specs(mesh: Any) -> st.SearchStrategy[InvalidSpec]:
     """A shape, a spec with one thing wrong, and its label. Shrinks to `P(None)` on a scalar.
 
     Args:
-        mesh: A `MeshSpec` or a `jax.sharding.Mesh`.
+        mesh: Any mesh.
 
     Raises:
         TypeError: `mesh` is no mesh.
@@ -215,7 +220,7 @@ def programs(mesh: Any = None, *, max_ops: int = 5) -> st.SearchStrategy[Runnabl
     """The fuzzer's programs; `.check()` runs one and `.script()` prints it. Shrinks to one constraint.
 
     Args:
-        mesh: A `MeshSpec` or a `jax.sharding.Mesh`. Default: a drawn one.
+        mesh: Any mesh. Default: a drawn one.
         max_ops: The most ops in a program.
 
     Raises:

@@ -15,9 +15,7 @@ Block = tuple[tuple[int, int], ...]
 
 def axes_of(entry: Any) -> tuple[str, ...]:
     """The mesh axes in one entry of a spec, major first."""
-    if entry is None:
-        return ()
-    return (entry,) if isinstance(entry, str) else tuple(entry)
+    return (entry,) if isinstance(entry, str) else tuple(entry or ())
 
 
 def entry_of(axes: Sequence[str]) -> Any:
@@ -50,23 +48,28 @@ def spec_problem(mesh: MeshSpec, shape: Sequence[int], spec: Iterable[Any]) -> s
     return None if divides(mesh, shape, entries) else "indivisible"
 
 
-def placement(mesh: MeshSpec, shape: Sequence[int], spec: Iterable[Any]) -> dict[int, Block]:
+def blocks_due(mesh: Any, shape: Sequence[int], spec: Iterable[Any]) -> dict[int, Block]:
+    """The placement model itself, for a `MeshSpec` or a jax mesh. A dim's axes count its pieces, major first."""
+    blocks, sizes = {}, dict(zip(mesh.axis_names, mesh.device_ids.shape))
+    for position, device in np.ndenumerate(mesh.device_ids):
+        coordinate, block = dict(zip(sizes, position)), []
+        for size, entry in itertools.zip_longest(shape, spec):
+            piece, pieces = 0, 1
+            for axis in axes_of(entry):
+                piece, pieces = piece * sizes[axis] + coordinate[axis], pieces * sizes[axis]
+            length = -(-size // pieces)
+            block.append((min(piece * length, size), min((piece + 1) * length, size)))
+        blocks[int(device)] = tuple(block)
+    return blocks
+
+
+def placement(mesh: Any, shape: Sequence[int], spec: Iterable[Any]) -> dict[int, Block]:
     """Maps each device id to its `(start, stop)` in every dim. Uneven dims leave the last blocks short."""
-    entries = tuple(spec)
+    mesh, entries = MeshSpec.of(mesh), tuple(spec)
     problem = spec_problem(mesh, shape, entries)
     if problem not in (None, "indivisible"):
         raise ValueError(f"{show_spec(entries)} does not fit shape {tuple(shape)} on axes {mesh.sizes}: {problem}")
-    blocks = {}
-    for device, position in zip(mesh.ids, np.ndindex(*mesh.shape)):
-        coordinate, block = dict(zip(mesh.names, position)), []
-        for size, entry in itertools.zip_longest(shape, entries):
-            piece = 0
-            for axis in axes_of(entry):
-                piece = piece * mesh.sizes[axis] + coordinate[axis]
-            length = -(-size // ways(mesh, entry))
-            block.append((min(piece * length, size), min((piece + 1) * length, size)))
-        blocks[device] = tuple(block)
-    return blocks
+    return blocks_due(mesh, shape, entries)
 
 
 def all_specs(names: Sequence[str], rank: int) -> list[Spec]:

@@ -1,8 +1,10 @@
-"""A device mesh as plain data."""
+"""A device mesh as plain data, and the one way to take a mesh from a user."""
 
 from __future__ import annotations
 
 import math
+import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +13,9 @@ import numpy as np
 from .devices import Devices, id_of
 
 USUAL_NAMES = ("x", "y", "z", "w")
+MAX_DEVICES = 256
+_MESH = re.compile(r"(?P<axes>.*?[0-9])(?:(?P<shuffled>p)|@(?P<ids>[0-9]{1,9}(?:,[0-9]{1,9})*))?")
+_NAMED_AXIS = re.compile(r"([A-Za-z_][A-Za-z0-9_]*)=([0-9]{1,9})")
 
 
 def shuffled_ids(count: int) -> tuple[int, ...]:
@@ -39,15 +44,30 @@ class MeshSpec:
 
     @classmethod
     def of(cls, mesh: Any) -> MeshSpec:
-        """Describes a `jax.sharding.Mesh`."""
+        """Takes a `jax.sharding.Mesh`, a `MeshSpec`, a text for `parse_mesh`, a dict of sizes or an abstract mesh."""
         if isinstance(mesh, MeshSpec):
             return mesh
-        if not hasattr(mesh, "axis_names") or type(mesh).__name__ == "AbstractMesh":
+        if isinstance(mesh, str):
+            return parse_mesh(mesh)
+        sizes = mesh if isinstance(mesh, Mapping) else getattr(mesh, "shape", None)
+        if not isinstance(sizes, Mapping):
             raise TypeError(
-                f"a mesh must be a jax.sharding.Mesh or a MeshSpec, got {mesh!r:.80}: make one from text with "
-                "shardcheck.meshes.parse_mesh('x=2,y=3'), or draw one with data.draw(strategies.meshes())"
+                f"a mesh must be a jax.sharding.Mesh, a MeshSpec or a text such as 'x=2,y=3', got {mesh!r:.80}: pass "
+                "one of those, or draw one with data.draw(strategies.meshes())"
             )
+        if sizes is mesh or type(mesh).__name__ == "AbstractMesh":
+            return parse_mesh(",".join(f"{name}={size}" for name, size in sizes.items()))
         return cls(mesh.axis_names, mesh.devices.shape, tuple(map(id_of, mesh.devices.flat)))
+
+    @property
+    def axis_names(self) -> tuple[str, ...]:
+        """As on a `jax.sharding.Mesh`."""
+        return self.names
+
+    @property
+    def device_ids(self) -> np.ndarray:
+        """As on a `jax.sharding.Mesh`."""
+        return np.reshape(self.ids, self.shape)
 
     @property
     def size(self) -> int:
@@ -74,5 +94,37 @@ class MeshSpec:
         """The `jax.sharding.Mesh`, on this process's devices. `options` go to its constructor."""
         import jax
 
-        grid = np.array(Devices.current.with_ids(self.ids)).reshape(self.shape)
+        grid = np.reshape(Devices.current.with_ids(self.ids), self.shape)
         return jax.sharding.Mesh(grid, self.names, **options)
+
+
+def parse_mesh(text: str) -> MeshSpec:
+    """Reads `x=2,y=3` or `2x3`. A final `p` shuffles the devices; a final `@3,0,1,2` lists them."""
+    malformed = ValueError(f"mesh {text!r} is malformed: write NAME=SIZE for each axis, as in x=2,y=3")
+    whole = _MESH.fullmatch(re.sub(r"\s*([,=])\s*", r"\1", text.strip()))
+    if not whole:
+        raise malformed
+    if re.fullmatch(r"[0-9]{1,9}(x[0-9]{1,9}){0,3}", whole["axes"]):
+        axes = list(zip(USUAL_NAMES, whole["axes"].split("x")))
+    else:
+        matches = [_NAMED_AXIS.fullmatch(part) for part in whole["axes"].split(",")]
+        if not all(matches):
+            raise malformed
+        axes = [(match[1], match[2]) for match in matches if match]
+    shape = tuple(int(size) for _, size in axes)
+    ids = tuple(map(int, whole["ids"].split(","))) if whole["ids"] else ()
+    needed = max(math.prod(shape), max(ids, default=0) + 1)
+    if needed > MAX_DEVICES:
+        raise ValueError(f"mesh {text!r} needs {needed} devices: use at most {MAX_DEVICES}")
+    try:
+        return MeshSpec(tuple(name for name, _ in axes), shape, shuffled_ids(needed) if whole["shuffled"] else ids)
+    except ValueError as error:
+        raise ValueError(f"mesh {text!r}: {error}") from None
+
+
+def listed_meshes(meshes: Any) -> list[Any]:
+    """What a `meshes=` holds: nothing, one mesh, or any collection of them."""
+    if meshes is None:
+        return []
+    is_one = isinstance(meshes, str | Mapping) or not hasattr(meshes, "__iter__")
+    return [meshes] if is_one else list(meshes)

@@ -6,7 +6,7 @@ from pathlib import Path
 import jax
 import pytest
 
-from shardcheck.faults.excusing import Judge
+from shardcheck.faults.excusing import Excuses
 from shardcheck.faults.known import fault_named
 from shardcheck.faults.results import Environment
 
@@ -26,7 +26,7 @@ def pytest_addoption(parser):
 
 @functools.cache
 def faults_of(release):
-    return Judge(Environment(release, release, "3.12", 12, "shardy")).live_faults
+    return Excuses(Environment(release, release, "3.12", 12, "shardy")).live_faults
 
 
 def what_is_lacking(item, release):

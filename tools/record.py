@@ -17,9 +17,11 @@ from collections.abc import Iterable, Iterator, Sequence
 import msgspec
 from packaging.version import Version
 
-from shardcheck.faults.excusing import Judge
+from shardcheck.compat.features import NotInstalled
+from shardcheck.faults.excusing import Excuses
 from shardcheck.faults.expectations import matches
 from shardcheck.faults.known import Fault, Traits, known_faults
+from shardcheck.faults.matching import first, fitting
 from shardcheck.faults.occurrences import (
     PATH,
     REFUSED,
@@ -29,13 +31,11 @@ from shardcheck.faults.occurrences import (
     nearest,
     shipped_occurrences,
 )
-from shardcheck.faults.outcomes import Outcome
 from shardcheck.faults.results import FOUND_AT_RUN_TIME, Result, RunResults, case_of, family_of, read_results
-from shardcheck.faults.retry import WRONG_ONCE
 from shardcheck.faults.triggers import program_traits
-from shardcheck.suite import Variant
 from shardcheck.suite.collect import collect
-from shardcheck.suite.variants import is_property
+from shardcheck.suite.dispatch import UNREPEATED
+from shardcheck.suite.variants import Variant, is_property
 from shardcheck.support.files import write_text
 from shardcheck.workers.backends import use_fake_devices
 
@@ -46,10 +46,6 @@ def _traits(variant: Variant) -> list[Traits] | None:
     return None if program is None else program_traits(program)
 
 
-def _outcome(result: Result) -> Outcome:
-    return Outcome(result.status, result.message)
-
-
 def fault_behind(variant: Variant, result: Result) -> Fault | None:
     """The first that has the failure's symptom, and whose trigger is in the program or whose scope has the case.
 
@@ -57,12 +53,10 @@ def fault_behind(variant: Variant, result: Result) -> Fault | None:
     """
     if variant.family == "workarounds":  # One that fails is wrong advice, and must not be excused by its own fault.
         return None
-    for fault in sorted(known_faults().values(), key=lambda fault: fault.name != result.fault):
-        if fault.has_symptom(_outcome(result)) and not fault.when_retried:
-            traits = _traits(variant)
-            if matches(fault.scope, result.id) if traits is None else fault.is_triggered_by(traits):
-                return fault
-    return None
+    faults = sorted(known_faults().values(), key=lambda fault: fault.name != result.fault)
+    alike = [fault for fault in fitting(faults, result) if not fault.when_retried]
+    operations = _traits(variant) if alike else None
+    return first(fitting(alike, case_id=result.id) if operations is None else fitting(alike, operations=operations))
 
 
 def patterns_for(ids: set[str], siblings: Sequence[str]) -> Iterator[str]:
@@ -72,16 +66,16 @@ def patterns_for(ids: set[str], siblings: Sequence[str]) -> Iterator[str]:
         return
     left, others = set(ids), [other for other in siblings if other not in ids]
     while left:
-        first = min(left)
-        case, tag = first[:-1].split("[")
+        lowest = min(left)
+        case, tag = lowest[:-1].split("[")
         mesh, *rest = tag.split("-")
         wider = [case, *(f"{case}[*-{'-'.join(rest[at:])}]" for at in reversed(range(len(rest)))), f"{case}[{mesh}-*"]
         wider += [f"{case}[*-{'-'.join(rest[:at])}-*" for at in range(1, len(rest))]
         fitting = [pattern for pattern in wider if not any(matches(pattern, other) for other in others)]
         covers = {pattern: {case_id for case_id in left if matches(pattern, case_id)} for pattern in fitting}
-        best = max(covers, key=lambda pattern: len(covers[pattern]), default=first)
+        best = max(covers, key=lambda pattern: len(covers[pattern]), default=lowest)
         if len(covers.get(best, ())) <= 1:
-            best, covers = first, {first: {first}}
+            best, covers = lowest, {lowest: {lowest}}
         left -= covers[best]
         yield best
 
@@ -153,7 +147,7 @@ class Ledger:
         """Returns the failures that no fault describes."""
         setting, release, undescribed = run.environment.setting, run.environment.jax, []
         results = [result for result in run.results if self._variant(result.id)]
-        ran = {result.id for result in results if "is not installed" not in result.message}
+        ran = {result.id for result in results if NotInstalled.__name__ not in result.facts}
         for family in self._families_run_whole(ran):
             self._start_from_neighbours(setting, family, release)
         for result in results:
@@ -168,8 +162,8 @@ class Ledger:
                 recorded[release] = REFUSED, REFUSED
             if not result.failed:
                 continue
-            if result.message.startswith(WRONG_ONCE):  # What a fresh worker does not repeat belongs to no id.
-                if not Judge(run.environment).verdict_when_retried(result.id, _outcome(result)).expected:
+            if UNREPEATED in result.facts:  # What a fresh worker does not repeat belongs to no id.
+                if not Excuses(run.environment).judge_as_unrepeated(result).expected:
                     undescribed.append(result)
                 continue
             fault = fault_behind(variant, result)

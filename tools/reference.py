@@ -8,7 +8,7 @@ from typing import Any
 
 from shardcheck import plugin
 from shardcheck.cli.main import COMMANDS, parser_for
-from shardcheck.cli.settings import options_of
+from shardcheck.cli.settings import options_of, takes_shared_key
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
@@ -50,7 +50,7 @@ def settings() -> str:
     users = defaultdict(list)
     for name in COMMANDS:
         for key, action in options_of(parser_for(name)).items():
-            if action.help != argparse.SUPPRESS and not action.required:
+            if action.help != argparse.SUPPRESS and not action.required and takes_shared_key(name, key):
                 users[key, _kind(action)].append(name)
     rows = ([f"`{key}`", kind, ", ".join(names)] for (key, kind), names in sorted(users.items()))
     return table(["Key", "Value", "Commands"], rows)

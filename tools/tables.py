@@ -13,9 +13,10 @@ from pathlib import Path
 
 from reference import commands, pytest_options, settings, table
 
-from shardcheck.faults.occurrences import shipped_occurrences
+from shardcheck.faults.known import Fault
+from shardcheck.faults.occurrences import releases_of, shipped_occurrences
 from shardcheck.faults.results import FOUND_AT_RUN_TIME
-from shardcheck.suite.catalogue import Entry, count_causes, take_census
+from shardcheck.suite.catalogue import count_causes, occurrences_on, take_census
 from shardcheck.suite.collect import collect
 from shardcheck.support.files import read_text, write_text
 
@@ -25,17 +26,16 @@ RELEASE = shipped_occurrences().releases[-1]
 CENSUS = take_census(RELEASE)
 
 
-def _faults(entries: list[Entry]) -> str:
-    def row(entry: Entry) -> list[str]:
-        fault = entry.fault
+def _faults(faults: list[Fault]) -> str:
+    def row(fault: Fault) -> list[str]:
         words = fault.reason.replace("*", r"\*")
         if fault.same_cause_as:
             words += f" Counted with `{fault.same_cause_as}`."
         if fault.link:
             words += f" [Report]({fault.link})"
-        return [f"`{fault.name}`", fault.kind, entry.releases(), words]
+        return [f"`{fault.name}`", fault.kind, releases_of(fault), words]
 
-    return table(["Name", "Kind", "Releases", "What happens"], map(row, entries))
+    return table(["Name", "Kind", "Releases", "What happens"], map(row, faults))
 
 
 def _families() -> str:
@@ -46,10 +46,10 @@ def _families() -> str:
     return table(["Family", "Variants", "What it covers"], ([f"`{f}`", counts[f], summary(f)] for f in sorted(counts)))
 
 
-def _gives_wrong_values(entry: Entry) -> bool:
+def _gives_wrong_values(fault: Fault) -> bool:
     """On this release: a fault can turn from a wrong value into an error."""
-    statuses = {occurrence.status for occurrence in entry.occurrences_on(RELEASE)}
-    return entry.fault.kind == "wrong-value" and bool(statuses & {"fail", "sometimes"})
+    statuses = {occurrence.status for occurrence in occurrences_on(fault, RELEASE)}
+    return fault.kind == "wrong-value" and bool(statuses & {"fail", "sometimes"})
 
 
 def _counts() -> str:

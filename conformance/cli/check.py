@@ -13,8 +13,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ..checks.ops.check import COMMUNICATION, NothingRan, check
-from ..errors import NothingTested, UsageError
+from ..checks.ops.check import COMMUNICATION, check
+from ..checks.ops.summary import how_to_rerun
+from ..errors import Inconclusive, UsageError
 from ..faults.outcomes import describe_error
 from . import options
 
@@ -92,19 +93,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    given = {
-        name: value
-        for name, value in vars(arguments).items()
-        if name in (check.__kwdefaults__ or {}) and value is not None
-    }
+    given = {name: value for name in check.__kwdefaults__ or () if (value := vars(arguments).get(name)) is not None}
     given.update(meshes=arguments.mesh, reference=arguments.reference and load_function(arguments.reference))
     try:
         print(check(load_function(arguments.target), *arguments.shapes, **given))
-    except NothingRan as error:
-        raise NothingTested(str(error)) from None
+    except Inconclusive:
+        raise
     except AssertionError as error:
-        again = lambda match: shlex.join(["shardcheck", *arguments.argv, "--only", match[1]])
-        print(re.sub(r"add only='(.*)' to this call of check", again, str(error)))
+        report = str(error)
+        for layout in getattr(error, "layouts", ()):
+            command = shlex.join(["shardcheck", *arguments.argv, "--only", layout.label])
+            report = report.replace(how_to_rerun(layout), command)
+        print(report)
         return 1
     except (ValueError, TypeError) as error:
         raise UsageError(str(error)) from None

@@ -5,8 +5,9 @@ import textwrap
 
 import jax
 
-from ..faults.known import fault_named
-from ..suite.catalogue import Entry, count_causes, recorded_around, take_census
+from ..faults.known import Fault, fault_named
+from ..faults.occurrences import occurrences_of, releases_of
+from ..suite.catalogue import count_causes, recorded_around, settings_of, take_census, variants_showing
 from ..support.text import table
 
 
@@ -15,34 +16,33 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--all", action="store_true", help="list those of other releases too")
 
 
-def _in_full(entry: Entry) -> str:
-    fault = entry.fault
+def _in_full(fault: Fault) -> str:
     fields = {
         "kind": f"{fault.kind}; a limit or pitfall, and not counted as a bug" if fault.pitfall else fault.kind,
         "what happens": fault.reason,
         "same cause as": fault.same_cause_as,
         "workaround": fault.workaround,
-        "releases": entry.releases(),
-        "targets": "; ".join(entry.settings),
+        "releases": releases_of(fault),
+        "targets": "; ".join(settings_of(fault)),
         "library": fault.library,
         "report": fault.link or "none known",
-        "script": f"shardcheck repro {fault.name}" if entry.occurrences else "",
+        "script": f"shardcheck repro {fault.name}" if occurrences_of(fault) else "",
     }
     lines = [textwrap.fill(f"{name}: {text}", 110, subsequent_indent="    ") for name, text in fields.items() if text]
-    ids = dict.fromkeys(variant.id for variant, _ in entry.variants(jax.__version__))
+    ids = dict.fromkeys(variant.id for variant, _ in variants_showing(fault, jax.__version__))
     return "\n".join([fault.name, *lines, "ids:", *(f"    {case_id}" for case_id in ids)])
 
 
-def _listing(title: str, entries: list[Entry]) -> str:
-    rows = [[entry.fault.name, entry.fault.kind, entry.releases()] for entry in entries]
-    causes = count_causes(entries)
+def _listing(title: str, faults: list[Fault]) -> str:
+    rows = [[fault.name, fault.kind, releases_of(fault)] for fault in faults]
+    causes = count_causes(faults)
     heading = f"{title}: {causes}" + (f", under {len(rows)} names" if causes != len(rows) else "")
     return f"{heading}\n{table([['name', 'kind', 'releases'], *rows])}" if rows else heading
 
 
 def execute(arguments: argparse.Namespace) -> int:
     if arguments.name:
-        print(_in_full(Entry(fault_named(arguments.name))))
+        print(_in_full(fault_named(arguments.name)))
         return 0
     release = jax.__version__
     census, recorded = take_census(None if arguments.all else release), " or ".join(recorded_around(release))
@@ -55,7 +55,7 @@ def execute(arguments: argparse.Namespace) -> int:
     }
     if census.unconfirmed:
         groups[f"Seen on other releases, and not looked for on {recorded}"] = census.unconfirmed
-    for title, entries in groups.items():
-        print(_listing(title, entries), end="\n\n")
+    for title, faults in groups.items():
+        print(_listing(title, faults), end="\n\n")
     print("`shardcheck faults NAME` gives one in full, with its ids, report and workaround.")
     return 0

@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Sequence
 
 from .. import __version__
-from ..errors import NothingTested, UsageError
+from ..errors import Inconclusive, NothingTested, UsageError
 from ..support.signals import interrupt_once
 from .parser import Parser
 from .settings import parse_with_settings
@@ -73,10 +73,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
     try:
         return _execute(list(sys.argv[1:] if argv is None else argv))
+    except (Inconclusive, NothingTested) as error:
+        return _complain(str(error), 3)
     except UsageError as error:
         return _complain(str(error), 2)
-    except NothingTested as error:
-        return _complain(str(error), 3)
     except ImportError as error:
         return _complain(f"the environment is broken: {error}. Reinstall shardcheck and jax.", 3)
     except KeyboardInterrupt:

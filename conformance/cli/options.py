@@ -4,7 +4,7 @@ import argparse
 import re
 
 from shardcheck.meshes import MeshSpec, parse_mesh
-from shardcheck.meshes.catalogue import MAX_DEVICES
+from shardcheck.meshes.spec import MAX_DEVICES
 
 from ..errors import UsageError
 from ..releases.naming import parse_extra

@@ -10,6 +10,12 @@ from ..errors import UsageError
 from ..support.files import read_toml
 
 _PATH_METAVARS = ("PATH", "FILE", "F", "DIR")
+# Other commands have an option of the same name that means something else, and take it only from their own table.
+_OWNERS = {"seconds": ("fuzz",), "only": ("check",), "timeout": ("run", "check")}
+
+
+def takes_shared_key(command: str, key: str) -> bool:
+    return command in _OWNERS.get(key, (command,))
 
 
 def options_of(parser: argparse.ArgumentParser) -> dict[str, argparse.Action]:
@@ -64,7 +70,7 @@ def _given(parser: argparse.ArgumentParser, argv: Sequence[str]) -> set[str]:
 def parse_with_settings(
     command: str, argv: Sequence[str], parser_for: Callable[[str], argparse.ArgumentParser], commands: Sequence[str]
 ) -> argparse.Namespace:
-    """A key serves every command that has the option. A table such as `[tool.shardcheck.fuzz]` serves one."""
+    """A key serves the commands that share the option. A table such as `[tool.shardcheck.fuzz]` serves one."""
     parser = parser_for(command)
     given, options, (path, table) = _given(parser, argv), options_of(parser), _find()
     tables = {name: table.pop(name) for name in commands if isinstance(table.get(name), dict)}
@@ -73,7 +79,8 @@ def parse_with_settings(
     if not set(table) <= set(options):
         _require_known(path, table, {key for name in commands for key in options_of(parser_for(name))})
     words = []
-    for key, value in {**table, **tables.get(command, {})}.items():
+    shared = {key: value for key, value in table.items() if takes_shared_key(command, key)}
+    for key, value in {**shared, **tables.get(command, {})}.items():
         if key in options and options[key].dest not in given:
             words += _words(path, key, value, options[key])
     try:

@@ -20,6 +20,7 @@ from ..checks.watch.program import Ending, run_program, variables_for
 from ..checks.watch.rows import FAMILY, is_unchecked, read_accepted, results_of
 from ..checks.watch.spool import Caught, Spool
 from ..errors import NothingTested, UsageError
+from ..faults.outcomes import Outcome
 from ..faults.results import Result, RunResults
 from ..reports.review import Review
 from ..reports.terminal import notices
@@ -120,7 +121,7 @@ def _judge_all(judge: CallJudge, calls: Sequence[Caught]) -> bool:
 
 
 def _program_result(ending: Ending, command: str) -> Result:
-    result = Result(f"{FAMILY}/program", "pass", True, "")
+    result = Result.of(f"{FAMILY}/program", Outcome("pass"))
     if ending.failed:
         how = signal.Signals(-ending.status).name if ending.status < 0 else f"exit status {ending.status}"
         result.status = "crash" if ending.status < 0 else "error"

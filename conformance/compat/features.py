@@ -46,6 +46,10 @@ class MissingFeature(RuntimeError):
     """A release lacks something that it should have."""
 
 
+class NotInstalled(SkipTest):
+    """A skip that says nothing about the release."""
+
+
 def _numbers(version: str) -> list[int]:
     """A nightly counts as the release that it leads to."""
     return [int(part) for part in re.findall(r"\d+", version)[:3]]
@@ -104,7 +108,7 @@ def library(name: str, oldest: str = "0", must_import: bool = False) -> Any:
     if not isinstance(module, Exception):
         return module
     if version is None and isinstance(module, ModuleNotFoundError) and f"{name}.".startswith(f"{module.name}."):
-        raise SkipTest(f"{package} is not installed")
+        raise NotInstalled(f"{package} is not installed")
     broken = f"{name} {version} cannot be imported"
     if must_import:
         raise ImportError(f"{broken}: {type(module).__name__}: {module}") from module

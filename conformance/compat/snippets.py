@@ -20,30 +20,3 @@ def foreign_cholesky(ffi_call, a):
 """
 
 INNER_MESH = '(jax.sharding.get_abstract_mesh() if hasattr(jax, "shard_map") else mesh)'
-
-# Starts this script once for each process, as compat.backends.join_processes does for a worker.
-JOIN_PROCESSES = """\
-if len(sys.argv) == 1:
-    import socket, subprocess
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        address = f"127.0.0.1:{{probe.getsockname()[1]}}"
-    runs = [subprocess.Popen([sys.executable, __file__, address, str(index)]) for index in range({processes})]
-    sys.exit(max(abs(run.wait()) for run in runs))
-import functools
-from jax._src.lib import _jax
-_jax.make_gloo_tcp_collectives = functools.partial(_jax.make_gloo_tcp_collectives, hostname="127.0.0.1")
-jax.config.update("jax_cpu_collectives_implementation", "gloo")
-jax.distributed.initialize(sys.argv[1], {processes}, int(sys.argv[2]), cluster_detection_method="deactivate",
-                           coordinator_bind_address=sys.argv[1])
-devices = np.array(jax.devices()).reshape({processes}, -1).T.ravel()
-"""
-
-TPU_DEVICES = """\
-from jax.experimental import topologies
-devices = np.array(topologies.get_topology_desc({name!r}, "tpu", **{options!r}).devices)
-"""
-
-
-def exit_before(release: str) -> str:
-    numbers = tuple(map(int, release.split(".")))
-    return f"if jax.__version_info__ < {numbers}:\n    sys.exit(77)\n"

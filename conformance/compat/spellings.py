@@ -24,6 +24,11 @@ def axis_types(*kinds: str) -> tuple[Any, ...]:
     return tuple(getattr(need("jax.sharding.AxisType"), kind) for kind in kinds)
 
 
+def build_mesh(mesh: Any, kinds: tuple[str, ...]) -> Any:
+    """The jax mesh for a `MeshSpec`, with these axis types. With none it is all Auto, also where jax has no types."""
+    return mesh.build(axis_types=axis_types(*kinds)) if kinds else mesh.build()
+
+
 def axis_kinds(mesh: Any) -> tuple[str, ...]:
     """`Auto`, `Explicit` or `Manual` for each axis."""
     types = getattr(mesh, "axis_types", None)

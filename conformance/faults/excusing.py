@@ -1,92 +1,121 @@
-"""Says whether an outcome was expected, by users' expectations and by the known faults."""
+"""Says whether a result was expected, by users' expectations and by the known faults.
+
+A failure is excused by the first of these that applies:
+
+1. A user's expectation for its id, with its status and a part of its message.
+2. A fault that is on record for this id, or a flaky one in whose scope it lies, if the failure has its symptom.
+   The record is that of this release and target, or else of the nearest ones that were measured.
+3. Where nothing was measured (a user's mesh, `--full`, another target), any live fault with its symptom, if the
+   caller finds evidence for it.
+
+All wrong values look alike. So step 2 excuses one only if it was seen on this very release and target, and any other
+needs that evidence too. A pass is unexpected if a user's expectation, or every record around this release, says that it
+should fail. The invariant is that a new fault is never taken for a known one: in doubt, a failure is not excused.
+"""
 
 import functools
+import platform
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
+import jax
+import jaxlib.version
 from packaging.specifiers import SpecifierSet
+from packaging.version import Version
 
 from ..workers.logs import is_runtime_error
 from .expectations import Expectation, has_library, matches
-from .known import ANYTHING, Fault, known_faults
-from .occurrences import Neighbours, Occurrence, in_span, shipped_occurrences
-from .outcomes import Outcome
-from .results import Environment, family_of
+from .known import Fault, known_faults
+from .matching import NO_OPS, first, fitting
+from .occurrences import Occurrence, in_span, shipped_occurrences
+from .results import Environment, Result, family_of
 
 # Picks, from faults that have a failure's symptom, one for which there is evidence.
 Picker = Callable[[list[Fault]], Fault | None]
-
-
-@dataclass(frozen=True)
-class Verdict:
-    """`cause` is what excuses a failure. With `expected` false, it is what says that a passing case should fail."""
-
-    expected: bool
-    cause: Fault | Expectation | None = None
 
 
 def _is_shipped(case_id: str) -> bool:
     return family_of(case_id) in shipped_occurrences().measured.get("cpu", ())
 
 
-class Judge:
+def put_down_to(result: Result, cause: Fault | Expectation | None) -> Result:
+    """Writes into the result what is known about its cause."""
+    if cause is not None:
+        result.reason, result.link = cause.reason, cause.link
+        result.fault = cause.name if isinstance(cause, Fault) else cause.fault
+    if isinstance(cause, Fault):
+        result.pitfall, result.workaround = cause.pitfall, cause.workaround
+    return result
+
+
+def faults_here() -> list[Fault]:
+    """The live faults of this process's jax, for a caller that has no worker to ask."""
+    partitioner = "shardy" if getattr(jax.config, "jax_use_shardy_partitioner", True) else "gspmd"
+    versions = jax.__version__, jaxlib.version.__version__, platform.python_version()
+    return Excuses(Environment(*versions, jax.device_count(), partitioner)).live_faults
+
+
+class Excuses:
     """For one environment. Without `excuse_known`, only the `expectations` excuse a failure."""
 
     def __init__(self, environment: Environment, expectations: Sequence[Expectation] = (), excuse_known: bool = True):
         self.environment = environment
         self._expectations = [entry for entry in expectations if entry.applies(environment)]
-        usable = lambda fault: excuse_known and has_library(fault.library, environment)
-        self._faults = {name: fault for name, fault in known_faults().items() if usable(fault)}
-        self._neighbours = functools.cache(self._find_neighbours)
-        self.occurrences = [
-            occurrence
-            for occurrence in shipped_occurrences().occurrences
-            if occurrence.fault in self._faults and self._shows_on(occurrence, self._neighbours(occurrence.family))
-        ]
-        seen = {occurrence.fault for occurrence in self.occurrences}
+        usable = [fault for fault in known_faults().values() if has_library(fault.library, environment)]
+        self._faults = {fault.name: fault for fault in usable} if excuse_known else {}
+        self._stand_ins = functools.cache(self._find_stand_ins)
+        every = shipped_occurrences().occurrences
+        self._occurrences = [each for each in every if each.fault in self._faults and self._shows_on(each)]
+        seen = {occurrence.fault for occurrence in self._occurrences}
         self.live_faults = [fault for name, fault in self._faults.items() if name in seen]
 
-    def _find_neighbours(self, family: str) -> list[Neighbours]:
-        """Where this setting was not measured on this release, every setting that is like it may speak for it."""
-        seen, environment = shipped_occurrences(), self.environment
-        own = seen.neighbours(environment.setting, family, environment.jax)
-        if own.releases == (environment.jax,) or environment.setting == "cpu":
-            return [own]
-        family_of_setting = lambda setting: (setting.startswith("tpu"), "processes" in setting)
-        alike = [s for s in seen.measured if s == "cpu" or family_of_setting(s) == family_of_setting(own.setting)]
-        return [Neighbours(s, seen.neighbours(s, family, environment.jax).releases, False) for s in alike]
+    def _find_stand_ins(self, family: str) -> dict[str, tuple[str, ...]]:
+        """By setting, the measured releases whose records stand for ours.
 
-    @staticmethod
-    def _shows_on(occurrence: Occurrence, neighbours: list[Neighbours]) -> list[str]:
-        releases = [
-            release for group in neighbours if group.setting == occurrence.setting for release in group.releases
-        ]
+        Where this setting was not measured on this release, every setting that is like it may speak for it.
+        """
+        seen, own, release = shipped_occurrences(), self.environment.setting, self.environment.jax
+        if own == "cpu" or seen.neighbours(own, family, release) == (release,):
+            return {own: seen.neighbours(own, family, release)}
+        kind_of_setting = lambda setting: (setting.startswith("tpu"), "processes" in setting)
+        alike = [other for other in seen.measured if other == "cpu" or kind_of_setting(other) == kind_of_setting(own)]
+        return {setting: seen.neighbours(setting, family, release) for setting in alike}
+
+    def _shows_on(self, occurrence: Occurrence) -> list[str]:
+        releases = self._stand_ins(occurrence.family).get(occurrence.setting, ())
         return [release for release in releases if in_span(occurrence.span, release)]
 
     def _recorded(self, case_id: str) -> list[Occurrence]:
         family = family_of(case_id)
-        return [s for s in self.occurrences if s.family == family and matches(s.patterns, case_id)]
+        return [each for each in self._occurrences if each.family == family and matches(each.patterns, case_id)]
 
     def _is_measured(self, case_id: str) -> bool:
-        return self._neighbours(family_of(case_id))[0].certain
+        """Whether this very setting has a record on this release, or for one CPU process on an earlier one."""
+        releases = self._stand_ins(family_of(case_id)).get(self.environment.setting, ())
+        if self.environment.setting != "cpu":
+            return releases == (self.environment.jax,)
+        return any(Version(release) <= Version(self.environment.jax) for release in releases)
 
-    def verdict(
-        self, case_id: str, outcome: Outcome, beyond_default: bool = False, pick: Picker | None = None
-    ) -> Verdict:
-        """`beyond_default`: only `--full` or `--mesh` runs the variant, so it was not measured.
+    def judge(self, result: Result, beyond_default: bool = False, pick: Picker | None = None) -> Result:
+        """Fills in whether it was expected, and why. `beyond_default`: only `--full` or `--mesh` runs the variant.
 
-        A failure that is not on record is known only if `pick` finds evidence for a fault. So is a wrong value that
-        is on record only for another release or target. Without `pick`, a scope is enough for all but a wrong value.
+        Without `pick`, a fault's scope is evidence enough for all but a wrong value.
         """
-        if outcome.status == "skip":
-            return Verdict(True)
-        if outcome.status == "pass":
-            cause = self._due(case_id, beyond_default)
-            return Verdict(cause is None, cause)
-        cause = self._excuse(case_id, outcome, beyond_default, pick)
-        return Verdict(cause is not None, cause)
+        if result.status == "skip":
+            return result
+        cause = self._excuse(result, beyond_default, pick) if result.failed else self._due(result.id, beyond_default)
+        result.expected = result.failed == (cause is not None)
+        return put_down_to(result, cause or self._fault_in_own_code(result))
+
+    def judge_as_unrepeated(self, result: Result) -> Result:
+        """For a failure that a fresh worker did not repeat."""
+        faults = [fault for fault in self._faults.values() if fault.when_retried]
+        in_range = [fault for fault in faults if SpecifierSet(fault.when_retried).contains(self.environment.jax, True)]
+        cause = first(fitting(in_range, result, case_id=result.id))
+        result.expected = cause is not None
+        return put_down_to(result, cause)
 
     def _due(self, case_id: str, beyond_default: bool) -> Fault | Expectation | None:
+        """What says that a passing variant should fail."""
         for entry in self._expectations:
             # Patterns that were measured on the default variants say nothing certain about the others.
             unsure = beyond_default and entry.may_also and case_id not in entry.id
@@ -94,53 +123,40 @@ class Judge:
                 return entry
         if beyond_default or not self._is_measured(case_id):
             return None
-        neighbours = self._neighbours(family_of(case_id))
         recorded = [occurrence for occurrence in self._recorded(case_id) if occurrence.status != "sometimes"]
-        failing = {release for occurrence in recorded for release in self._shows_on(occurrence, neighbours)}
-        return self._faults[recorded[0].fault] if failing == set(neighbours[0].releases) else None
+        failing = {release for occurrence in recorded for release in self._shows_on(occurrence)}
+        around = self._stand_ins(family_of(case_id))[self.environment.setting]
+        return self._faults[recorded[0].fault] if failing == set(around) else None
 
-    def _excuse(
-        self, case_id: str, outcome: Outcome, beyond_default: bool, pick: Picker | None
-    ) -> Fault | Expectation | None:
+    def _excuse(self, result: Result, beyond_default: bool, pick: Picker | None) -> Fault | Expectation | None:
         for entry in self._expectations:
-            covered = matches(entry.id, case_id) or (beyond_default and matches(entry.may_also, case_id))
-            if covered and entry.explains(outcome):
+            covered = matches(entry.id, result.id) or (beyond_default and matches(entry.may_also, result.id))
+            if covered and entry.explains(result):
                 return entry
-        on_record = [] if beyond_default else [s for s in self._recorded(case_id) if self._explains(s, outcome)]
-        recorded = [self._faults[occurrence.fault] for occurrence in on_record]
-        alike = [fault for fault in self.live_faults if fault.has_symptom(outcome)]
+        on_record = [] if beyond_default else [each for each in self._recorded(result.id) if self._fits(each, result)]
         # One run cannot have seen every id that a flaky fault touches.
-        likely = recorded + [fault for fault in alike if fault.flaky and matches(fault.scope, case_id)]
-        if likely and (not outcome.is_wrong_value or any(map(self._was_seen_here, on_record))):
-            return likely[0]
-        is_unmeasured = beyond_default or (_is_shipped(case_id) and not self._is_measured(case_id))
-        candidates = list(dict.fromkeys(likely + alike)) if is_unmeasured else likely
+        flaky = [fault for fault in fitting(self.live_faults, result, case_id=result.id) if fault.flaky]
+        candidates = [self._faults[occurrence.fault] for occurrence in on_record] + flaky
+        if candidates and (not result.is_wrong_value or any(map(self._was_seen_here, on_record))):
+            return candidates[0]
+        if beyond_default or (_is_shipped(result.id) and not self._is_measured(result.id)):
+            candidates = list(dict.fromkeys(candidates + fitting(self.live_faults, result)))
         if pick and candidates:
             return pick(candidates)
-        if outcome.is_wrong_value:
-            return None
-        return next((fault for fault in candidates if matches(fault.scope, case_id)), None)
+        return None if result.is_wrong_value else first(fitting(candidates, case_id=result.id))
 
-    def _explains(self, occurrence: Occurrence, outcome: Outcome) -> bool:
+    def _fits(self, occurrence: Occurrence, result: Result) -> bool:
         fault = self._faults[occurrence.fault]
-        return fault.has_symptom(outcome) and (fault.varies or occurrence.status in (outcome.status, "sometimes"))
+        return bool(fitting([fault], result)) and (fault.varies or occurrence.status in (result.status, "sometimes"))
 
     def _was_seen_here(self, occurrence: Occurrence) -> bool:
         """On this very release and target."""
         releases = shipped_occurrences().releases_with(occurrence)
         return occurrence.setting == self.environment.setting and self.environment.jax in releases
 
-    def fault_in_own_code(self, case_id: str, outcome: Outcome) -> Fault | None:
+    def _fault_in_own_code(self, result: Result) -> Fault | None:
         """The fault that XLA's or an import's words identify in a user's code. It names a failure, and excuses none."""
-        is_telling = outcome.status == "crash" or outcome.error_type == "ImportError"
-        if _is_shipped(case_id) or not (is_telling or is_runtime_error(outcome.error_type)):
+        is_telling = result.status == "crash" or result.error_type == "ImportError"
+        if _is_shipped(result.id) or not (is_telling or is_runtime_error(result.error_type)):
             return None
-        return next((f for f in self.live_faults if ANYTHING in f.trigger and f.has_symptom(outcome)), None)
-
-    def verdict_when_retried(self, case_id: str, first: Outcome) -> Verdict:
-        """On a failure that a fresh worker did not repeat."""
-        for fault in self._faults.values():
-            in_range = fault.when_retried and SpecifierSet(fault.when_retried).contains(self.environment.jax, True)
-            if in_range and fault.has_symptom(first) and matches(fault.scope, case_id):
-                return Verdict(True, fault)
-        return Verdict(False)
+        return first(fitting(self.live_faults, result, operations=NO_OPS))

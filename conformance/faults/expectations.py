@@ -55,7 +55,6 @@ class Expectation(Struct, forbid_unknown_fields=True):
     target: str = ""
     processes: int = 0
     fault: str = ""
-    trigger: str = ""  # Accepted for older files, and not used.
     may_also: str | list[str] = []
 
     def __post_init__(self) -> None:
@@ -91,7 +90,10 @@ class Expectation(Struct, forbid_unknown_fields=True):
         return outcome.status == self.status and self.message in outcome.message
 
 
-class _File(Struct, forbid_unknown_fields=True):
+_IGNORED_KEYS = ("symptoms", "trigger", "varies")  # Files of format 1 may have them.
+
+
+class _ExpectationsFile(Struct, forbid_unknown_fields=True):
     expect: list[dict[str, Any]] = []
     fault: dict[str, dict[str, Any]] = {}
 
@@ -108,17 +110,17 @@ def read_expectations(path: str | Path) -> list[Expectation]:
     def lines_of(pattern: str) -> list[int]:
         return [number for number, line in enumerate(lines, 1) if re.match(pattern, line)] or [1]
 
-    stray = next((key for key in document if key not in _File.__struct_fields__), "expect")
+    stray = next((key for key in document if key not in _ExpectationsFile.__struct_fields__), "expect")
     line = lines_of(rf"[\s\[]*{re.escape(stray)}")[0]
-    file = as_record(document, _File, f"{path}, line {line}: start each entry with [[expect]]")
+    file = as_record(document, _ExpectationsFile, f"{path}, line {line}: start each entry with [[expect]]")
     starts, expectations = lines_of(r"\s*\[\[\s*expect\s*\]\]"), []
     for index, entry in enumerate(file.expect):
         place = f"{path}, line {starts[min(index, len(starts) - 1)]}"
         if "fault" in entry and str(entry["fault"]) not in file.fault:
             raise UsageError(f"{place}: there is no [fault.{entry['fault']}] table")
         shared = file.fault.get(str(entry.get("fault")), {})
-        shared = {key: value for key, value in shared.items() if key not in ("symptoms", "varies")}
-        expectations.append(as_record({k: _stripped(v) for k, v in {**shared, **entry}.items()}, Expectation, place))
+        fields = {key: _stripped(value) for key, value in {**shared, **entry}.items() if key not in _IGNORED_KEYS}
+        expectations.append(as_record(fields, Expectation, place))
     return expectations
 
 

@@ -2,7 +2,6 @@
 
 import difflib
 import functools
-from collections.abc import Iterable
 from typing import Literal
 
 from msgspec import Struct
@@ -10,10 +9,8 @@ from msgspec import Struct
 from ..errors import UsageError
 from ..support.files import as_record, read_toml
 from ..support.shipped import cases_folder
-from .outcomes import Outcome
 
 Traits = frozenset[str]
-ANYTHING = "anything"  # The trigger of a fault whose message alone identifies it.
 
 
 class Fault(Struct, forbid_unknown_fields=True, frozen=True):
@@ -36,13 +33,6 @@ class Fault(Struct, forbid_unknown_fields=True, frozen=True):
     when_retried: str = ""
     formerly: str = ""
     same_cause_as: str = ""
-
-    def has_symptom(self, outcome: Outcome) -> bool:
-        return any(status == outcome.status and words in outcome.message for status, words in self.symptoms)
-
-    def is_triggered_by(self, operations: Iterable[Traits]) -> bool:
-        """Whether one op has every word of one of the triggers."""
-        return any(set(trigger.split()) <= traits for traits in operations for trigger in self.trigger)
 
 
 @functools.cache

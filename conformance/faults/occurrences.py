@@ -4,7 +4,6 @@ import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import msgspec
 from packaging.version import Version
@@ -15,7 +14,7 @@ from .known import Fault
 from .results import family_of
 
 PATH = cases_folder() / "known" / "seen.json"
-REFUSED = "refused"  # The fault and the status of an occurrence that is a refusal in words, and no fault.
+REFUSED = "refused"  # The fault and the status of an occurrence that is a clear refusal, and no fault.
 REFUSING_FAMILIES = ("explicit", "layers", "library", "modes")  # Those whose refusals are recorded.
 
 
@@ -47,15 +46,6 @@ def nearest(releases: Sequence[str], release: str) -> tuple[str, ...]:
     return tuple(dict.fromkeys(before + after))
 
 
-@dataclass(frozen=True)
-class Neighbours:
-    """The measured releases whose outcomes stand for another. Only if `certain` must what fails on all of them fail."""
-
-    setting: str
-    releases: tuple[str, ...]
-    certain: bool
-
-
 class Seen(msgspec.Struct):
     """`measured` gives, by setting and family, the span of `releases` that was run."""
 
@@ -71,9 +61,9 @@ class Seen(msgspec.Struct):
         measured = self.releases_measured(occurrence.setting, occurrence.family)
         return [release for release in measured if in_span(occurrence.span, release)]
 
-    def neighbours(self, setting: str, family: str, release: str) -> Neighbours:
-        around = nearest(self.releases_measured(setting, family), release)
-        return Neighbours(setting, around, certain=any(Version(other) <= Version(release) for other in around))
+    def neighbours(self, setting: str, family: str, release: str) -> tuple[str, ...]:
+        """The measured releases whose outcomes stand for this one."""
+        return nearest(self.releases_measured(setting, family), release)
 
 
 @functools.cache
@@ -83,17 +73,18 @@ def shipped_occurrences() -> Seen:
 
 def faults_seen_in(case_id: str) -> list[str]:
     """On any release and target."""
-    own_family = [
-        occurrence for occurrence in shipped_occurrences().occurrences if occurrence.family == family_of(case_id)
-    ]
+    own_family = [each for each in shipped_occurrences().occurrences if each.family == family_of(case_id)]
     return sorted({occurrence.fault for occurrence in own_family if matches(occurrence.patterns, case_id)} - {REFUSED})
+
+
+def occurrences_of(fault: Fault) -> list[Occurrence]:
+    return [occurrence for occurrence in shipped_occurrences().occurrences if occurrence.fault == fault.name]
 
 
 def releases_tried(fault: Fault) -> list[str]:
     """Those on which it was looked for, in order."""
     seen = shipped_occurrences()
-    own = [occurrence for occurrence in seen.occurrences if occurrence.fault == fault.name]
-    tried = {release for occurrence in own for release in seen.releases_measured(occurrence.setting, occurrence.family)}
+    tried = {release for each in occurrences_of(fault) for release in seen.releases_measured(each.setting, each.family)}
     return [release for release in seen.releases if release in tried]
 
 
@@ -113,10 +104,9 @@ def releases_of(fault: Fault) -> str:
 
     A release on which its families were not measured breaks no stretch.
     """
-    seen = shipped_occurrences()
     settings: dict[str, set[str]] = defaultdict(set)
-    for occurrence in seen.occurrences:
-        for release in seen.releases_with(occurrence) if occurrence.fault == fault.name else ():
+    for occurrence in occurrences_of(fault):
+        for release in shipped_occurrences().releases_with(occurrence):
             settings[release].add(occurrence.setting)
     stretches = defaultdict(list)
     for limit, group in itertools.groupby(releases_tried(fault), lambda release: _limit(settings[release])):
@@ -124,11 +114,6 @@ def releases_of(fault: Fault) -> str:
         if limit is not None:
             stretches[limit].append(f"{first} to {rest[-1]}" if rest else first)
     return "; ".join(", ".join(stretches[limit]) + limit for limit in sorted(stretches)) or fault.when_retried
-
-
-def where_it_shows(fault: Fault) -> str:
-    """For the head of a script."""
-    return f"The known fault {fault.name} shows on jax {releases_of(fault)}."
 
 
 def recorded_answer(setting: str, release: str, case_id: str) -> str:
@@ -139,6 +124,6 @@ def recorded_answer(setting: str, release: str, case_id: str) -> str:
     refusals = [
         o for o in seen.occurrences if o.fault == REFUSED and o.family == family and matches(o.patterns, case_id)
     ]
-    around = seen.neighbours(setting, family, release).releases
+    around = seen.neighbours(setting, family, release)
     answers = {REFUSED if any(in_span(o.span, other) for o in refusals) else "works" for other in around}
     return answers.pop() if len(answers) == 1 else ""

@@ -3,13 +3,18 @@
 import re
 import traceback
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 from unittest import SkipTest
 
+from msgspec import Struct
+
+from ..compat.features import NotInstalled
+from ..judging import shards
+from ..judging.errors import Picture
 from ..workers.logs import is_deadlock, is_runtime_error, raised_by_jax
 from ..workers.worker import Cause, Worker, WorkerDied
 
+WHILE_JUDGED = "while-judged"  # The fact of an error that came only when a result was read.
 FAILURES = ("fail", "error", "crash", "timeout")
 # The most harmful first.
 KINDS = ("wrong-value", "wrong-shape", "misplaced", "crash", "timeout", "error", "failed-check", "communication")
@@ -22,33 +27,47 @@ _KINDS_OF_CHECKS = {
 _PARTICULARS = r"\w*\[[\d, ]*\](\{[\d,]*\})?|\{.*\}|\([-\d, ]*\)|\bP\(.*?\)+|%[\w.-]+|'\w+'"
 
 
-@dataclass
-class Outcome:
-    """`answer` is `works` or `refused` where either is right. `site` is the line inside jax behind an error.
+class _Details(Struct, kw_only=True, omit_defaults=True):
+    """The fields of an `Outcome` that may be missing. Apart from it, they come last in a results file."""
 
-    `example` lists the labelled draws of a property, or the calls of a trial.
+    error_type: str = ""
+    facts: list[str] = []
+    picture: Picture | None = None
+    traceback: str = ""
+    site: str = ""
+    library: str = ""
+    refusals: list[str] = []
+    answer: str = ""
+    example: list[tuple[str, str]] = []
+    faults_met: dict[str, int] = {}
+
+
+class Outcome(_Details):
+    """What became of one piece of work. A `Result` is one with an id and a verdict.
+
+    `facts` say what happened in a form that code may rely on, as it may not on `message`. They are those of a failed
+    check (see judging/errors.py), the names of the error's classes, or a worker's `Cause` of death. `answer` is `works`
+    or `refused` where either is right. `site` is the line behind an error. `example` lists the labelled draws of a
+    property, or the calls of a trial.
     """
 
-    status: str
+    status: Literal["pass", "fail", "error", "crash", "timeout", "skip"]
     message: str = ""
-    error_type: str = ""
-    picture: dict[str, Any] | None = None
-    traceback: str = ""
-    refusals: list[str] = field(default_factory=list)
-    answer: str = ""
-    example: list[tuple[str, str]] = field(default_factory=list)
-    faults_met: dict[str, int] = field(default_factory=dict)
-    error_classes: list[str] = field(default_factory=list)
-    cause: Cause | None = None
-    site: str = ""
 
     @property
     def failed(self) -> bool:
         return self.status in FAILURES
 
     @property
+    def kind(self) -> str:
+        """For a failure, one of `KINDS`."""
+        if self.status == "fail":
+            return _KINDS_OF_CHECKS.get(self.error_type, "failed-check")
+        return "timeout" if self.status == "crash" and is_deadlock(self.message) else self.status
+
+    @property
     def is_wrong_value(self) -> bool:
-        return _KINDS_OF_CHECKS.get(self.error_type) == "wrong-value"
+        return self.kind == "wrong-value"
 
 
 def describe_error(error: BaseException) -> str:
@@ -57,18 +76,24 @@ def describe_error(error: BaseException) -> str:
 
 def outcome_of(error: BaseException) -> Outcome:
     if isinstance(error, SkipTest) or type(error).__name__ == "Skipped":
-        return Outcome("skip", str(error))
+        return Outcome("skip", str(error), facts=[NotInstalled.__name__] if isinstance(error, NotInstalled) else [])
     frames = traceback.extract_tb(error.__traceback__)
+    classes = [kind.__qualname__ for kind in type(error).__mro__ if kind not in (BaseException, object)]
+    outcome = Outcome("error", describe_error(error), error_type=type(error).__name__, facts=classes)
+    outcome.traceback = "".join(traceback.format_list(frames[-6:]))
     # An assert that trips inside jax is an internal error, not a check that failed.
-    ours = isinstance(error, AssertionError) and not raised_by_jax(error, frames)
-    return Outcome(
-        "fail" if ours else "error",
-        str(error)[:4000] if ours else describe_error(error),
-        type(error).__name__,
-        getattr(error, "picture", None),
-        "".join(traceback.format_list(frames[-6:])),
-        error_classes=[kind.__qualname__ for kind in type(error).__mro__],
-    )
+    if isinstance(error, AssertionError) and not raised_by_jax(error, frames):
+        outcome.status, outcome.message = "fail", str(error)[:4000]
+        outcome.facts += getattr(error, "facts", ["assertion"])
+        outcome.picture = getattr(error, "picture", None)
+    elif any(frame.filename == shards.__file__ for frame in frames):
+        outcome.facts.append(WHILE_JUDGED)
+    return outcome
+
+
+def outcome_of_death(death: WorkerDied) -> Outcome:
+    is_hang = death.cause in (Cause.STUCK, Cause.STILL_BUSY)
+    return Outcome("timeout" if is_hang else "crash", str(death), facts=[death.cause.value])
 
 
 def outcome_of_call(check: Callable[..., None], *arguments: Any) -> Outcome:
@@ -85,18 +110,11 @@ def outcome_in(worker: Worker, function: Callable[..., Outcome], *arguments: Any
     try:
         outcomes = worker.call_each(function, *arguments, gave_up=gave_up, **options)
     except WorkerDied as death:
-        return Outcome(death.status, str(death), cause=death.cause)
+        return outcome_of_death(death)
     outcome = min(outcomes, key=lambda outcome: (not outcome.failed, not gave_up(outcome)))
     if is_runtime_error(outcome.error_type):
         worker.make_sure_it_works()
     return outcome
-
-
-def kind_of(status: str, error_type: str, message: str = "") -> str:
-    """One of `KINDS`, for a failure."""
-    if status == "fail":
-        return _KINDS_OF_CHECKS.get(error_type, "failed-check")
-    return "timeout" if status == "crash" and is_deadlock(message) else status
 
 
 def symptom(outcome: Outcome) -> str:

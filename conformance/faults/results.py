@@ -3,21 +3,21 @@
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 from msgspec import UNSET, Meta, Struct, UnsetType
 
 from ..errors import UsageError
+from ..judging.errors import Picture
 from ..support.files import as_record, read_json
 from ..support.imports import installed_version
 from ..workers.variables import kept_settings
 from ..workers.worker import Worker
-from .outcomes import FAILURES, kind_of
+from .outcomes import Outcome
 
 STANDINGS = ("pass", "known", "pitfall", "unexpected", "fixed", "skip")
 LIBRARIES = ("equinox", "flax", "keras", "optax", "orbax-checkpoint")
 FOUND_AT_RUN_TIME = "library"  # The family whose ids follow the functions of each release.
-Blocks = list[tuple[int, list[tuple[int, int]]]]
 Count = Annotated[int, Meta(ge=1, le=100_000)]
 
 
@@ -51,45 +51,27 @@ class Environment(Struct, omit_defaults=True):
         return self.target if self.processes == 1 else f"{self.target}, {self.processes} processes"
 
 
-class Picture(Struct, omit_defaults=True):
-    shape: list[int]
-    held: Blocks
-    due: Blocks
-    wrong: list[int]
-    wrong_parts: Blocks = []
+class Result(Outcome):
+    """An outcome with its id, and with what is known about it."""
 
-
-class Result(Struct, omit_defaults=True):
-    id: str
-    status: Literal["pass", "fail", "error", "crash", "timeout", "skip"]
-    expected: bool
     message: str
+    id: str
+    expected: bool
     seconds: float | None = None
-    error_type: str = ""
-    library: str = ""
-    site: str = ""
     in_a_used_worker: str = ""
-    picture: Picture | None = None
-    refusals: list[str] = []
-    answer: str = ""
-    example: list[tuple[str, str]] = []
-    faults_met: dict[str, int] = {}
-    traceback: str = ""
     command: str = ""
     fault: str = ""
     pitfall: bool = False
     reason: str = ""
     workaround: str = ""
     link: str = ""
-    script: list[int] = []
+    script: list[int] = []  # noqa: RUF012 (msgspec copies it)
 
-    @property
-    def failed(self) -> bool:
-        return self.status in FAILURES
-
-    @property
-    def kind(self) -> str:
-        return kind_of(self.status, self.error_type, self.message)
+    @classmethod
+    def of(cls, case_id: str, outcome: Outcome) -> "Result":
+        """Until something excuses it, a failure is not expected."""
+        fields = {name: getattr(outcome, name) for name in Outcome.__struct_fields__}
+        return cls(id=case_id, expected=not outcome.failed, **fields)
 
     @property
     def standing(self) -> str:

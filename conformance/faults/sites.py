@@ -1,8 +1,13 @@
-"""Where in jax or in a library on it an error has its cause, and what jax traces only when it lowers."""
+"""Where in jax or in a library on it an error has its cause."""
 
 import re
 import traceback
 
+from ..support.source_lines import line_that_raised
+from .known import Fault
+from .outcomes import Outcome, describe_error, outcome_of
+
+_SHARDING_WORDS = re.compile(r"(?i)shard|mesh|PartitionSpec|\bP\(|axis name|manual ax|varying|pvary|\{V:")
 _PACKAGE_FILE = re.compile(r"[/\\]((?:jax|flax|equinox|keras|optax)[/\\].*)")
 # Code that combines primitives for a user, as opposed to the machinery that runs and checks them.
 _COMBINING = re.compile(
@@ -35,8 +40,8 @@ def site_of(error: BaseException) -> str:
     return "{}:{} in {}".format(*causes[-1]) if causes else ""
 
 
-def public_functions_in(error: BaseException) -> list[str]:
-    """jax's functions that were running, spelled as in the ids of the `library` family, and `shard_map` if one was."""
+def _running_functions(error: BaseException) -> list[str]:
+    """Spelled as in the ids of the `library` family, with `shard_map` if one was running."""
     names = []
     hidden = error.__cause__ if type(error.__cause__).__name__ == "UnfilteredStackTrace" else error
     for frame, _ in traceback.walk_tb(hidden.__traceback__ if hidden else None):
@@ -47,3 +52,22 @@ def public_functions_in(error: BaseException) -> list[str]:
             parts, function = found[1].split("/"), frame.f_code.co_name.lstrip("_")
             names += [f"{parts[0]}_{function}", "_".join([*parts, function])]
     return names
+
+
+def outcome_in_users_code(error: BaseException) -> Outcome:
+    """Its site is the user's line, and its facts have jax's functions that were running, such as `numpy_polyval`."""
+    outcome = outcome_of(error)
+    outcome.site = line_that_raised(error)
+    outcome.facts += _running_functions(error)
+    return outcome
+
+
+def is_about_sharding(error: BaseException) -> bool:
+    return "shard_map" in _running_functions(error) or bool(_SHARDING_WORDS.search(describe_error(error)))
+
+
+def about_known_fault(fault: Fault | None) -> str:
+    """For a failure that only its message ties to a fault. Empty if there is none."""
+    if fault is None:
+        return ""
+    return f"The message is that of jax's known fault {fault.name}. {fault.reason} {fault.workaround}".strip()

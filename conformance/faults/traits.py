@@ -20,7 +20,7 @@
   disagree on a value that jax saves for the backward pass.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from shardcheck.meshes import MeshSpec
@@ -28,13 +28,12 @@ from shardcheck.meshes.placement import Spec, divides, ways
 
 from ..jaxpr.dataflow import is_read_by, is_returned
 from ..jaxpr.manual import is_fully_manual
-from ..jaxpr.reading import Place, collective_axes, is_backward, is_call, name_of, opened, varying_axes, walk
+from ..jaxpr.reading import Place, collective_axes, is_backward, is_call, is_key, name_of, opened, varying_axes, walk
 from ..jaxpr.unsharding import COLLECTIVES
-from ..judging.shards import is_key
 from .known import Traits
+from .matching import ANYTHING
 
-# A value's spec, or None where the compiler's choice is not known.
-LayoutOf = Callable[[Any], Spec | None]
+Layouts = Mapping[int, Spec | None]  # By the id of a value.
 # The words that hold, and the dims of the first operand that the op works along (None: any).
 Described = tuple[set[str], list[int] | None]
 
@@ -136,47 +135,48 @@ def _reorders_axes(equation: Any, mesh: MeshSpec) -> bool:
     return axes != [name for name in mesh.names if name in axes]
 
 
-def words_of_jaxpr(jaxpr: Any, axis_kinds: Sequence[str] = ()) -> Traits:
-    """The words of the whole program, which each of its ops carries."""
-    places = list(walk(jaxpr))
-    words = {f"has:{name_of(place[-1])}" for place in places}
-    if any(map(is_backward, places)):
-        words.add("under:grad")
-    if "Explicit" in axis_kinds:
-        words.add("mode:mixed" if "Auto" in axis_kinds else "mode:explicit")
-    return frozenset(words)
+class Describer:
+    """For the ops of one jaxpr. Each also carries the words of the whole, which start with `more`."""
 
+    def __init__(self, jaxpr: Any, mesh: MeshSpec, axis_kinds: Sequence[str] = (), more: Iterable[str] = ()):
+        self.jaxpr, self.mesh, self.places = jaxpr, mesh, list(walk(jaxpr))
+        wide_axes = sum(size > 1 for size in mesh.shape)
+        self._whole = {ANYTHING, *more, *(f"has:{name_of(place[-1])}" for place in self.places)}
+        self._whole |= _holding(several_axes=wide_axes > 1, three_axes=wide_axes > 2, size_1_axis=1 in mesh.shape)
+        if any(map(is_backward, self.places)):
+            self._whole.add("under:grad")
+        if "Explicit" in axis_kinds:
+            self._whole.add("mode:mixed" if "Auto" in axis_kinds else "mode:explicit")
 
-def traits_of(jaxpr: Any, place: Place, mesh: MeshSpec, layout_of: LayoutOf) -> Traits:
-    """Describes the op at `place` in `jaxpr`, without the words of the whole."""
-    equation = place[-1]
-    words, dims = _describe(equation)
-    arrays = [variable for variable in (*equation.invars, *equation.outvars) if getattr(variable.aval, "shape", ())]
-    laid_out = [(variable.aval.shape, layout_of(variable)) for variable in arrays]
+    def operations(self, layouts: Layouts | None = None) -> list[Traits]:
+        """The traits of each of `places`, and last those of the whole, in case there is no op."""
+        return [*(self.traits_of(place, layouts) for place in self.places), frozenset(self._whole)]
 
-    def may_be_split(spec: Spec | None) -> bool:
-        if spec is None:
-            return mesh.size > 1 and dims != []
-        return any(ways(mesh, entry) > 1 for dim, entry in enumerate(spec) if dims is None or dim in dims)
+    def traits_of(self, place: Place, layouts: Layouts | None = None) -> Traits:
+        """A value that has no spec among the `layouts` may be laid out in any way."""
+        equation, mesh = place[-1], self.mesh
+        words, dims = _describe(equation)
+        arrays = [each for each in (*equation.invars, *equation.outvars) if getattr(each.aval, "shape", ())]
+        laid_out = [(variable.aval.shape, (layouts or {}).get(id(variable))) for variable in arrays]
 
-    is_partitioned = not any(is_fully_manual(outer) for outer in place[:-1])
-    wide_axes = sum(size > 1 for size in mesh.shape)
-    words |= _holding(
-        split=is_partitioned and any(may_be_split(spec) for _, spec in laid_out),
-        uneven=any(spec is None or not divides(mesh, shape, spec) for shape, spec in laid_out),
-        backward=is_backward(place),
-        diverging=diverging_guard(place),
-        lost_varying=loses_varying(equation),
-        sparse=_is_sparse_and_forgets(equation),
-        axes_reordered=_reorders_axes(equation, mesh),
-        keys=any(is_key(result.aval) for result in equation.outvars if hasattr(result.aval, "dtype")),
-        returned=name_of(equation).endswith("_callback") and is_returned(jaxpr, place),
-        concatenated="negative" in words and is_read_by(jaxpr, place, "concatenate"),
-        in_jnp_pad=any(outer.params.get("name") == "_pad" for outer in place[:-1]),
-        several_axes=wide_axes > 1,
-        three_axes=wide_axes > 2,
-        size_1_axis=1 in mesh.shape,
-    )
-    return frozenset(
-        {name_of(equation), *words, *(f"in:{name_of(outer)}" for outer in place[:-1] if not is_call(outer))}
-    )
+        def may_be_split(spec: Spec | None) -> bool:
+            if spec is None:
+                return mesh.size > 1 and dims != []
+            return any(ways(mesh, entry) > 1 for dim, entry in enumerate(spec) if dims is None or dim in dims)
+
+        is_partitioned = not any(is_fully_manual(outer) for outer in place[:-1])
+        words |= _holding(
+            split=is_partitioned and any(may_be_split(spec) for _, spec in laid_out),
+            uneven=any(spec is None or not divides(mesh, shape, spec) for shape, spec in laid_out),
+            backward=is_backward(place),
+            diverging=diverging_guard(place),
+            lost_varying=loses_varying(equation),
+            sparse=_is_sparse_and_forgets(equation),
+            axes_reordered=_reorders_axes(equation, mesh),
+            keys=any(is_key(result.aval) for result in equation.outvars),
+            returned=name_of(equation).endswith("_callback") and is_returned(self.jaxpr, place),
+            concatenated="negative" in words and is_read_by(self.jaxpr, place, "concatenate"),
+            in_jnp_pad=any(outer.params.get("name") == "_pad" for outer in place[:-1]),
+        )
+        inside = (f"in:{name_of(outer)}" for outer in place[:-1] if not is_call(outer))
+        return frozenset({name_of(equation), *words, *inside, *self._whole})

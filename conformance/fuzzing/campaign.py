@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ..faults.excusing import Judge
+from ..faults.excusing import Excuses
 from ..faults.outcomes import Outcome, outcome_in, symptom
 from ..faults.results import Environment, FuzzResults
 from ..generators.programs.model import Program
@@ -42,7 +42,7 @@ def worker_options(target: Target) -> dict[str, Any]:
 
 
 @dataclass
-class _Trial:
+class _Candidate:
     """One program's way through a worker. `number` is None for a saved finding."""
 
     program: Program
@@ -85,18 +85,20 @@ class Campaign:
         past = lambda grace: seconds is not None and time.monotonic() - self.started >= seconds + grace
         with Pool(jobs, partitioner=self.partitioner, **worker_options(self.target)) as pool:
             environment = Environment.of(pool.workers[0])
-            triage = self.triage = Triage(Judge(environment), self.folder, lambda: past(grace=10))
+            triage = self.triage = Triage(Excuses(environment), self.folder, lambda: past(grace=10))
             alone = self.target == Target()  # Across processes, what goes wrong goes wrong at run time.
             explorer = Explorer(Generation(self.seed, environment.jax, calls_back=alone), self.selective and alone)
-            replayed = (_Trial(program, saved_as=path) for path, program in self.saved.items())
-            explored = (_Trial(program, number) for number, program in itertools.islice(explorer.programs(), programs))
+            replayed = (_Candidate(program, saved_as=path) for path, program in self.saved.items())
+            explored = (
+                _Candidate(program, number) for number, program in itertools.islice(explorer.programs(), programs)
+            )
             for items in (replayed, itertools.takewhile(lambda _: not past(0), explored)):
                 for done in pool.map(lambda worker, item: self._try(worker, explorer, triage, item), items):
                     self._count(done)
                     self.peak_bytes = max(worker.peak_bytes for worker in pool.workers)
                     yield done.finding
 
-    def _answer(self, explorer: Explorer, item: _Trial, question: Any) -> bool:
+    def _answer(self, explorer: Explorer, item: _Candidate, question: Any) -> bool:
         if isinstance(question, trial.Rerunning):
             item.program = question.program
             return True
@@ -114,7 +116,7 @@ class Campaign:
             item.forms_run += forms
         return wanted
 
-    def _try(self, worker: Worker, explorer: Explorer, triage: Triage, item: _Trial) -> _Trial:
+    def _try(self, worker: Worker, explorer: Explorer, triage: Triage, item: _Candidate) -> _Candidate:
         hanging = [fault for fault in triage.known if fault.hangs]
         arguments = item.program, hanging, RERUNS if self.selective and item.number is not None else 0
         answer = lambda question: self._answer(explorer, item, question)
@@ -130,7 +132,7 @@ class Campaign:
             item.finding = triage.examine(worker, failure)
         return item
 
-    def _count(self, item: _Trial) -> None:
+    def _count(self, item: _Candidate) -> None:
         outcome, program = item.outcome, item.program
         assert outcome is not None
         if item.saved_as:

@@ -9,16 +9,15 @@ import msgspec
 
 from ..errors import UsageError
 from ..faults.known import Fault
-from ..faults.occurrences import where_it_shows
-from ..faults.outcomes import Outcome, kind_of, symptom
-from ..faults.results import Environment, FindingRecord, Picture
+from ..faults.outcomes import Outcome, symptom
+from ..faults.results import Environment, FindingRecord
+from ..faults.scripts import writer_for
 from ..generators.programs.model import Program
 from ..generators.programs.ops import OPS
-from ..generators.programs.script import script
+from ..generators.programs.source import source_of
 from ..generators.programs.validity import is_valid
 from ..support.files import json_text, read_json, write_text
 from ..support.text import first_line
-from ..workers.target import Target
 
 _SUFFIX = ".finding.json"
 
@@ -39,7 +38,7 @@ class Finding:
 
     @property
     def kind(self) -> str:
-        return kind_of(self.outcome.status, self.outcome.error_type, self.outcome.message)
+        return self.outcome.kind
 
     @property
     def instructions(self) -> frozenset[str]:
@@ -61,12 +60,7 @@ class Finding:
         return ours == theirs or bool(ours and theirs and (ours < theirs or theirs < ours))
 
     def script(self, environment: Environment) -> str:
-        versions = f"jax {environment.jax}, jaxlib {environment.jaxlib} ({environment.partitioner})"
-        title = f"{self.kind} on {versions}; right on one device.\n{first_line(self.outcome.message)}"
-        if self.known:
-            title += f"\n{where_it_shows(self.known)}"
-        target = Target(environment.target, environment.processes)
-        return script(self.program, title, environment.asked_partitioner, target)
+        return writer_for(self.outcome, environment, [self.known] if self.known else []).write(source_of(self.program))
 
     def save(self, folder: Path, environment: Environment) -> None:
         digest = hashlib.sha256(repr(self.program).encode()).hexdigest()[:8]
@@ -76,9 +70,8 @@ class Finding:
             write_text(self.reproducer, self.script(environment))
         path = self.reproducer.with_suffix(_SUFFIX)
         if not path.exists():
-            write_text(
-                path, json_text({"environment": environment, "kind": self.kind, "program": self.program.to_json()})
-            )
+            saved = {"environment": environment, "kind": self.kind, "program": self.program.to_json()}
+            write_text(path, json_text(saved))
 
     def record(self, environment: Environment) -> FindingRecord:
         return FindingRecord(
@@ -90,7 +83,7 @@ class Finding:
             transforms=self.program.kinds,
             mode=self.program.mode,
             message=self.outcome.message,
-            picture=msgspec.convert(self.outcome.picture, Picture | None),
+            picture=self.outcome.picture,
             fault=self.known.name if self.known else None,
             reason=self.known.reason if self.known else None,
             replayed=self.replayed,

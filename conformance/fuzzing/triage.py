@@ -11,11 +11,13 @@ from pathlib import Path
 
 import psutil
 
-from ..faults.excusing import Judge
+from ..faults.excusing import Excuses
 from ..faults.known import Fault
-from ..faults.outcomes import Outcome, outcome_in, symptom
+from ..faults.matching import fitting
+from ..faults.outcomes import Outcome, outcome_in, outcome_of_call, symptom
 from ..faults.results import Dismissal
 from ..faults.triggers import triggered
+from ..generators.programs.execute import check_op_by_op, check_unsharded
 from ..generators.programs.model import Program
 from ..generators.programs.shrink import EVERYTHING, STRUCTURE, GiveUp, Pass, shrink
 from ..support.files import make_folder
@@ -47,8 +49,8 @@ def _cpu_seconds() -> float:
 class Triage:
     """Shared by the campaign's threads. Once `out_of_time` says so, nothing more is shrunk."""
 
-    def __init__(self, judge: Judge, folder: Path, out_of_time: Callable[[], bool] = lambda: False):
-        self.known, self.environment = judge.live_faults, judge.environment
+    def __init__(self, excuses: Excuses, folder: Path, out_of_time: Callable[[], bool] = lambda: False):
+        self.known, self.environment = excuses.live_faults, excuses.environment
         self.folder, self.out_of_time = folder, out_of_time
         self.findings: list[Finding] = []
         self.dismissals: list[Dismissal] = []
@@ -56,8 +58,7 @@ class Triage:
 
     def recognise(self, worker: Worker, program: Program, outcome: Outcome) -> Fault | None:
         """A known fault needs its symptom and its trigger."""
-        alike = [fault for fault in self.known if fault.has_symptom(outcome)]
-        return triggered(worker, program, outcome, self.known, alike)
+        return triggered(worker, program, outcome, self.known, fitting(self.known, outcome))
 
     def examine(self, worker: Worker, failure: Finding) -> Finding | None:
         """Returns the finding if its cause is new to this campaign."""
@@ -89,10 +90,8 @@ class Triage:
         """The program's failure, if it fails as `like` does."""
         answer = lambda question: like.needs_code
         outcome = outcome_in(worker, trial.try_sharded, program, timeout=PROGRAM_SECONDS / 3, answer=answer)
-        again = replace(like, program=program, outcome=outcome)
-        return (
-            again if outcome.failed and (again.kind, symptom(outcome)) == (like.kind, symptom(like.outcome)) else None
-        )
+        is_alike = (outcome.kind, symptom(outcome)) == (like.kind, symptom(like.outcome))
+        return replace(like, program=program, outcome=outcome) if is_alike else None
 
     def _shrunk(self, worker: Worker, failure: Finding, passes: tuple[Pass, ...]) -> Finding:
         best = failure
@@ -139,10 +138,10 @@ class Triage:
                 failure.save(make_folder(self.folder / "dismissed"), self.environment)
 
     def _doubt(self, worker: Worker, finding: Finding) -> str:
-        if outcome_in(worker, trial.try_unsharded, finding.program, timeout=PROGRAM_SECONDS).failed:
+        if outcome_in(worker, outcome_of_call, check_unsharded, finding.program, timeout=PROGRAM_SECONDS).failed:
             return "also fails on one device"
         rests_on_one_device = finding.kind == "wrong-value" and finding.program.differentiates
-        if rests_on_one_device and outcome_in(worker, trial.try_op_by_op, finding.program).failed:
+        if rests_on_one_device and outcome_in(worker, outcome_of_call, check_op_by_op, finding.program).failed:
             return "gives two answers on one device"
         return "" if self._fails_alone(worker, finding) else "does not fail alone at default flags"
 
@@ -160,10 +159,10 @@ class Triage:
 
 
 def _shows(finding: Finding, run: Finished) -> bool:
+    """Whether a script ended as the finding did."""
     if run.status is None:
         return finding.kind == "timeout"
     if run.status not in (0, 1, 77):
         return finding.kind in ("crash", "timeout")
-    if finding.outcome.status == "fail":
-        return run.status == 1 and any(words in run.output for words in ("but should", "misplaced", "only the batch"))
-    return finding.kind == "error" and run.status == 1 and finding.outcome.error_type in run.output
+    raised = {"fail": "AssertionError", "error": finding.outcome.error_type}.get(finding.outcome.status)
+    return run.status == 1 and raised is not None and raised in run.output

@@ -5,12 +5,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..faults.known import Fault
-from ..faults.outcomes import Outcome, outcome_of, outcome_of_call
+from ..faults.matching import fitting
+from ..faults.outcomes import Outcome, describe_error, outcome_of
 from ..faults.triggers import traits_in
-from ..generators.programs.execute import Loaded, Refused, check_op_by_op, check_unsharded, loaded
 from ..generators.programs.model import Program
+from ..generators.programs.reference import expected
+from ..generators.programs.source import arguments_source, source_of
+from ..generators.runner import Refused, Runner, loaded
 from ..hlo.partitioned import can_stop_early, compile_if, opcodes_by_primitive
 from ..jaxpr.reading import jaxpr_of
+from ..judging.judge import check_collectives
+from ..judging.refusals import NOT_IMPLEMENTED, is_refusal
+from ..judging.shards import passes
 from ..workers.backends import compiles_only
 from ..workers.server import ask
 from .mutation import other_data
@@ -40,50 +46,40 @@ class Rerunning:
     program: Program
 
 
-def _stages(ready: Loaded, hanging: Sequence[Fault], reruns: int) -> str:
-    program, traced = ready.program, ready.trace_or_refuse()
-    for fault in hanging if program.mode == "manual" else ():
-        if fault.is_triggered_by(traits_in(program, jaxpr_of(traced)).values()) and not ask(MayHang(fault.name)):
-            return AVOIDED
-    compile_now = functools.partial(ready.compile, traced)
+def _stages(program: Program, runner: Runner, hanging: Sequence[Fault], reruns: int) -> str:
+    traced = runner.trace()
+    if program.mode == "manual":
+        for fault in fitting(hanging, operations=traits_in(program, jaxpr_of(traced))):
+            if not ask(MayHang(fault.name)):
+                return AVOIDED
+    compile_now = functools.partial(runner.compile, traced)
     if not compiles_only() and can_stop_early():
         compiled = compile_if(lambda text: _is_wanted(program, text), compile_now)
     else:
         compiled = compile_now()
     if compiled is None:
         return COMPILED
-    ready.verify(compiled, program)
+    runner.verify(traced, compiled, runner.args, runner.source.want)
     if compiles_only():
         return COMPILED
     for variation in other_data(program, reruns):
         ask(Rerunning(variation))
-        ready.verify(compiled, variation)
+        runner.verify(traced, compiled, runner.evaluate(arguments_source(variation)), expected(variation))
     return CHECKED
 
 
 def _is_wanted(program: Program, text: str) -> bool:
-    parts = opcodes_by_primitive(text)
-    communicates = any(f" {prefix}" in text for prefix in ("all-", "collective-", "reduce-scatter"))
-    return ask(Partitioned(parts)) or (program.local and communicates)
+    return ask(Partitioned(opcodes_by_primitive(text))) or (program.local and not passes(check_collectives, text))
 
 
 def try_sharded(program: Program, hanging: Sequence[Fault] = (), reruns: int = 0) -> Outcome:
     try:
-        with loaded(program) as ready:
-            return Outcome("pass", answer=_stages(ready, hanging, reruns))
+        with loaded(source_of(program)) as runner:
+            return Outcome("pass", answer=_stages(program, runner, hanging, reruns))
     except Refused as refusal:
         return Outcome("pass", str(refusal), answer=REFUSED)
     except Exception as error:
-        outcome = outcome_of(error)
-        # A refusal in so many words is no fault, unless only the batch dim is sharded.
-        if isinstance(error, NotImplementedError) and str(error).strip() and not program.local:
-            return Outcome("pass", outcome.message, answer=REFUSED)
-        return outcome
-
-
-def try_unsharded(program: Program) -> Outcome:
-    return outcome_of_call(check_unsharded, program)
-
-
-def try_op_by_op(program: Program) -> Outcome:
-    return outcome_of_call(check_op_by_op, program)
+        # A clear refusal is no fault, unless only the batch dim is sharded.
+        if is_refusal(error, NOT_IMPLEMENTED) and not program.local:
+            return Outcome("pass", describe_error(error), answer=REFUSED)
+        return outcome_of(error)

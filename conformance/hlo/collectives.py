@@ -9,11 +9,11 @@ import numpy as np
 from shardcheck.meshes.spec import MeshSpec
 
 # Accelerators split a collective in two: the -start has its groups, and the -done the shape of its result.
-_COLLECTIVE = re.compile(
-    r"\s*(?:ROOT )?%?(?P<name>[\w.-]+) = (?P<result>\(.*?\)|\S+) "
-    r"(?P<kind>all-reduce|all-gather|(?:ragged-)?all-to-all|reduce-scatter|collective-permute|collective-broadcast)"
+OPCODE = (
+    r" (?P<kind>all-reduce|all-gather|(?:ragged-)?all-to-all|reduce-scatter|collective-(?:permute|broadcast))"
     r"(?P<half>-start)?\("
 )
+_COLLECTIVE = re.compile(rf"\s*(?:ROOT )?%?(?P<name>[\w.-]+) = (?P<result>\(.*?\)|\S+){OPCODE}")
 _COMPUTATION = re.compile(r"(?:ENTRY )?%?([\w.-]+) .*\{$")
 _CALLEES = re.compile(
     r" (body|condition|calls|to_apply|(?:true|false|branch|called)_computations?)=(\{[^}]*\}|%?[\w.-]+)"
@@ -24,7 +24,14 @@ IOTA = r"\[([\d,]+)\](?:T\(([\d,]+)\))?"
 
 @dataclass(frozen=True)
 class Collective:
-    """`bytes` is what one device holds afterwards, for one trip where it is `in_loop`."""
+    """One collective of a compiled program.
+
+    Attributes:
+        kind: Its HLO opcode, such as `all-gather`.
+        axes: The mesh axes along which devices exchange data.
+        bytes: What one device holds afterwards.
+        in_loop: It runs on every trip of a loop. `bytes` counts one trip.
+    """
 
     kind: str
     axes: tuple[str, ...]
@@ -88,8 +95,19 @@ def bytes_of(result: str) -> int:
     return sum(math.ceil(math.prod(numbers_in(dims)) * int(bits or 8) / 8) for _, bits, dims in arrays)
 
 
+def moves_data(line: str) -> bool:
+    """Whether a line is a collective with a group of several devices. Groups are written in one of three forms."""
+    if not re.search(OPCODE, line.partition(", metadata={")[0]):
+        return False
+    if listed := re.search(r"(?:replica_groups|source_target_pairs)=\{(\{[\d,{} ]*\})\}", line):
+        return any(len(set(re.findall(r"\d+", group))) > 1 for group in listed[1].split("}"))
+    if by_axes := re.search(r"replica_groups=mesh\[([^\]]*)\][^{]*\{([^}]*)\}", line):
+        return any(f"{axis}=1," not in f"{by_axes[1]}," for axis in re.findall(r"'[^']*'", by_axes[2]))
+    return not re.search(r"replica_groups=\[\d+,1\]<=", line)
+
+
 def read_collectives(text: str, mesh: MeshSpec) -> list[Collective]:
-    """Leaves out those whose groups each hold one device: nothing moves."""
+    """Those that move data, each with its mesh axes and its size."""
     computation, found = "", []
     callees: dict[str, list[str]] = {}
     looping: list[str] = []
@@ -101,9 +119,7 @@ def read_collectives(text: str, mesh: MeshSpec) -> list[Collective]:
         for role, names in _CALLEES.findall(instruction):
             called = re.findall(r"[\w.-]+", names)
             (looping if role in ("body", "condition") else callees.setdefault(computation, [])).extend(called)
-        if ("all-" in instruction or "collective-" in instruction or "-scatter" in instruction) and (
-            match := _COLLECTIVE.match(instruction)
-        ):
+        if moves_data(instruction) and (match := _COLLECTIVE.match(instruction)):
             found.append((match, instruction, metadata, computation))
     in_loop: set[str] = set()
     while looping:
@@ -114,8 +130,7 @@ def read_collectives(text: str, mesh: MeshSpec) -> list[Collective]:
         groups, result = _groups(instruction, mesh.size), match["result"]
         if match["half"] and (done := re.search(rf"= (.*?) [\w-]+-done\(.*?%?{re.escape(match['name'])}\)", text)):
             result = done[1]
-        if not groups or any(len(set(group)) > 1 for group in groups):
-            shape = tuple(numbers_in(array[3])) if (array := _ARRAY.search(result)) else ()
-            axes = _axes(groups, mesh)
-            collectives.append(Collective(match["kind"], axes, bytes_of(result), home in in_loop, metadata, shape))
+        shape = tuple(numbers_in(array[3])) if (array := _ARRAY.search(result)) else ()
+        axes = _axes(groups, mesh)
+        collectives.append(Collective(match["kind"], axes, bytes_of(result), home in in_loop, metadata, shape))
     return collectives

@@ -3,14 +3,13 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
 from jax.sharding import PartitionSpec
 
 from shardcheck.meshes.placement import axes_of
 
 from ..compat.spellings import entries_of, shard_map, unreduced_axes
 from .interpreter import context_of
-from .reading import Equation, name_of, opened, walk
+from .reading import Equation, is_key, name_of, opened, walk
 from .sources import lines_of
 
 Cuts = dict[int, tuple[str, ...]]  # For each dim of one value, the manual axes that cut it.
@@ -84,4 +83,4 @@ def first_rows_taken(on_one_device: Any, on_its_mesh: Any) -> list[str]:
 
 def is_keys(aval: Any) -> bool:
     is_raw = aval.dtype == "uint32" and aval.shape[-1:] == (2,)
-    return is_raw or jax.dtypes.issubdtype(aval.dtype, jax.dtypes.prng_key)
+    return is_raw or is_key(aval)

@@ -4,6 +4,8 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+import jax
+
 Equation = Any
 # An equation, after those of the calls and loops that it is inside.
 Place = tuple[Equation, ...]
@@ -37,6 +39,11 @@ def name_of(equation: Equation) -> str:
 
 def is_call(equation: Equation) -> bool:
     return name_of(equation) in _CALLS
+
+
+def is_key(value: Any) -> bool:
+    """Whether an array, a shape or an abstract value holds typed random keys."""
+    return hasattr(value, "dtype") and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
 
 
 def is_literal(variable: Any) -> bool:

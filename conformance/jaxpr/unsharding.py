@@ -1,4 +1,14 @@
-"""Replays a jaxpr on one device: every sharding is dropped, and `shard_map` is acted out by vmap."""
+"""The unsharded reference: replays a jaxpr on one device, so that no partitioner has a hand in its result.
+
+An op that only places a value becomes the identity, and any other loses its sharding parameters. A
+`custom_partitioning` becomes its plain body. A `shard_map` is simulated by one `vmap` for each manual axis: every
+simulated device slices its own blocks out of the whole operands and runs the body, and the stacked results are joined
+as `out_specs` says. A collective gathers its operand over the `vmap`, and is then computed from that stack by plain
+array ops, since vmap's own rules for collectives are not all right.
+
+The invariant is that the body sees the same blocks as on real devices. So the reference shares any mistake in the body,
+and only another mesh can show that (checks/steps/across.py).
+"""
 
 import math
 from collections.abc import Sequence

@@ -1,34 +1,56 @@
-"""Tells the errors with which jax declines a program on purpose from its internal ones."""
+"""Tells the errors with which jax declines a program on purpose from its internal ones.
 
+Each kind of refusal is a pattern for `Type: message`, so that a reproducer can hold it too.
+"""
+
+import contextlib
 import re
+from collections.abc import Iterator
+from unittest import SkipTest
+
+from .errors import ShardingError
 
 # In a shard_map's body: axes of which only some vary, axes out of order, and one key for every device's own data.
-DELIBERATE_REFUSALS = (
-    "can only accept axis_name which",
-    "raise_on_ppermute_sort_diff",
-    "If your key is less varying",
-    "`vma` on `jax.ShapeDtypeStruct` must not be `None`",
+DELIBERATE = (
+    "can only accept axis_name which|raise_on_ppermute_sort_diff|If your key is less varying"
+    "|`vma` on `jax.ShapeDtypeStruct` must not be `None`"
 )
-_NAMES_THE_LAYOUT = re.compile(
-    r"should be replicated|cannot be sharded|Cannot apply \w+ over sharded|sharded ref \(array reference\) can only"
-    r"|requires all mesh axes to be Manual|Incompatible types for broadcasting"
-    r"|does not evenly divide the dimension size (?!1\b)"  # A dim of size 1 is the function's own, made to broadcast.
+NOT_IMPLEMENTED = "^NotImplementedError: ."
+# On Explicit axes jax will not guess a layout, and says so with several kinds of error.
+NO_GUESS = "^[\\w.]*ShardingTypeError|out_sharding|[Ss]pecify the output sharding"
+OF_THE_CALLERS_LAYOUT = (
+    f"{NO_GUESS}|should be replicated|cannot be sharded|Cannot apply \\w+ over sharded|sharded ref .array reference. can"
+    "|requires all mesh axes to be Manual|Incompatible types for broadcasting"
+    "|does not evenly divide the dimension size (?!1\\b)"  # Size 1 is the function's own broadcast.
 )
+UNEVEN_BLOCKS = "shard_map.*not evenly divisible"
 
 
-def is_uneven_block_refusal(message: str) -> bool:
-    return bool(re.search(r"shard_map.*not evenly divisible", message, re.DOTALL))
+def is_refusal(error: BaseException | str, pattern: str) -> bool:
+    """`error` may be its `Type: message`. An empty pattern allows none."""
+    text = error if isinstance(error, str) else f"{type(error).__name__}: {error}"
+    return bool(pattern and re.search(pattern, text, re.DOTALL))
 
 
-def is_deliberate_refusal(message: str) -> bool:
-    return any(words in message for words in DELIBERATE_REFUSALS)
+def refusal_text(error: BaseException) -> str:
+    """Without the addresses and paths that differ from run to run."""
+    return re.sub(r"0x[0-9a-f]+|(/[\w.+-]+){2,}(:\d+)*", "_", f"{type(error).__name__}: {error}")[:400]
 
 
-def is_explicit_refusal(error_type: str, message: str) -> bool:
-    """On Explicit axes jax will not guess a layout, and says so with several kinds of error."""
-    return "ShardingTypeError" in error_type or bool(re.search(r"out_sharding|[Ss]pecify the output sharding", message))
-
-
-def is_refusal_of_layout(error: Exception) -> bool:
-    """Whether jax says that a function cannot take its caller's Explicit layout."""
-    return is_explicit_refusal(type(error).__name__, str(error)) or bool(_NAMES_THE_LAYOUT.search(str(error)))
+@contextlib.contextmanager
+def assert_refused(kind: type[Exception] | str, *culprits: str, where: str = "") -> Iterator[list[Exception]]:
+    """The block raises `kind`, a class or its name, with words that match each pattern. The list gets that error."""
+    name, caught = getattr(kind, "__name__", kind), list[Exception]()
+    try:
+        yield caught
+    except SkipTest:
+        raise
+    except Exception as error:
+        caught.append(error)
+        if name not in [base.__name__ for base in type(error).__mro__]:
+            own = type(error).__name__
+            raise ShardingError(f"the error should be a {name}, but is {own}: {error}", f"raised-{own}") from error
+        if missing := [culprit for culprit in culprits if not re.search(culprit, str(error), re.DOTALL)]:
+            raise ShardingError(f"the {name} should name {missing[0]!r}, but says: {error}") from error
+    else:
+        raise ShardingError(f"nothing was raised, but a {name} should be{where}", "not-refused")

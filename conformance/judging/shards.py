@@ -1,6 +1,7 @@
-"""Every shard's position, dtype and values against the placement model."""
+"""The judge's verdicts in full words: which device is wrong, where, and what it should hold."""
 
-from collections.abc import Iterable, Sequence
+import functools
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -12,172 +13,137 @@ from shardcheck.meshes.devices import id_of
 from shardcheck.meshes.placement import Block, placement, show_spec, spec_of
 from shardcheck.meshes.spec import MeshSpec
 
+from ..errors import Inconclusive
+from ..hlo.collectives import read_collectives
+from ..jaxpr.reading import is_key
 from ..workers.backends import compiles_only
-from .tolerances import differs, nothing_rounded, tolerance_for
+from .allowances import Allowance, exactly, ordinary_rounding, share_of_largest
+from .errors import Misplaced, Picture, ShardingError, WrongCommunication, WrongShape, WrongValue
+from .judge import bits_of, block_of, blocks_of, check_collectives, check_placement, check_values, differs
+from .measures import is_float
 
 
-class ShardingError(AssertionError):
-    """A check failed. `picture` says which device holds which block, and which it should."""
-
-    picture: dict[str, Any] | None = None
-
-
-class Misplaced(ShardingError):
-    """A device holds another block than the spec gives it."""
-
-
-class WrongValue(ShardingError):
-    """A device holds other values, or another dtype or shape, than it should."""
-
-
-class WrongShape(WrongValue):
-    """A device's buffer has another shape or dtype than its array says, which the next use is likely to reject."""
-
-
-def block_of(index: Sequence[slice | int], shape: Sequence[int]) -> Block:
-    """The old pmap indexes its mapped dim with a number."""
-    return tuple(
-        part.indices(size)[:2] if isinstance(part, slice) else (part, part + 1) for part, size in zip(index, shape)
-    )
-
-
-def blocks_of(sharding: Any, shape: Sequence[int]) -> dict[int, Block]:
-    """The device-to-block map. Two shardings are the same layout when these agree, whatever `==` says."""
-    return {
-        id_of(device): block_of(index, shape) for device, index in sharding.devices_indices_map(tuple(shape)).items()
-    }
+def passes(check: Callable[..., None], *arguments: Any) -> bool:
+    """Whether one of the judge's checks does."""
+    try:
+        with np.errstate(all="ignore"):
+            check(*arguments)
+    except AssertionError:
+        return False
+    return True
 
 
 def show_block(block: Block | None) -> str:
     return "nothing" if block is None else "[" + (", ".join(f"{a}:{b}" for a, b in block) or "...") + "]"
 
 
-def show_values(values: np.ndarray) -> str:
+def _show_values(values: np.ndarray) -> str:
     return "[" + ", ".join(map(str, values[:4])) + "]"
 
 
-def failure(kind: type[ShardingError], message: str, shape: Any, held: Any, due: Any, wrong: Any) -> ShardingError:
-    error = kind(message)
-    error.picture = {"shape": list(shape), "held": sorted(held.items()), "due": sorted(due.items()), "wrong": wrong}
-    return error
+def _listed(blocks: dict[int, Block]) -> list[tuple[int, list[tuple[int, int]]]]:
+    return [(device, list(block)) for device, block in sorted(blocks.items())]
 
 
-def check_blocks(held: dict[int, Block], shape: Sequence[int], mesh: MeshSpec, spec: Iterable, label: str = "") -> None:
+def _misplaced(held: dict[int, Block], shape: Sequence[int], mesh: MeshSpec, spec: Iterable, label: str) -> Misplaced:
     due = placement(mesh, shape, spec)
     wrong = [device for device in sorted({*held, *due}) if held.get(device) != due.get(device)]
-    if wrong:
-        first = wrong[0]
-        message = (
-            f"{label}device {first} holds {show_block(held.get(first))}, but should hold {show_block(due.get(first))} "
-            f"(misplaced on devices {wrong}; shape {tuple(shape)}, mesh {mesh.sizes}, spec {show_spec(spec)})"
-        )
-        raise failure(Misplaced, message, shape, held, due, wrong)
+    blocks = f"holds {show_block(held.get(wrong[0]))}, but should hold {show_block(due.get(wrong[0]))}"
+    details = f" (misplaced on devices {wrong}; shape {tuple(shape)}, mesh {mesh.sizes}, spec {show_spec(spec)})"
+    picture = Picture(list(shape), _listed(held), _listed(due), wrong)
+    return Misplaced(f"{label}device {wrong[0]} {blocks}", "blocks", details=details, picture=picture)
 
 
-def is_key(value: Any) -> bool:
-    return hasattr(value, "dtype") and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
+def assert_placed(sharding: Any, shape: Sequence[int], mesh: MeshSpec, spec: Iterable, label: str = "") -> None:
+    placement(mesh, shape, spec)  # It refuses a spec that does not fit.
+    if not passes(check_placement, sharding, shape, mesh, spec):
+        raise _misplaced(blocks_of(sharding, shape), shape, mesh, spec, label)
 
 
-def bits_of(value: Any) -> Any:
-    return jax.random.key_data(value) if is_key(value) else value
+def assert_collectives(compiled_text: str, mesh: MeshSpec, some: bool = False, may_vote: bool = False) -> None:
+    if not passes(check_collectives, compiled_text, some, may_vote):
+        found = read_collectives(compiled_text, mesh)
+        has = ", ".join(collective.describe() for collective in found) or "no collective"
+        words = f"the compiled program has {has}, but should have {'some' if some else 'no collective'}"
+        raise WrongCommunication(f"{words}; mesh {mesh.sizes}", *dict.fromkeys(each.kind for each in found))
 
 
-def check_replicas(array: Any) -> None:
-    """No rounding excuses a difference here: replicas that differ go on drifting apart."""
+def disagreeing_replicas(array: Any) -> WrongValue | None:
+    """The error for two devices that hold one block and differ, if there are any. No rounding excuses that."""
     first: dict[Block, tuple[int, np.ndarray]] = {}
     for shard in array.addressable_shards:
         block, held = block_of(shard.index, array.shape), np.asarray(shard.data)
         device, due = first.setdefault(block, (id_of(shard.device), held))
-        if held is not due and (bad := differs(held, due, 0)).any():
-            raise WrongValue(
-                f"device {id_of(shard.device)} holds {show_values(held[bad])}, but should hold what its replica on "
-                f"device {device} does, {show_values(due[bad])} (wrong values on devices that share a block)"
+        if held is not due and (bad := differs(held, due)).any():
+            headline = (
+                f"device {id_of(shard.device)} holds {_show_values(held[bad])}, but should hold what its replica on "
+                f"device {device} does, {_show_values(due[bad])}"
             )
+            return WrongValue(headline, "values", details=" (wrong values on devices that share a block)")
+    return None
 
 
-def _check_type(array: Any, want: Any, label: str, where: str) -> None:
-    if not isinstance(array, jax.Array) and not (compiles_only() and hasattr(array, "sharding")):
-        raise WrongValue(f"{label}the value is a {type(array).__name__}, but should be a jax.Array")
-    if is_key(array) != is_key(want):
-        raise WrongValue(f"{label}the dtype is {array.dtype}, but should be {jnp.asarray(want).dtype}{where}")
-    if array.shape != np.shape(want):
-        raise WrongValue(f"{label}the shape is {array.shape}, but should be {np.shape(want)}{where}")
+def wrong_type(array: Any, want: np.ndarray, dtype: Any, label: str = "", where: str = "") -> WrongValue | None:
+    """The error for an array, or a shard of it, that has another shape than `want` or another dtype, if any."""
+    if array.shape != want.shape:
+        return WrongValue(f"{label}the shape is {array.shape}, but should be {want.shape}{where}", "shape")
+    for shard in array.addressable_shards:
+        held, due = np.asarray(shard.data), want[shard.index]
+        if (held.dtype, held.shape) != (dtype, due.shape):
+            types = f"holds {held.dtype}{list(held.shape)}, but should hold {dtype}{list(due.shape)}"
+            return WrongShape(f"{label}device {id_of(shard.device)} {types}{where}", "shard-type")
+    return None
 
 
-def check_values(
-    array: Any,
-    want: Any,
-    tolerance: Any = None,
-    label: str = "",
-    where: str = "",
-    *,
-    rounds: bool = False,
-    dtype: Any = None,
-) -> None:
-    """Reads every replica that this process holds: `np.asarray(array)` would read one.
-
-    Whole numbers must be equal whatever the tolerance, unless the caller knows that the op `rounds`. The
-    `tolerance` may have one value for each element. `dtype` is the one due, by default jax's for `want`.
-    """
-    _check_type(array, want, label, where)
-    if not isinstance(array, jax.Array):  # It was compiled, and never run.
-        return
-    if is_key(array):
-        array, want = jax.random.key_data(array), jax.random.key_data(want)
-    want = np.asarray(want)
-    dtype = jax.dtypes.canonicalize_dtype(want.dtype) if dtype is None else dtype
-    shards = {id_of(shard.device): (shard.index, np.asarray(shard.data)) for shard in array.addressable_shards}
-    for device, (index, got) in shards.items():
-        if (got.dtype, got.shape) != (dtype, want[index].shape):
-            raise WrongShape(
-                f"{label}device {device} holds {got.dtype}{list(got.shape)}, "
-                f"but should hold {dtype}{list(want[index].shape)}{where}"
-            )
-    if all(np.array_equal(got, want[index]) for index, got in shards.values()):
-        return
-    if not rounds and nothing_rounded([got for _, got in shards.values()], want):
-        tolerance = 0
-    _check_shards(shards, want, tolerance_for(want, dtype) if tolerance is None else tolerance, label, where)
-
-
-def _check_shards(shards: dict[int, tuple], want: np.ndarray, tolerance: Any, label: str, where: str) -> None:
-    held, wrong_parts, message = {}, {}, ""
-    for device, (index, got) in shards.items():
-        held[device], due = block_of(index, want.shape), np.asarray(want[index])
-        bad = differs(got, due, tolerance[index] if np.ndim(tolerance) else tolerance)
+def wrong_values(array: Any, want: np.ndarray, allowed: Any, label: str = "", where: str = "") -> WrongValue | None:
+    """The error for the elements that are further from `want` than is `allowed`, if any. The types must be right."""
+    allowed = np.broadcast_to(allowed if is_float(array.dtype) else 0, want.shape)
+    blocks, wrong_parts, headline = {}, {}, ""
+    for shard in array.addressable_shards:
+        device, held, due = id_of(shard.device), np.asarray(shard.data), np.asarray(want[shard.index])
+        blocks[device] = block_of(shard.index, want.shape)
+        with np.errstate(all="ignore"):
+            bad = differs(held, due, allowed[shard.index])
         if bad.any():
-            places = np.argwhere(bad)[:, : want.ndim] + np.array([start for start, _ in held[device]], int)
+            places = np.argwhere(bad)[:, : want.ndim] + np.array([start for start, _ in blocks[device]], int)
             wrong_parts[device] = tuple(zip(places.min(0).tolist(), (places.max(0) + 1).tolist()))
-            message = message or (
-                f"{label}device {device} holds {show_values(got[bad])}, but should hold "
-                f"{show_values(due[bad])} from index {places[0].tolist()}"
-            )
-    if wrong_parts:
-        message += f" (wrong values on devices {sorted(wrong_parts)}){where}"
-        error = failure(WrongValue, message, want.shape, held, held, sorted(wrong_parts))
-        error.picture = {**(error.picture or {}), "wrong_parts": sorted(wrong_parts.items())}
-        raise error
+            values = f"holds {_show_values(held[bad])}, but should hold {_show_values(due[bad])}"
+            headline = headline or f"{label}device {device} {values} from index {places[0].tolist()}"
+    if not wrong_parts:
+        return None
+    picture = Picture(list(want.shape), _listed(blocks), _listed(blocks), sorted(wrong_parts), _listed(wrong_parts))
+    return WrongValue(headline, "values", details=f" (wrong values on devices {picture.wrong}){where}", picture=picture)
 
 
-def check_array(
-    array: Any, want: Any, mesh: MeshSpec, spec: Iterable, tolerance: Any = None, label: str = "", rounds: bool = False
-) -> None:
-    check_values(array, want, tolerance, label, f"; mesh {mesh.sizes}, spec {show_spec(spec)}", rounds=rounds)
-    declared = blocks_of(array.sharding, array.shape)
-    check_blocks(declared, array.shape, mesh, spec, label)
-    if isinstance(array, jax.Array):
-        buffers = bits_of(array)
-        held = {id_of(shard.device): block_of(shard.index, array.shape) for shard in buffers.addressable_shards}
-        # Each of the other processes checks the shards that it holds.
-        remote = {id_of(device) for device in array.sharding.device_set - array.sharding.addressable_devices}
-        check_blocks({**{device: declared[device] for device in remote}, **held}, array.shape, mesh, spec, label)
+def assert_array_values(array: Any, want: Any, allowance: Allowance, label: str = "", where: str = "") -> None:
+    """Where programs are only compiled, `array` is a shape, and there are no values to judge."""
+    if not isinstance(array, jax.Array) and not (compiles_only() and hasattr(array, "sharding")):
+        raise WrongValue(f"{label}the value is a {type(array).__name__}, but should be a jax.Array", "dtype")
+    if is_key(array) != is_key(want):
+        raise WrongValue(f"{label}the dtype is {array.dtype}, but should be {jnp.asarray(want).dtype}{where}", "dtype")
+    if array.shape != np.shape(want):
+        raise WrongValue(f"{label}the shape is {array.shape}, but should be {np.shape(want)}{where}", "shape")
+    if not isinstance(array, jax.Array):
+        return
+    array, want = bits_of(array), np.asarray(bits_of(want))
+    # Most results are exact, and then no allowance has to be worked out.
+    if not passes(check_values, array, want) and not passes(check_values, array, want, allowed := allowance(want)):
+        error = wrong_type(array, want, jax.dtypes.canonicalize_dtype(want.dtype), label, where)
+        raise error or wrong_values(array, want, allowed, label, where) or ShardingError(f"{label}wrong values{where}")
 
 
-def _check_memory(array: Any, due: NamedSharding, label: str) -> None:
-    buffers = [shard.data for shard in array.addressable_shards] if isinstance(array, jax.Array) else []
-    for holder in (array, *buffers):
-        if due.memory_kind and (kind := holder.sharding.memory_kind) != due.memory_kind:
-            raise Misplaced(f"{label}the value is in {kind} memory, but should be in {due.memory_kind} memory")
+def assert_array(array: Any, want: Any, allowance: Allowance, mesh: MeshSpec, spec: Iterable, label: str = "") -> None:
+    """Its values first, and then its placement."""
+    assert_array_values(array, want, allowance, label, f"; mesh {mesh.sizes}, spec {show_spec(spec)}")
+    assert_placed(array.sharding, array.shape, mesh, spec, label)
+    if not isinstance(array, jax.Array):
+        return
+    # A malformed array lacks a buffer that its sharding promises. Other processes look after their own.
+    lacking = array.sharding.addressable_devices - {shard.device for shard in bits_of(array).addressable_shards}
+    if lacking:
+        blocks = blocks_of(array.sharding, array.shape)
+        held = {device: block for device, block in blocks.items() if device not in map(id_of, lacking)}
+        raise _misplaced(held, array.shape, mesh, spec, label)
 
 
 def subtrees(prefix: Any, tree: Any) -> list[Any]:
@@ -185,18 +151,41 @@ def subtrees(prefix: Any, tree: Any) -> list[Any]:
     return prefix.flatten_up_to(tree)
 
 
-def paired_leaves(tree: Any, values: Any) -> list[tuple[str, Any, Any]]:
+def _paired_leaves(tree: Any, values: Any) -> list[tuple[str, Any, Any]]:
     leaves, structure = jax.tree_util.tree_flatten_with_path(tree)
     try:
         wanted = subtrees(structure, values)
     except ValueError:
         raise WrongValue(f"the tree is {structure}, but should be {jax.tree.structure(values)}") from None
     if not leaves:
-        raise ValueError("there is no array to check: the tree is empty")
+        raise Inconclusive("there is no array to check: the tree is empty")
     return [(f"{jax.tree_util.keystr(p)}: " if p else "", leaf, want) for (p, leaf), want in zip(leaves, wanted)]
 
 
-def assert_sharded(tree: Any, values: Any, specs: Any, mesh: Any = None, *, exact: bool = False) -> None:
+def assert_values(tree: Any, values: Any, allowance: Allowance = exactly, where: str = "") -> None:
+    """Every shard of every leaf is right, wherever it is."""
+    for label, array, want in _paired_leaves(tree, values):
+        assert_array_values(array, want, allowance, label, where)
+
+
+def _mesh_meant(given: Any, spec: Any, array: Any) -> Any:
+    """An abstract mesh has no order of devices, so the array's own stands for it where their axes agree."""
+    own: Any = getattr(getattr(array, "sharding", None), "mesh", None)
+    mesh: Any = getattr(spec, "mesh", own) if given is None else given
+    return own if type(mesh).__name__ == "AbstractMesh" and mesh.shape == getattr(own, "shape", None) else mesh
+
+
+def _assert_memory(array: Any, due: NamedSharding, label: str) -> None:
+    buffers = [shard.data for shard in array.addressable_shards] if isinstance(array, jax.Array) else []
+    for holder in (array, *buffers):
+        if due.memory_kind and (kind := holder.sharding.memory_kind) != due.memory_kind:
+            words = f"the value is in {kind} memory, but should be in {due.memory_kind} memory"
+            raise Misplaced(label + words, "memory-kind")
+
+
+def assert_sharded(
+    tree: Any, values: Any, specs: Any, mesh: Any = None, *, exact: bool = False, tolerance: float | None = None
+) -> None:
     """Asserts that every shard of every leaf holds the block of `values` that `specs` gives its device.
 
     Args:
@@ -204,34 +193,41 @@ def assert_sharded(tree: Any, values: Any, specs: Any, mesh: Any = None, *, exac
         values: The right values, in the same structure.
         specs: A `PartitionSpec` or `NamedSharding`, or a prefix tree of them. The memory kind of a `NamedSharding`
             counts too.
-        mesh: A `Mesh` or a `MeshSpec`. By default it is the spec's own, else the array's.
-        exact: Allows no rounding. Whole numbers are always compared exactly.
+        mesh: A `Mesh`, a `MeshSpec` or a text such as `"x=2,y=3"`. By default it is the spec's own, else the array's.
+        exact: Allows no rounding. By default each element may be off by 128 ULPs (2 in 16-bit floats) of itself, or
+            of the ordinary values beside it, and whole numbers must be equal.
+        tolerance: A share of the largest value, in place of that default.
 
     Raises:
         AssertionError: A device holds another block, dtype or value. The message names the leaf and the device.
-        TypeError, ValueError: The arguments leave nothing to check, or do not fit each other.
+        Inconclusive: The tree is empty.
+        TypeError, ValueError: The arguments do not fit each other.
 
     Example:
         >>> y = jax.device_put(x, NamedSharding(mesh, P("x"))) * 2
         >>> shardcheck.assert_sharded(y, 2 * x, P("x"))
     """
     __tracebackhide__ = True
-    mesh = None if mesh is None else MeshSpec.of(mesh)
-    is_spec = lambda node: isinstance(node, PartitionSpec | NamedSharding)
-    if not all(is_spec(leaf) for leaf in jax.tree.leaves(specs, is_leaf=is_spec)) or specs is None:
+    allowance: Allowance = exactly if exact else ordinary_rounding
+    if tolerance is not None:
+        if exact or not tolerance >= 0:
+            raise ValueError(f"tolerance must be at least 0, and cannot go with exact=True, got {tolerance!r}")
+        allowance = functools.partial(share_of_largest, share=tolerance)
+    flat_specs, prefix = jax.tree.flatten(specs, is_leaf=lambda node: isinstance(node, PartitionSpec))
+    if specs is None or not all(isinstance(spec, PartitionSpec | NamedSharding) for spec in flat_specs):
         raise TypeError(f"specs must be a PartitionSpec, a NamedSharding or a tree of them, got {specs!r}")
-    flat_specs, prefix = jax.tree.flatten(specs, is_leaf=is_spec)
     leaf_specs = [spec for spec, part in zip(flat_specs, subtrees(prefix, tree)) for _ in jax.tree.leaves(part)]
-    for (label, array, want), spec in zip(paired_leaves(tree, values), leaf_specs, strict=True):
-        home = mesh or getattr(spec, "mesh", None) or getattr(getattr(array, "sharding", None), "mesh", None)
+    for (label, array, want), spec in zip(_paired_leaves(tree, values), leaf_specs, strict=True):
+        home = _mesh_meant(mesh, spec, array)
         if home is None:
-            check_values(array, want, label=label)
-            if len(array.sharding.device_set) == 1:
-                raise Misplaced(f"{label}one device holds the whole array, but it should be on a mesh as {spec}")
-            raise ValueError(f"{label}the array's sharding names no mesh: pass mesh=")
-        check_array(array, want, MeshSpec.of(home), getattr(spec, "spec", spec), 0 if exact else None, label)
+            assert_array_values(array, want, allowance, label)
+            if len(array.sharding.device_set) > 1:
+                raise ValueError(f"{label}the array's sharding names no mesh: pass mesh=")
+            words = f"one device holds the whole array, but it should be on a mesh as {spec}"
+            raise Misplaced(label + words, "one-device")
+        assert_array(array, want, allowance, MeshSpec.of(home), getattr(spec, "spec", spec), label)
         if isinstance(spec, NamedSharding):
-            _check_memory(array, spec, label)
+            _assert_memory(array, spec, label)
 
 
 def show_layout(sharding: Any, shape: Sequence[int], mesh: MeshSpec) -> str:

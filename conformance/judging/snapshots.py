@@ -16,7 +16,7 @@ class SnapshotChanged(AssertionError):
     """What was measured is not what the snapshot holds."""
 
 
-class _File(msgspec.Struct):
+class _SnapshotFile(msgspec.Struct):
     snapshot: Entries
 
 
@@ -25,7 +25,7 @@ def read_snapshot(path: str | Path) -> Entries | None:
     if not Path(path).exists():
         return None
     complaint = f"{path} is not a shardcheck snapshot; name another file, or delete this one"
-    return as_record(read_json(path, "snapshot"), _File, complaint).snapshot
+    return as_record(read_json(path, "snapshot"), _SnapshotFile, complaint).snapshot
 
 
 def assert_snapshot(path: str | Path, entries: Entries) -> None:
@@ -35,7 +35,7 @@ def assert_snapshot(path: str | Path, entries: Entries) -> None:
         return
     if is_on(UPDATE) or (stored is None and not is_on("CI")):
         make_folder(Path(path).parent)
-        write_text(path, json_text(_File(entries)))
+        write_text(path, json_text(_SnapshotFile(entries)))
         return
     if stored is None:
         raise SnapshotChanged(f"the snapshot {path} is missing: run once with {UPDATE}=1 and commit the file")

@@ -14,7 +14,7 @@ import msgspec
 from ..faults.outcomes import KINDS
 from ..faults.results import Result, RunResults, label_of
 from .changes import TITLES, fault_of, workaround_for
-from .review import Comparison, Review
+from .review import Review, RunPair
 from .terminal import advice_on, notices
 
 # One letter for each variant and run keeps ten full runs small.
@@ -77,7 +77,7 @@ def _labels(runs: Sequence[RunResults]) -> list[str]:
     return labels
 
 
-def _listed(comparison: Comparison, places: dict[str, int], shared: _Shared) -> list[int]:
+def _listed(comparison: RunPair, places: dict[str, int], shared: _Shared) -> list[int]:
     sections = [(change.kind, change) for change in comparison.changes if change.is_alarming or change.kind == "fix"]
     rows = []
     for section, change in [*sections, *(("accepted", change) for change in comparison.accepted)]:

@@ -11,7 +11,7 @@ from .changes import Change, compare, fault_of, successive
 
 
 @dataclass(frozen=True)
-class Comparison:
+class RunPair:
     old: RunResults
     new: RunResults
     changes: list[Change]
@@ -55,7 +55,7 @@ class Review:
         self._needed.update(entries)
         return bool(entries)
 
-    def comparison(self, old: RunResults, new: RunResults, among: Iterable[str] | None = None) -> Comparison:
+    def comparison(self, old: RunResults, new: RunResults, among: Iterable[str] | None = None) -> RunPair:
         changes, accepted = [], []
         for change in compare(old, new, among):
             taken = [change.is_alarming and self.accepts(after) for _, after in change.pairs]
@@ -67,7 +67,7 @@ class Review:
                 changes.append(
                     replace(change, pairs=[pair for pair, is_taken in zip(change.pairs, taken) if not is_taken])
                 )
-        return Comparison(old, new, changes, accepted)
+        return RunPair(old, new, changes, accepted)
 
     @property
     def has_regression(self) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from ..faults.results import STANDINGS, Environment, Result, RunResults, case_of, is_trial, label_of, tally_by_family
 from ..support.text import one_and_more, table
 from .changes import TITLES, Change, shown, workaround_for
-from .review import Comparison, Review
+from .review import Review, RunPair
 
 NOT_RUN = "Programs were compiled and never run: values were not checked."
 
@@ -124,7 +124,7 @@ def _describe_change(change: Change) -> list[str]:
     return lines
 
 
-def _describe_comparison(comparison: Comparison) -> str:
+def _describe_comparison(comparison: RunPair) -> str:
     lines = [f"jax {label_of(comparison.old)} -> {label_of(comparison.new)}"]
     groups = {title: [c for c in comparison.changes if c.kind == kind] for kind, title in TITLES.items()}
     for title, changes in {**groups, "Accepted": comparison.accepted}.items():

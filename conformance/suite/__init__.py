@@ -2,10 +2,9 @@
 
 from shardcheck.meshes import CATALOGUE, MeshSpec, parse_mesh
 
-from .asserts import Asserts as Checks
 from .cases import BARE, EAGER, JIT, NAMED, StrictSuite, Suite, case, program_case, several_axes, several_devices
-from .runners import run_for_test_runner, selection
-from .variants import MODES, CaseOptions, Variant
+from .on import On
+from .variants import MODES
 
 __all__ = [
     "BARE",
@@ -14,17 +13,13 @@ __all__ = [
     "JIT",
     "MODES",
     "NAMED",
-    "CaseOptions",
-    "Checks",
     "MeshSpec",
+    "On",
     "StrictSuite",
     "Suite",
-    "Variant",
     "case",
     "parse_mesh",
     "program_case",
-    "run_for_test_runner",
-    "selection",
     "several_axes",
     "several_devices",
 ]

@@ -5,13 +5,15 @@ from __future__ import annotations
 import dataclasses
 import inspect
 import re
+import unittest
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
 from absl.testing import parameterized
 
-from shardcheck.meshes import CATALOGUE, MeshSpec, parse_mesh
+from shardcheck.meshes import CATALOGUE, MeshSpec
+from shardcheck.meshes.spec import listed_meshes
 
 from .asserts import Asserts
 from .labels import Parameterized, method_under, rows_of_parameters
@@ -43,8 +45,8 @@ def case(
         function: The method. It takes `self`, `on`, and then any further arguments.
         modes: Some of `jit`, `eager`, `jit-bare` and `eager-bare`.
         where: A function of a `MeshSpec` that keeps the meshes that the case applies to.
-        meshes: Texts such as `"2x3"`, in place of the catalogue; without `where`, `--mesh` adds no others. Under
-            `@given`, it may be a strategy of meshes.
+        meshes: Texts such as `"2x3"`, or `MeshSpec`s, in place of the catalogue; without `where`, `--mesh` adds no
+            others. Under `@given`, it may be a strategy of meshes.
         each: Values for a third argument: a list, a dict from label to value, or a function of `(mesh, full)` that
             returns either.
         full: Runs only under `--full`.
@@ -63,7 +65,7 @@ def case(
     if not modes or not set(modes) <= set(MODES):
         raise ValueError(f"modes must be a list out of {MODES}, got {modes!r}")
     strategy = meshes if hasattr(meshes, "flatmap") else None
-    fixed = () if strategy is not None else tuple(map(parse_mesh, [meshes] if isinstance(meshes, str) else meshes))
+    fixed = () if strategy is not None else tuple(map(MeshSpec.of, listed_meshes(meshes)))
     table = list(each) if isinstance(each, Iterator) else each
     options = CaseOptions(tuple(modes), where, fixed, table, full, timeout, strategy)
 
@@ -143,6 +145,7 @@ class Suite(Asserts, parameterized.TestCase, metaclass=_CasesApart):
     family: ClassVar[str] = ""
     jax_options: ClassVar[Mapping[str, Any]] = {}
     processes: ClassVar[int] = 1
+    reached_a_check = False
     _own_cases: ClassVar[dict[str, Callable]]
     _cases: ClassVar[dict[str, Any]] = {}
     _file: ClassVar[str] = ""
@@ -162,17 +165,19 @@ class Suite(Asserts, parameterized.TestCase, metaclass=_CasesApart):
         for variant in cls._variants(*selection()):
             setattr(cls, f"test_{variant.name}[{variant.tag}]", _test_method(variant, cls._cases[variant.method]))
         for name in cls._idle_cases():
-            setattr(
-                cls,
-                f"test_{name.partition('/')[2]}[none]",
-                lambda self, name=name: self.skipTest(f"{name} {NO_VARIANTS}"),
-            )
+            skipped = unittest.skip(f"{name} {NO_VARIANTS}")(lambda self: None)
+            setattr(cls, f"test_{name.partition('/')[2]}[none]", skipped)
 
     def __init__(self, methodName: str = "runTest"):
         super().__init__(methodName)
         self.refusals = []
         if "[" in methodName:  # This instance only passes the case on: the worker's instance is the one to set up.
             vars(self).update(setUp=lambda: None, tearDown=lambda: None)
+
+    def __getattribute__(self, name: str) -> Any:
+        if name.startswith("assert"):
+            self.reached_a_check = True
+        return super().__getattribute__(name)
 
     @classmethod
     def _family(cls) -> str:

@@ -15,8 +15,8 @@ from ..faults.outcomes import describe_error
 from ..faults.results import case_of, family_of
 from ..support.keywords import may_select
 from ..support.shipped import CASES, cases_folder
-from . import Suite, Variant
-from .variants import load_module
+from .cases import Suite
+from .variants import Variant, load_module, suites_in
 
 
 @dataclass
@@ -28,16 +28,8 @@ class Collection:
     plain_files: list[str] = field(default_factory=list)
 
 
-def _is_suite(value: object) -> bool:
-    return isinstance(value, type) and issubclass(value, Suite)
-
-
-def _suites(module: ModuleType) -> list[type[Suite]]:
-    return [value for value in vars(module).values() if _is_suite(value) and value.__module__ == module.__name__]
-
-
 def _has_plain_tests(module: ModuleType) -> bool:
-    inherited = {base for suite in _suites(module) for base in suite.__mro__}
+    inherited = {base for suite in suites_in(module) for base in suite.__mro__}
     for name, value in vars(module).items():
         if isinstance(value, type) and value.__module__ == module.__name__ and value not in inherited:
             if any(member.startswith("test") for member in vars(value)):
@@ -51,7 +43,7 @@ def _shipped(keyword: str) -> Iterator[type[Suite]]:
     is_wanted = may_select(keyword)
     for file in sorted(cases_folder().glob("test_*.py")):
         if is_wanted(file.stem.removeprefix("test_")):
-            yield from _suites(importlib.import_module(f"{CASES}.{file.stem}"))
+            yield from suites_in(importlib.import_module(f"{CASES}.{file.stem}"))
 
 
 def _import_users(file: Path) -> ModuleType:
@@ -60,9 +52,7 @@ def _import_users(file: Path) -> ModuleType:
     except KeyboardInterrupt:
         raise
     except BaseException as error:  # It may call sys.exit, or pytest.skip.
-        frames = [
-            frame for frame in traceback.extract_tb(error.__traceback__) if Path(frame.filename) == file.resolve()
-        ]
+        frames = [each for each in traceback.extract_tb(error.__traceback__) if Path(each.filename) == file.resolve()]
         line = f", line {frames[-1].lineno}" if frames else ""
         raise UsageError(f"{file}{line} does not import: {describe_error(error)}") from None
 
@@ -72,7 +62,7 @@ def _users(path: Path, plain_files: list[str]) -> list[type[Suite]]:
         raise UsageError(f"--suite {path}: there is no such Python file or folder")
     files = sorted({*path.rglob("test_*.py"), *path.rglob("*_test.py")}) if path.is_dir() else [path]
     modules = {str(file): _import_users(file) for file in files}
-    suites = [suite for module in modules.values() for suite in _suites(module)]
+    suites = [suite for module in modules.values() for suite in suites_in(module)]
     for suite in suites:
         for name in dir(suite):
             if name.startswith("test") and callable(getattr(suite, name)) and "[" not in name:

@@ -1,4 +1,4 @@
-"""What `on.put` and `on.run` do where programs are compiled and never run."""
+"""What `on` does where programs are compiled and never run."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,6 +13,7 @@ from ..compat.spellings import current_mesh
 from ..jaxpr.interpreter import bind
 from ..jaxpr.reading import constraint_sharding, is_literal, jaxpr_of, name_of, opened
 from ..workers.backends import NEEDS_VALUES
+from .on import On
 
 
 @dataclass(frozen=True)
@@ -83,3 +84,18 @@ def run_eagerly(fn: Callable, args: tuple) -> Any:
     for equation in jaxpr.eqns:
         values.update(zip(equation.outvars, _run_op(equation, list(map(read, equation.invars)))))
     return jax.tree.unflatten(jax.tree.structure(traced.out_info), map(read, jaxpr.outvars))
+
+
+class OnCompiler(On):
+    def put(self, tree: Any, spec: PartitionSpec) -> Any:
+        return put(tree, self.sharding(spec))
+
+    def run(self, fn: Callable, *args: Any, **jit_options: Any) -> Any:
+        with self.context():
+            return run_jitted(fn, args, **jit_options) if self.jitted else run_eagerly(fn, args)
+
+    def compiled_text(self, fn: Callable, *args: Any, **jit_options: Any) -> str:
+        return super().compiled_text(fn, *abstract(args), **jit_options)
+
+    def require_values(self) -> None:
+        raise SkipTest(NEEDS_VALUES)

@@ -2,12 +2,13 @@
 
 import functools
 import sys
-from dataclasses import replace
+from collections import Counter
+from dataclasses import dataclass, field, replace
 
-from ..faults.excusing import Judge, Verdict
-from ..faults.known import Fault
+from ..faults.excusing import Excuses
+from ..faults.known import known_faults
 from ..faults.outcomes import Outcome, outcome_in
-from ..faults.retry import Retrier, Ruling
+from ..faults.results import Result, cause_of
 from ..workers.backends import can_join_processes
 from ..workers.target import Target
 from ..workers.worker import Worker
@@ -17,42 +18,65 @@ from .properties import Effort, run_property
 from .variants import Variant, is_property
 
 CASE_SECONDS = 60.0
+ENOUGH_CONFIRMED = 3
+UNREPEATED = "unrepeated"  # The fact of a failure that a fresh worker did not repeat.
 
 
 def target_for(variant: Variant, target: Target) -> Target:
     """With the processes that the variant's suite asks for, where the target and the release can have them."""
     wanted = variant.suite_class().processes
-    return (
-        replace(target, processes=wanted)
-        if wanted > target.processes and target.runs and can_join_processes()
-        else target
-    )
+    can_have_more = target.runs and can_join_processes()
+    return replace(target, processes=wanted) if wanted > target.processes and can_have_more else target
 
 
+@dataclass
 class Dispatcher:
     """`timeout` overrides each case's own. Without an `effort`, Hypothesis's own settings apply to properties."""
 
-    def __init__(self, judge: Judge, timeout: float | None = None, effort: Effort | None = None):
-        self.judge, self.timeout, self.effort = judge, timeout, effort
-        self._retrier = Retrier(judge)
+    excuses: Excuses
+    timeout: float | None = None
+    effort: Effort | None = None
+    _confirmed: Counter[str] = field(default_factory=Counter)
 
-    def rule(self, worker: Worker, variant: Variant) -> Ruling:
+    def judged(self, worker: Worker, variant: Variant, outcome: Outcome) -> Result:
+        """The worker is for the evidence that a known fault may need."""
+        pick = functools.partial(fault_shown, worker, variant, outcome, self.excuses.live_faults)
+        return self.excuses.judge(Result.of(variant.id, outcome), variant.beyond_default, pick)
+
+    def result_of(self, worker: Worker, variant: Variant) -> Result:
+        """A surprise is tried again in a fresh worker, which is what its reproducer gets.
+
+        jax's caches can carry one case's layouts into another. A cause that keeps failing afresh is then believed.
+        """
         seconds = self.timeout or variant.options().timeout or CASE_SECONDS
         if is_property(variant.function()):
-            return self._rule_on_property(worker, variant, seconds)
+            return self._result_of_property(worker, variant, seconds)
+        run = functools.partial(outcome_in, worker, execute, variant, tuple(map(str, sys.path)), timeout=seconds)
+        first = self.judged(worker, variant, run())
+        if (
+            first.expected
+            or first.status in ("crash", "timeout")
+            or self._confirmed[cause_of(first)] >= ENOUGH_CONFIRMED
+        ):
+            return first
+        worker.restart()
+        result = self.judged(worker, variant, run())
+        if first.failed and (result.expected or not result.failed):  # Being right the second time is not being right.
+            words = f"Wrong once, and then {result.status} in a fresh worker: {first.message}"
+            result = self.excuses.judge_as_unrepeated(Result.of(variant.id, first))
+            result.message, result.facts = words, [*first.facts, UNREPEATED]
+        elif not result.expected:
+            self._confirmed[cause_of(result)] += 1
+        if first.status != result.status or UNREPEATED in result.facts:
+            result.in_a_used_worker = f"{first.status}: {first.message}"
+        return result
 
-        def verdict_on(outcome: Outcome) -> Verdict:
-            pick = functools.partial(fault_shown, worker, variant, outcome, self.judge.live_faults)
-            return self.judge.verdict(variant.id, outcome, variant.beyond_default, pick)
+    def _result_of_property(self, worker: Worker, variant: Variant, seconds: float) -> Result:
+        def known_fault(outcome: Outcome) -> str:
+            """Its name. An example that only a user's expectation covers still ends the search."""
+            result = self.excuses.judge(Result.of(variant.id, outcome), beyond_default=True)
+            result = result if result.expected else self.excuses.judge_as_unrepeated(Result.of(variant.id, outcome))
+            return result.fault if result.expected and result.fault in known_faults() else ""
 
-        run = lambda: outcome_in(worker, execute, variant, tuple(map(str, sys.path)), timeout=seconds)
-        return self._retrier.rule(worker, variant.id, run, verdict_on)
-
-    def _rule_on_property(self, worker: Worker, variant: Variant, seconds: float) -> Ruling:
-        def known(outcome: Outcome) -> Fault | None:
-            cause = self.judge.verdict(variant.id, outcome, beyond_default=True).cause
-            cause = cause or self.judge.verdict_when_retried(variant.id, outcome).cause
-            return cause if isinstance(cause, Fault) else None
-
-        outcome = run_property(worker, variant, seconds, self.effort, known)
-        return Ruling(outcome, self.judge.verdict(variant.id, outcome, beyond_default=True))
+        outcome = run_property(worker, variant, seconds, self.effort, known_fault)
+        return self.excuses.judge(Result.of(variant.id, outcome), beyond_default=True)

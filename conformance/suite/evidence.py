@@ -12,19 +12,19 @@ import importlib
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from ..faults.expectations import matches
 from ..faults.known import Fault, Traits
+from ..faults.matching import first, fitting
 from ..faults.outcomes import Outcome, outcome_in
 from ..faults.results import family_of
-from ..faults.traits import traits_of, words_of_jaxpr
+from ..faults.traits import Describer
 from ..faults.triggers import triggered
-from ..generators.library.check import traced_attempt
-from ..generators.library.trial import Attempt, Trial, from_example
-from ..jaxpr.reading import walk
+from ..generators.library.trial import Trial, from_example
+from ..generators.runner import Runner, Source
+from ..jaxpr.reading import jaxpr_of
 from ..support.shipped import CASES
 from ..workers.worker import RemoteError, Worker, WorkerDied
 from .execution import execute, outcome_of_trial
-from .variants import Variant
+from .variants import Variant, suites_in
 
 
 def fault_shown(
@@ -33,29 +33,24 @@ def fault_shown(
     """The first of the faults `alike`, which have the outcome's symptom, for which there is evidence."""
     if program := variant.program():
         return triggered(worker, program, outcome, live, alike)
-    in_scope = [fault for fault in alike if matches(fault.scope, variant.id)]
-    if not outcome.is_wrong_value:
-        return next(iter(in_scope), None)
+    in_scope = fitting(alike, case_id=variant.id)
+    if not outcome.is_wrong_value or not in_scope:
+        return first(in_scope)
     if trial := variant.trial():
         return _fault_in_trial(worker, trial, outcome, in_scope)
-    return next((fault for fault in in_scope if _control_passes(worker, variant, fault)), None)
+    return first(fault for fault in in_scope if _control_passes(worker, variant, fault))
 
 
-def _attempt_traits(trial: Trial, attempt: Attempt) -> list[Traits]:
-    jaxpr = traced_attempt(trial, attempt)
-    whole = words_of_jaxpr(jaxpr, trial.axis_kinds)
-    return [whole | traits_of(jaxpr, place, trial.mesh, lambda variable: None) for place in walk(jaxpr)]
+def _operations(source: Source) -> list[Traits]:
+    return Describer(jaxpr_of(Runner(source).trace()), source.mesh, source.axis_kinds).operations()
 
 
 def _fault_in_trial(worker: Worker, trial: Trial, outcome: Outcome, faults: list[Fault]) -> Fault | None:
-    if not faults:
-        return None
     (attempt,) = from_example(outcome.example)
     try:
-        operations = worker.call(_attempt_traits, trial, attempt)
+        fault = first(fitting(faults, operations=worker.call(_operations, trial.source(attempt))))
     except (RemoteError, WorkerDied):  # The failure is then reported as unexpected.
         return None
-    fault = next((fault for fault in faults if fault.is_triggered_by(operations)), None)
     if fault is None:
         return None
     unchecked = outcome_in(worker, outcome_of_trial, replace(trial, check_vma=False))
@@ -66,12 +61,10 @@ def controls_of(fault: Fault, variant: Variant) -> Iterator[Variant]:
     """The variants of the fault's control case that have this variant's mesh and mode."""
     if not fault.control or variant.mesh is None:
         return
-    module = importlib.import_module(f"{CASES}.test_{family_of(fault.control)}")
-    for suite in vars(module).values():
-        if hasattr(suite, "_variants") and suite.__module__ == module.__name__:
-            for other in suite._variants([variant.mesh], False):
-                if (other.case, other.mesh) == (fault.control, variant.mesh):
-                    yield replace(other, mode=variant.mode)
+    for suite in suites_in(importlib.import_module(f"{CASES}.test_{family_of(fault.control)}")):
+        for other in suite._variants([variant.mesh], False):
+            if (other.case, other.mesh) == (fault.control, variant.mesh):
+                yield replace(other, mode=variant.mode)
 
 
 def _control_passes(worker: Worker, variant: Variant, fault: Fault) -> bool:

@@ -6,12 +6,13 @@ strategy here, and gets the value back.
 
 import hashlib
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import hypothesis
 from hypothesis import strategies as st
 from hypothesis.errors import UnsatisfiedAssumption
+from msgspec.structs import replace
 
 from ..faults.outcomes import Outcome, outcome_in
 from ..workers.pickling import Parcel, pack

@@ -6,19 +6,23 @@ import inspect
 import sys
 from collections.abc import Callable, Mapping
 from typing import Any
-from unittest import SkipTest
 
 from shardcheck.meshes import MeshSpec
 
-from ..compat import configured
+from ..compat.features import configured
 from ..faults.outcomes import Outcome, outcome_of
 from ..faults.sites import site_of
-from ..generators.library.check import Progress, check_trial
+from ..generators.library.check import TrialLog, check_trial
 from ..generators.library.trial import Trial, as_example
-from ..generators.programs.execute import Refused, check_program, refusal_types
+from ..generators.programs.execute import check_program
+from ..generators.programs.model import Program
+from ..generators.programs.source import may_be_refused
+from ..generators.runner import Refused
+from ..judging.refusals import refusal_text
 from ..support.shipped import CASES
+from ..workers.backends import compiles_only
 from ..workers.logs import why_beyond_target
-from .asserts import refusal_text
+from .compile_only import OnCompiler
 from .on import On
 from .variants import Variant, as_written
 
@@ -34,39 +38,29 @@ def _call(method: Callable, *args: Any, **kwargs: Any) -> None:
         raise TypeError(f"the body of {method.__name__} would never run: write it without async and yield")
 
 
-def _check_program(test: Any, variant: Variant) -> None:
-    program = variant.program()
-    assert program is not None
+def _check_program(test: Any, program: Program) -> None:
     test.reached_a_check = True
     try:
         check_program(program)
     except Refused as refusal:
         test.answer, test.refusals = "refused", [refusal_text(refusal.__cause__ or refusal)]
     else:
-        test.answer = "works" if refusal_types(program) else ""
+        test.answer = "works" if may_be_refused(program) else ""
 
 
 def outcome_of_trial(trial: Trial) -> Outcome:
-    progress = Progress()
+    log = TrialLog()
     try:
         with configured(jax_traceback_filtering="off"):
-            check_trial(trial, progress)
-    except SkipTest:
-        raise
+            check_trial(trial, log)
     except Exception as error:
-        outcome, failed = outcome_of(error), [progress.current] if progress.current else []
+        outcome = outcome_of(error)
         outcome.site = site_of(error) if outcome.status == "error" else ""
-        outcome.example = as_example(failed)
+        outcome.example = as_example([log.current]) if outcome.failed and log.current else []
         return outcome
-    answer = "works" if trial.shows_in_types else ""
-    refusals = list(map(refusal_text, progress.refusals[:1]))
-    return Outcome(
-        "pass",
-        progress.unchecked,
-        refusals=refusals,
-        answer="refused" if refusals else answer,
-        example=as_example(progress.passed),
-    )
+    refusals = list(map(refusal_text, log.refusals[:1]))
+    answer = "refused" if refusals else "works" if trial.shows_in_types else ""
+    return Outcome("pass", log.unchecked, refusals=refusals, answer=answer, example=as_example(log.passed))
 
 
 def _run(variant: Variant, mesh: MeshSpec, drawn: Mapping[str, Any]) -> Outcome:
@@ -79,11 +73,11 @@ def _run(variant: Variant, mesh: MeshSpec, drawn: Mapping[str, Any]) -> Outcome:
     _set_up_once(suite)
     with configured(**suite.jax_options), contextlib.ExitStack() as cleanups:
         test.addCleanup = cleanups.callback  # unittest's own would swallow a cleanup's failure.
-        test.on = On(mesh, variant.mode)
+        test.on = (OnCompiler if compiles_only() else On)(mesh, variant.mode)
         _call(test.setUp)
         try:
-            if getattr(function, "returns_program", False):
-                _check_program(test, variant)
+            if program := variant.program():
+                _check_program(test, program)
             else:
                 _call(as_written(function), test, test.on, *row.args, **row.kwargs, **drawn)
         finally:

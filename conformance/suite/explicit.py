@@ -6,7 +6,7 @@ from typing import Any
 
 import hypothesis
 
-from ..faults.outcomes import Outcome
+from ..faults.outcomes import Outcome, outcome_of
 from .examples import strategies_of
 from .variants import as_written
 
@@ -27,7 +27,7 @@ def _error_like(outcome: Outcome, examples: list[Any]) -> BaseException:
     for example in examples:
         kinds = example.raises if isinstance(example.raises, tuple) else (example.raises,)
         expected |= {kind.__qualname__: kind for kind in kinds if kind not in (None, BaseException)}
-    kind = next((expected[name] for name in outcome.error_classes if name in expected), _Failed)
+    kind = next((expected[name] for name in outcome.facts if name in expected), _Failed)
     return kind.__new__(kind)
 
 
@@ -69,6 +69,6 @@ def failing_explicit_example(
         if raised and error is raised[-1][0]:
             return raised[-1][1]
         if isinstance(error, AssertionError):  # Hypothesis says that an `.xfail()` did not fail.
-            return Outcome("fail", str(error), type(error).__name__)
+            return outcome_of(error)
         raise
     return None

@@ -17,7 +17,7 @@ _ADDRESS = re.compile(r" at 0x[0-9a-f]+")
 Parameterized: Any = type(parameterized.parameters(0, 1)(lambda self, value: None))
 
 
-class Row(NamedTuple):
+class Arguments(NamedTuple):
     args: tuple = ()
     kwargs: Mapping[str, Any] = {}
 
@@ -35,15 +35,15 @@ def label_for(value: Any) -> str:
     return _safe(name)
 
 
-def _unique(pairs: Sequence[tuple[str, Row]], advice: str) -> dict[str, Row]:
+def _unique(pairs: Sequence[tuple[str, Arguments]], advice: str) -> dict[str, Arguments]:
     if len(dict(pairs)) < len(pairs):
         raise ValueError(f"two values have the same label, among {list(dict(pairs))}: {advice}")
     return dict(pairs)
 
 
-def rows_of_each(values: Mapping[str, Any] | Iterable[Any]) -> dict[str, Row]:
+def rows_of_each(values: Mapping[str, Any] | Iterable[Any]) -> dict[str, Arguments]:
     pairs = values.items() if isinstance(values, Mapping) else [(value, value) for value in values]
-    return _unique([(label_for(key), Row((value,))) for key, value in pairs], "give each= a dict of labels")
+    return _unique([(label_for(key), Arguments((value,))) for key, value in pairs], "give each= a dict of labels")
 
 
 def _readable(value: Any) -> str:
@@ -60,13 +60,13 @@ def _readable(value: Any) -> str:
     return _safe(name) if (name := getattr(value, "__name__", "<lambda>")) != "<lambda>" else ""
 
 
-def _label(position: int, row: Row) -> str:
+def _label(position: int, row: Arguments) -> str:
     if row.kwargs:
         return ",".join(f"{name}={_readable(value) or position}" for name, value in row.kwargs.items())
     return "-".join(_readable(value) or str(position) for value in row.args)
 
 
-def _fits(method: Any, row: Row) -> bool:
+def _fits(method: Any, row: Arguments) -> bool:
     """Whether it can follow `self`, `on` and the value of `each=`, and leave no parameter unfilled."""
     options = getattr(method, "shardcheck_options", None)
     leading = 3 if options and options.each is not None else 2
@@ -82,10 +82,10 @@ def method_under(decorated: Any) -> Any:
     return decorated._test_method if isinstance(decorated, Parameterized) else decorated
 
 
-def rows_of_parameters(decorated: Any) -> dict[str, Row]:
+def rows_of_parameters(decorated: Any) -> dict[str, Arguments]:
     """absl's own tests are called on a recorder, so that it spreads each parameter as it does on a plain test."""
     recording = copy.copy(decorated)
-    recording._test_method = lambda self, *args, **kwargs: Row(args, kwargs)
+    recording._test_method = lambda self, *args, **kwargs: Arguments(args, kwargs)
     tests = list(recording)
     rows = [test(None) for test in tests]
     if decorated._naming_type is parameterized._NAMED:
@@ -94,5 +94,5 @@ def rows_of_parameters(decorated: Any) -> dict[str, Row]:
     if not all(_fits(method_under(decorated), row) for row in rows):
         # Spreading would be an error, so a spec, an array or a set is one argument.
         is_one = lambda value: isinstance(value, PartitionSpec) or not isinstance(value, Sequence | Mapping)
-        rows = [Row((value,)) if is_one(value) else row for value, row in zip(decorated.testcases, rows)]
+        rows = [Arguments((value,)) if is_one(value) else row for value, row in zip(decorated.testcases, rows)]
     return _unique([(_label(position, row), row) for position, row in enumerate(rows)], "use named_parameters")

@@ -15,9 +15,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from shardcheck.meshes.placement import entry_of, ways
 from shardcheck.meshes.spec import MeshSpec
 
-from ..compat import axis_types, mesh_context, typed_mesh_context
-from ..workers.backends import NEEDS_VALUES, compiles_only
-from . import compile_only
+from ..compat.spellings import axis_types, build_mesh, mesh_context, typed_mesh_context
 
 
 class On:
@@ -30,7 +28,7 @@ class On:
 
     @functools.cached_property
     def mesh(self) -> Any:
-        return self.mesh_spec.build(axis_types=axis_types(*self.kinds)) if self.kinds else self.mesh_spec.build()
+        return build_mesh(self.mesh_spec, self.kinds)
 
     @property
     def widest(self) -> str:
@@ -42,10 +40,13 @@ class On:
         """The spec entry made of all axes but the widest."""
         return entry_of([axis for axis in self.axes if axis != self.widest])
 
+    def kinds_for(self, *kinds: str) -> tuple[str, ...]:
+        return (kinds + kinds[-1:] * len(self.axes))[: len(self.axes)]
+
     def typed(self, *kinds: str) -> "On":
         """The same, with these axis types. The last one repeats."""
         axis_types(*kinds)  # Skips the case at once on a release without them.
-        return On(self.mesh_spec, self.mode, (kinds + kinds[-1:] * len(self.axes))[: len(self.axes)])
+        return type(self)(self.mesh_spec, self.mode, self.kinds_for(*kinds))
 
     def spec(self, rank: int) -> PartitionSpec:
         """Deals all the axes out over `rank` dims."""
@@ -83,7 +84,7 @@ class On:
         return jax.lax.with_sharding_constraint(tree, self.target(specs))
 
     def put(self, tree: Any, spec: PartitionSpec) -> Any:
-        return (compile_only.put if compiles_only() else jax.device_put)(tree, self.sharding(spec))
+        return jax.device_put(tree, self.sharding(spec))
 
     def watch(self, value: Any, seen: list[Any]) -> Any:
         """Appends the sharding that the compiler gave `value` to `seen`, and returns `value`."""
@@ -98,22 +99,16 @@ class On:
     def run(self, fn: Callable, *args: Any, **jit_options: Any) -> Any:
         """Calls `fn` in this mode. NumPy arguments become jax arrays inside the mesh context."""
         with self.context():
-            if compiles_only() and self.jitted:
-                return compile_only.run_jitted(fn, args, **jit_options)
-            if compiles_only():
-                return compile_only.run_eagerly(fn, args)
             if not self.jitted:
                 args = jax.tree.map(lambda leaf: jnp.asarray(leaf) if isinstance(leaf, np.ndarray) else leaf, args)
             return jax.block_until_ready((jax.jit(fn, **jit_options) if self.jitted else fn)(*args))
 
     def compiled_text(self, fn: Callable, *args: Any, **jit_options: Any) -> str:
         with self.context():
-            return jax.jit(fn, **jit_options).lower(*compile_only.abstract(args)).compile().as_text() or ""
+            return jax.jit(fn, **jit_options).lower(*args).compile().as_text() or ""
 
     def require_values(self) -> None:
         """Skips the case where programs are only compiled."""
-        if compiles_only():
-            raise SkipTest(NEEDS_VALUES)
 
     def require_one_process(self, because: str) -> None:
         if jax.process_count() > 1:

@@ -5,7 +5,7 @@ import functools
 import sys
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +13,11 @@ import hypothesis
 from hypothesis import HealthCheck
 from hypothesis import strategies as st
 from hypothesis.database import DirectoryBasedExampleDatabase
+from msgspec.structs import replace
 
 from shardcheck.meshes import MeshSpec
 
 from ..errors import NothingTested
-from ..faults.known import Fault
 from ..faults.outcomes import Outcome, describe_error
 from ..workers.worker import Worker
 from .examples import Examples, draw_arguments, strategies_of
@@ -56,12 +56,10 @@ def _execute_example(variant: Variant, import_path: tuple[str, ...], drawn: dict
     return execute(variant, import_path, mesh, drawn)
 
 
-class _Search:
-    """One variant's search. An example that meets a `known` fault is only counted."""
+class _ExampleSearch:
+    """One variant's search. An example for which `known` names a fault is only counted."""
 
-    def __init__(
-        self, examples: Examples, variant: Variant, effort: Effort | None, known: Callable[[Outcome], Fault | None]
-    ):
+    def __init__(self, examples: Examples, variant: Variant, effort: Effort | None, known: Callable[[Outcome], str]):
         self.examples, self.variant, self.known = examples, variant, known
         self.test = variant.function()
         self.settings, self.seed = self.test._hypothesis_internal_use_settings, self.test._hypothesis_internal_use_seed
@@ -121,10 +119,8 @@ class _Search:
         if not outcome.failed:
             self.not_failing.append(outcome)
         elif fault := self.known(outcome):
-            self.met[fault.name] += 1
-        elif (
-            self.failure is None or outcome.status == self.failure.status
-        ):  # A wrong value must not shrink to an error.
+            self.met[fault] += 1
+        elif self.failure is None or outcome.status == self.failure.status:  # No wrong value shrinks to an error.
             self.failure = outcome
             self.failing_mesh = MeshSpec.of(drawn[MESH]) if MESH in drawn else None
             raise _ExampleFailed
@@ -166,15 +162,15 @@ class _Search:
 
 
 def run_property(
-    worker: Worker, variant: Variant, timeout: float, effort: Effort | None, known: Callable[[Outcome], Fault | None]
+    worker: Worker, variant: Variant, timeout: float, effort: Effort | None, known: Callable[[Outcome], str]
 ) -> Outcome:
     """Without an `effort`, Hypothesis's own settings apply."""
     function = functools.partial(_execute_example, variant, tuple(map(str, sys.path)))
-    search = _Search(Examples(worker, function, timeout), variant, effort, known)
+    search = _ExampleSearch(Examples(worker, function, timeout), variant, effort, known)
     try:
         search.run()
     except NothingTested:
         raise
     except Exception as error:
-        return Outcome("error", describe_error(error), type(error).__name__)
+        return Outcome("error", describe_error(error), error_type=type(error).__name__)
     return replace(search.summary(), faults_met=dict(search.met))

@@ -34,7 +34,7 @@ def require_paths(paths: Sequence[str]) -> None:
 
 
 @dataclass
-class _Progress:
+class _PytestState:
     """Of one pytest process. `current` is the test or the import that has started and not ended."""
 
     current: str = ""
@@ -89,7 +89,7 @@ class PytestTests:
             raise NothingTested(f"pytest finds no test in {', '.join(self.paths)}: check --pytest")
 
     def _result(self, case_id: str, address: str, seconds: float, **ending: Any) -> Result:
-        result = Result(case_id, expected=True, seconds=round(seconds, 3), **ending)
+        result = Result(id=case_id, expected=True, seconds=round(seconds, 3), **ending)
         if result.failed:
             result.expected = bool(result.reason)
             # pytest takes no path with a bracket in it, though it finds one in a folder.
@@ -131,7 +131,7 @@ class PytestTests:
         return variables
 
     def _session(self, folder: Path) -> Iterator[Result]:
-        progress = _Progress()
+        state = _PytestState()
         ours, theirs = socket.socketpair()
         with (
             ours,
@@ -143,49 +143,49 @@ class PytestTests:
                 while True:
                     status = process.poll()
                     for event in _new_events(events):
-                        yield from self._on_event(event.pop("event"), event, progress)
+                        yield from self._on_event(event.pop("event"), event, state)
                     # The first import of jax may take longer than a test is given.
-                    timeout = self.timeout if self.timeout and "::" in progress.current else TEST_SECONDS
-                    if status is not None or progress.seconds > timeout:
+                    timeout = self.timeout if self.timeout and "::" in state.current else TEST_SECONDS
+                    if status is not None or state.seconds > timeout:
                         break
                     time.sleep(0.05)
-            log.seek(progress.log_size)
+            log.seek(state.log_size)
             words = last_words(_captured_stderr(ours, log) + log.read())
-        if ending := _abnormal_ending(status, progress, words):
-            yield self._result(progress.current or SESSION, progress.address, progress.seconds, **ending)
+        if ending := _abnormal_ending(status, state, words):
+            yield self._result(state.current or SESSION, state.address, state.seconds, **ending)
 
-    def _on_event(self, kind: str, event: dict[str, Any], progress: _Progress) -> Iterator[Result]:
+    def _on_event(self, kind: str, event: dict[str, Any], state: _PytestState) -> Iterator[Result]:
         if kind == "start":
-            progress.address, progress.log_size = event["address"], event["log_size"]
+            state.address, state.log_size = event["address"], event["log_size"]
         elif kind == "collected":
             self._found += event["found"]
             self._left = event["addresses"]
-            progress.selected = len(event["addresses"])
+            state.selected = len(event["addresses"])
         elif kind == "saw":
             self.saw = Environment(**event)
         elif kind == "saw nothing":
             self.why_unseen = event["reason"]
         elif kind == "end":
-            result = self._result(event.pop("id"), seconds=progress.seconds, **event)
-            progress.has_failure |= not result.expected
+            result = self._result(event.pop("id"), seconds=state.seconds, **event)
+            state.has_failure |= not result.expected
             yield result
-        progress.current = event["id"] if kind == "start" else ""
-        progress.since = time.monotonic()
+        state.current = event["id"] if kind == "start" else ""
+        state.since = time.monotonic()
 
 
-def _abnormal_ending(status: int | None, progress: _Progress, words: str) -> dict[str, str] | None:
+def _abnormal_ending(status: int | None, state: _PytestState, words: str) -> dict[str, str] | None:
     """What pytest's exit status says that the results so far do not. Without a status, it hangs."""
     if status is None:
-        return {"status": "timeout", "message": f"no result after {progress.seconds:.0f} s\n{words}".strip()}
+        return {"status": "timeout", "message": f"no result after {state.seconds:.0f} s\n{words}".strip()}
     if status < 0:
         return {"status": "crash", "message": f"{signal.Signals(-status).name}: {words}"}
-    if progress.current:
+    if state.current:
         return {"status": "crash", "message": f"exit status {status}: {words}"}
     if status == pytest.ExitCode.OK:
         return None
-    if status in (pytest.ExitCode.TESTS_FAILED, pytest.ExitCode.USAGE_ERROR) and progress.has_failure:
+    if status in (pytest.ExitCode.TESTS_FAILED, pytest.ExitCode.USAGE_ERROR) and state.has_failure:
         return None
-    if status == pytest.ExitCode.NO_TESTS_COLLECTED and not progress.selected:
+    if status == pytest.ExitCode.NO_TESTS_COLLECTED and not state.selected:
         return None
     return {"status": "error", "message": f"pytest itself ended with exit status {status}: {words}"}
 

@@ -4,7 +4,7 @@ import zlib
 from collections.abc import Sequence
 
 from ..support.shipped import CASES
-from . import Variant
+from .variants import Variant
 
 ONE_IN = 16
 

@@ -11,50 +11,24 @@ import msgspec
 from shardcheck.meshes.catalogue import devices_needed
 
 from ..errors import NothingTested, UsageError
-from ..faults.excusing import Judge, Verdict
+from ..faults.excusing import Excuses
 from ..faults.expectations import Expectation
-from ..faults.known import Fault, known_faults
-from ..faults.occurrences import faults_seen_in, recorded_answer, where_it_shows
-from ..faults.outcomes import Outcome
-from ..faults.results import LIBRARIES, Environment, Picture, Result, RunResults, Shard
+from ..faults.known import known_faults
+from ..faults.occurrences import faults_seen_in, recorded_answer
+from ..faults.results import LIBRARIES, Environment, Result, RunResults, Shard
+from ..faults.scripts import writer_for
 from ..support.text import first_line
 from ..workers.pool import Pool
 from ..workers.target import Target
 from ..workers.worker import Worker
-from . import Suite, Variant
 from .dispatch import Dispatcher, target_for
 from .properties import Effort
 from .pytest_tests import PytestTests
 from .repro import reproducer
 from .surface import names_not_listed
-from .variants import RUN_COMMAND
+from .variants import RUN_COMMAND, Variant
 
 _LIBRARY_FAMILIES = [name.partition("-")[0] for name in LIBRARIES]
-
-
-def _judged(result: Result, verdict: Verdict) -> Result:
-    result.expected, cause = verdict.expected, verdict.cause
-    if cause is not None:
-        result.reason, result.link = cause.reason, cause.link
-        result.fault = cause.name if isinstance(cause, Fault) else cause.fault
-    if isinstance(cause, Fault):
-        result.pitfall, result.workaround = cause.pitfall, cause.workaround
-    return result
-
-
-def _outcome(result: Result) -> Outcome:
-    return Outcome(result.status, result.message, error_type=result.error_type)
-
-
-def _named(result: Result, judge: Judge) -> Result:
-    if result.standing == "unexpected" and (fault := judge.fault_in_own_code(result.id, _outcome(result))):
-        return _judged(result, Verdict(False, fault))
-    return result
-
-
-def what_was_seen(environment: Environment, status: str, message: str) -> str:
-    versions = f"jax {environment.jax}, jaxlib {environment.jaxlib} ({environment.partitioner}, {environment.setting})"
-    return f"Seen on {versions}: {status}: {first_line(message, 200)}".removesuffix(": ")
 
 
 @dataclass
@@ -75,7 +49,6 @@ class Run:
     # What the run has learnt so far. It is whole at any moment, so an interrupted run can be reported.
     environment: Environment | None = None
     results: dict[str, Result] = field(default_factory=dict)
-    examples: dict[str, list[tuple[str, str]]] = field(default_factory=dict)
     new_names: list[str] = field(default_factory=list)
     peak_bytes: int = 0
     complete: bool = False
@@ -95,27 +68,25 @@ class Run:
             groups.setdefault(target_for(variant, target), []).append(variant)
         for own_target, variants in groups.items():
             count = max(1, min(jobs if own_target == target else 1, len(variants)))
-            with Pool(count, target=own_target, partitioner=self.partitioner, preload=[Suite.__module__]) as pool:
+            with Pool(count, target=own_target, partitioner=self.partitioner, preload=[__package__]) as pool:
                 if own_target == target:
                     self.environment = Environment.of(pool.workers[0])
                     self.new_names = pool.workers[0].call(names_not_listed)
-                    judge = Judge(self.environment, self.expectations, self.excuse_known)
-                rule = functools.partial(self._result, Dispatcher(judge, self.timeout, self.effort))
+                    excuses = Excuses(self.environment, self.expectations, self.excuse_known)
+                rule = functools.partial(self._result, Dispatcher(excuses, self.timeout, self.effort))
                 for result in pool.map(rule, variants, batch=1 + min(40, len(variants) // (100 * count))):
-                    self.results[result.id] = _named(result, judge)
+                    self.results[result.id] = result
                     self.peak_bytes = max(self.peak_bytes, *(worker.peak_bytes for worker in pool.workers))
                     yield result
         if self.pytest_tests and (self.shard or (1, 1))[0] == 1:
-            yield from self._run_tests(self.pytest_tests, judge)
+            yield from self._run_tests(self.pytest_tests, excuses)
         self.complete = True
 
-    def _run_tests(self, tests: PytestTests, judge: Judge) -> Iterator[Result]:
+    def _run_tests(self, tests: PytestTests, excuses: Excuses) -> Iterator[Result]:
         for result in tests.results():
-            if not result.reason:
-                _judged(result, judge.verdict(result.id, _outcome(result)))
-            self.results[result.id] = _named(result, judge)
+            self.results[result.id] = result if result.reason else excuses.judge(result)
             yield result
-        named, saw = judge.environment, tests.saw
+        named, saw = excuses.environment, tests.saw
         if saw is None:
             return
         if (saw.jax, saw.jaxlib) != (named.jax, named.jaxlib):
@@ -132,20 +103,12 @@ class Run:
 
     def _result(self, dispatcher: Dispatcher, worker: Worker, variant: Variant) -> Result:
         started = time.monotonic()
-        ruling = dispatcher.rule(worker, variant)
-        outcome, seconds = ruling.outcome, round(time.monotonic() - started, 3)
-        result = Result(variant.id, outcome.status, True, outcome.message, seconds, outcome.error_type)  # type: ignore[arg-type]
-        result.refusals, result.answer, result.faults_met = outcome.refusals, outcome.answer, outcome.faults_met
-        self.examples[variant.id] = outcome.example
-        if outcome.failed:
-            result.command, result.example = variant.command(self.rerun), outcome.example
-            result.site = outcome.site
-            result.picture = msgspec.convert(outcome.picture, Picture | None)
-        if outcome.status == "error" and not ruling.verdict.expected:
-            result.traceback = outcome.traceback
-        if first := ruling.in_a_used_worker:
-            result.in_a_used_worker = f"{first.status}: {first.message}"
-        return _judged(result, ruling.verdict)
+        result = dispatcher.result_of(worker, variant)
+        result.seconds = round(time.monotonic() - started, 3)
+        result.command = variant.command(self.rerun) if result.failed else ""
+        if result.status != "error" or result.expected:
+            result.traceback = ""
+        return result
 
     def changed_answers(self) -> dict[str, list[str]]:
         """By jax's answer now, the ids to which the recorded release gives the other one."""
@@ -166,11 +129,10 @@ class Run:
         """
         assert self.environment is not None
         result = self.results[variant.id]
-        seen = what_was_seen(self.environment, result.status, result.message)
         names = [fault or result.fault] if fault or result.failed else faults_seen_in(variant.id)
-        for name in filter(known_faults().__contains__, names):
-            seen += f"\n{where_it_shows(known_faults()[name])}"
-        return reproducer(variant, seen, self.partitioner, target_for(variant, self.target), self.examples[variant.id])
+        faults = [known_faults()[name] for name in names if name in known_faults()]
+        writer = writer_for(result, self.environment, faults, is_for_them=bool(fault))
+        return reproducer(variant, replace(writer, target=target_for(variant, self.target)), result.example)
 
     def record(self, with_reproducers: bool) -> RunResults:
         assert self.environment is not None
@@ -192,7 +154,7 @@ class Run:
             shard=Shard(*self.shard, digest) if self.shard else None,
             worker_peak_bytes=self.peak_bytes,
             promises={case: variant.promise() for case, variant in {v.case: v for v in done}.items()},
-            results=list(ordered.values()),
+            results=[each if each.failed else msgspec.structs.replace(each, example=[]) for each in ordered.values()],
             script_paragraphs=list(paragraphs),
             values_checked=self.target.runs,
             tests_saw=(self.pytest_tests and self.pytest_tests.saw) or msgspec.UNSET,

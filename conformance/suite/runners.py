@@ -13,17 +13,14 @@ from unittest import SkipTest
 from shardcheck.meshes import MeshSpec, parse_mesh
 from shardcheck.meshes.catalogue import devices_needed
 
-from ..faults.excusing import Judge
+from ..faults.excusing import Excuses
 from ..faults.expectations import load_expectations
-from ..faults.known import Fault
-from ..faults.results import Environment
-from ..faults.retry import Ruling
+from ..faults.results import Environment, Result
 from ..support.switches import is_on
 from ..workers.backends import describe_release, use_fake_devices
 from ..workers.target import Target
 from ..workers.worker import Worker
 from .dispatch import Dispatcher, target_for
-from .evidence import fault_shown
 from .execution import execute
 from .variants import Variant, is_property
 
@@ -40,43 +37,33 @@ def shared_worker(target: Target) -> Worker:
     return worker
 
 
-def _judge(environment: Environment, files: str) -> Judge:
-    return Judge(environment, load_expectations(filter(None, files.split(os.pathsep))))
-
-
 @functools.cache
-def _dispatcher(worker: Worker, files: str) -> Dispatcher:
-    return Dispatcher(_judge(Environment.of(worker), files))
+def _dispatcher(worker: Worker | None, files: str) -> Dispatcher:
+    """For the worker's jax, or without one for this process's."""
+    environment = Environment.of(worker) if worker else Environment(**describe_release())
+    return Dispatcher(Excuses(environment, load_expectations(filter(None, files.split(os.pathsep)))))
 
 
-def _rule(variant: Variant) -> Ruling:
-    devices = devices_needed([*filter(None, [variant.mesh]), *selection()[0]])
-    files = os.environ.get("SHARDCHECK_EXPECT", "")
-    alone = Target(devices=devices)
-    target = target_for(variant, alone)
+def _result_of(variant: Variant) -> Result:
+    alone = Target(devices=devices_needed([*filter(None, [variant.mesh]), *selection()[0]]))
+    target, files = target_for(variant, alone), os.environ.get("SHARDCHECK_EXPECT", "")
     if not is_on("SHARDCHECK_IN_PROCESS") or is_property(variant.function()) or target != alone:
-        return _dispatcher(shared_worker(alone), files).rule(shared_worker(target), variant)
-    use_fake_devices(devices)
-    outcome, judge = execute(variant), _judge(Environment(**describe_release()), files)
-
-    def pick(alike: list[Fault]) -> Fault | None:
-        return fault_shown(shared_worker(alone), variant, outcome, judge.live_faults, alike)
-
-    return Ruling(outcome, judge.verdict(variant.id, outcome, variant.beyond_default, pick))
+        return _dispatcher(shared_worker(alone), files).result_of(shared_worker(target), variant)
+    use_fake_devices(alone.devices)
+    return _dispatcher(None, files).judged(shared_worker(alone), variant, execute(variant))
 
 
 def run_for_test_runner(variant: Variant) -> None:
     __tracebackhide__ = True
-    ruling = _rule(variant)
-    outcome, cause = ruling.outcome, ruling.verdict.cause
-    if outcome.status == "skip":
-        raise SkipTest(outcome.message)
-    if outcome.failed and cause is None:
-        raise AssertionError(f"{variant.id}: {outcome.status}: {outcome.message}\n{outcome.traceback}".rstrip())
-    if outcome.failed and cause is not None:
-        reason = f"known fault ({outcome.status}): {cause.reason}"
+    result = _result_of(variant)
+    if result.status == "skip":
+        raise SkipTest(result.message)
+    if result.standing == "unexpected":
+        raise AssertionError(f"{variant.id}: {result.status}: {result.message}\n{result.traceback}".rstrip())
+    if result.failed:
+        reason = f"known fault ({result.status}): {result.reason}"
         if "PYTEST_CURRENT_TEST" in os.environ and "pytest" in sys.modules:
             sys.modules["pytest"].xfail(reason)
         raise SkipTest(reason)
-    if cause is not None and is_on("SHARDCHECK_STRICT"):
-        raise AssertionError(f"{variant.id} is fixed: it passes, but is expected to fail. {cause.reason}")
+    if result.standing == "fixed" and is_on("SHARDCHECK_STRICT"):
+        raise AssertionError(f"{variant.id} is fixed: it passes, but is expected to fail. {result.reason}")

@@ -19,7 +19,7 @@ from shardcheck.meshes import CATALOGUE, MeshSpec
 
 from ..generators.library.trial import Trial
 from ..generators.programs.model import Program
-from .labels import Row, rows_of_each
+from .labels import Arguments, rows_of_each
 
 MODES = ("jit", "eager", "jit-bare", "eager-bare")
 RUN_COMMAND = ("shardcheck", "run")
@@ -37,16 +37,16 @@ class CaseOptions:
     full: bool
     timeout: float | None
     mesh_strategy: Any = None
-    parameters: dict[str, Row] = field(default_factory=lambda: {"": Row()})
+    parameters: dict[str, Arguments] = field(default_factory=lambda: {"": Arguments()})
 
     @functools.cache  # noqa: B019 (options live as long as their case)
-    def table(self, mesh: MeshSpec | None, full: bool) -> dict[str, Row]:
+    def table(self, mesh: MeshSpec | None, full: bool) -> dict[str, Arguments]:
         """Maps each label to the further arguments of the method: that of `each`, then absl's parameters."""
         if self.each is None:
             return self.parameters
         rows = rows_of_each(self.each(mesh, full) if callable(self.each) else self.each)
         return {
-            "-".join(filter(None, (label, more))): Row(row.args + further.args, further.kwargs)
+            "-".join(filter(None, (label, more))): Arguments(row.args + further.args, further.kwargs)
             for label, row in rows.items()
             for more, further in self.parameters.items()
         }
@@ -68,6 +68,12 @@ def load_module(file: str, name: str = "") -> ModuleType:
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
+
+
+def suites_in(module: ModuleType) -> list[Any]:
+    """The `Suite`s that it defines itself."""
+    classes = [value for value in vars(module).values() if isinstance(value, type)]
+    return [value for value in classes if hasattr(value, "_own_cases") and value.__module__ == module.__name__]
 
 
 def is_property(function: Any) -> bool:
@@ -121,7 +127,7 @@ class Variant:
     def options(self) -> CaseOptions:
         return self.function().shardcheck_options
 
-    def row(self) -> Row:
+    def row(self) -> Arguments:
         return self.options().table(self.mesh, self.full_only)[self.label]
 
     def program(self) -> Program | None:

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from ..errors import CouldNotTell
+from ..errors import Inconclusive
 from ..jaxpr.reading import walk
 from .pickling import Parcel
 
@@ -99,7 +99,7 @@ def silence_callbacks() -> None:
     """For good, in a worker that traces a program's Python again: the program has made its own prints and writes."""
 
     def refuse() -> NoReturn:
-        raise CouldNotTell("it takes a value from an io_callback, which must not run twice")
+        raise Inconclusive("it takes a value from an io_callback, which must not run twice")
 
     pkgutil.resolve_name("jax._src.debugging:debug_callback_p").bind = lambda *_, **__: []
     io_callback = pkgutil.resolve_name("jax._src.callback:io_callback_p")

@@ -33,9 +33,8 @@ def _failure(error: BaseException) -> Ending:
     is_check = isinstance(error, AssertionError | pytest.fail.Exception)
     message = str(error) if is_check else f"{type(error).__name__}: {error}"
     ending = {"status": "fail" if is_check else "error", "message": message[:4000], "error_type": type(error).__name__}
-    if ending["error_type"] == "StepIsWrong":  # Its diagnosis may have named a known fault.
-        ending["fault"] = getattr(error, "fault", "")
-    return ending
+    # The diagnosis of a wrong step may have named a known fault.
+    return {**ending, "fault": getattr(error, "fault", "")} if ending["error_type"] == "StepIsWrong" else ending
 
 
 def _with_library(ending: Ending, error: BaseException | None, own_file: Path | None) -> Ending:

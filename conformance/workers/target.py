@@ -31,6 +31,12 @@ class Target:
         if self.processes > 1 and not self.runs:
             raise UsageError("programs for a TPU are compiled and never run: drop --processes, or --target")
 
+    @classmethod
+    def of_setting(cls, setting: str) -> "Target":
+        """From its key in the records of known faults, which `Environment.setting` makes."""
+        platform, _, processes = setting.partition(", ")
+        return cls(platform, int(processes.partition(" ")[0] or 1))
+
     @property
     def runs(self) -> bool:
         return self.platform == "cpu"

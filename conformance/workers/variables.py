@@ -1,4 +1,4 @@
-"""The one policy on environment variables, for workers and standalone scripts alike.
+"""The one policy on environment variables, for workers and for the scripts that we run.
 
 A verdict is about the release, so settings that change what jax does are dropped. Two are kept, and reported.
 """
@@ -9,18 +9,6 @@ import re
 KEPT = ("XLA_FLAGS", "JAX_USE_SHARDY_PARTITIONER")
 WATCH_ORDERS = "SHARDCHECK_WATCH"  # Empty, it keeps a worker from being watched along with its owner.
 _DROPPED = re.compile(r"JAX_.*|PYTHONWARNINGS|PYTHONOPTIMIZE|PYTHONDEVMODE|TF_CPP_MIN_LOG_LEVEL")
-
-# The same policy, as the first lines of a script.
-SCRIPT_SETUP = """\
-import os, sys
-
-if os.environ.pop("PYTHONOPTIMIZE", "") + os.environ.pop("PYTHONWARNINGS", ""):
-    os.execv(sys.executable, sys.orig_argv)
-for name in [name for name in os.environ if name.startswith("JAX_") and "SHARDY" not in name]:
-    del os.environ[name]
-os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_force_host_platform_device_count={devices}"
-os.environ["JAX_PLATFORMS"] = "cpu"
-"""
 
 
 def neutral_variables() -> dict[str, str]:

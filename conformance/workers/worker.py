@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from multiprocessing.connection import wait
 from typing import Any, NoReturn, Self
 
-from ..errors import CouldNotTell, NothingTested, NotSharded, UsageError
+from ..errors import Inconclusive, NothingTested, NotSharded, UsageError
 from . import boot
 from .backends import FAST_FLAGS, TPU_VARIABLES, describe_release
 from .process import Process
@@ -24,7 +24,7 @@ START_SECONDS = 180.0
 GRACE_SECONDS = 3.0  # For the other processes, once one has given up.
 
 
-class Cause(enum.Enum):
+class Cause(enum.StrEnum):
     """Why a call gave no answer."""
 
     ABORT = enum.auto()
@@ -39,7 +39,6 @@ class WorkerDied(Exception):
     def __init__(self, cause: Cause, message: str):
         super().__init__(message)
         self.cause = cause
-        self.status = "timeout" if cause in (Cause.STUCK, Cause.STILL_BUSY) else "crash"
 
 
 class WorkerKilled(Exception):
@@ -253,7 +252,7 @@ def _receive(process: Process, tells_kills_apart: bool) -> tuple:
 
 
 def _raise_here(error_type: str, message: str, traceback: str) -> NoReturn:
-    for kind in (UsageError, CouldNotTell, NotSharded):
+    for kind in (UsageError, Inconclusive, NotSharded):
         if error_type == kind.__name__:
             raise kind(message)
     error = RemoteError(f"{error_type}: {message}")

@@ -3,7 +3,7 @@ import re
 import pytest
 
 from shardcheck.errors import UsageError
-from shardcheck.faults.excusing import Judge
+from shardcheck.faults.excusing import Excuses
 from shardcheck.faults.expectations import read_expectations
 from shardcheck.faults.outcomes import Outcome
 from shardcheck.faults.results import Environment
@@ -24,7 +24,7 @@ def on(release, **fields):
 
 def test_an_expectation_is_narrow(tmp_path):
     entries = read(tmp_path, ENTRY)
-    expected = lambda case_id, *outcome: Judge(on("0.10.2"), entries).verdict(case_id, Outcome(*outcome)).expected
+    expected = lambda case_id, *outcome: Excuses(on("0.10.2"), entries).verdict(case_id, Outcome(*outcome)).expected
     assert expected("a/b[2x2-jit]", "crash", "SIGABRT: Check failed: x")
     assert not expected("a/b[2x3-jit]", "crash", "SIGABRT: Check failed: x")
     assert not expected("a/b[2x2-jit]", "error", "Check failed")
@@ -34,13 +34,13 @@ def test_an_expectation_is_narrow(tmp_path):
 
 
 def test_a_nightly_at_the_edge_of_a_range_may_go_either_way(tmp_path):
-    judge = Judge(on("0.11.0.dev20260101"), read(tmp_path, ENTRY))
+    judge = Excuses(on("0.11.0.dev20260101"), read(tmp_path, ENTRY))
     for outcome in (Outcome("pass"), Outcome("crash", "Check failed")):
         assert judge.verdict("a/b[2x2-jit]", outcome).expected
 
 
 def test_may_also_counts_only_beyond_the_default_run(tmp_path):
-    judge, crash = Judge(on("0.10.2"), read(tmp_path, ENTRY + 'may_also = "a/*"')), Outcome("crash", "Check failed")
+    judge, crash = Excuses(on("0.10.2"), read(tmp_path, ENTRY + 'may_also = "a/*"')), Outcome("crash", "Check failed")
     assert [judge.verdict("a/c[5-jit]", crash, beyond).expected for beyond in (False, True)] == [False, True]
 
 

@@ -6,7 +6,7 @@ import pytest
 from helpers import ROOT, cli, cli_here, planting, results_file
 
 from shardcheck.cases import test_workarounds as workarounds
-from shardcheck.faults.excusing import Judge
+from shardcheck.faults.excusing import Excuses
 from shardcheck.faults.expectations import matches
 from shardcheck.faults.known import known_faults
 from shardcheck.faults.occurrences import Seen, shipped_occurrences
@@ -43,7 +43,7 @@ def recorder():
 
 
 def test_a_failure_is_known_only_if_its_program_has_the_trigger():
-    live = Judge(on("0.12.1")).live_faults
+    live = Excuses(on("0.12.1")).live_faults
     sliced = lambda limit: Program(
         parse_mesh("2"),
         (Input((8,), ("x",)),),
@@ -99,7 +99,7 @@ def test_a_grouped_convolution_has_the_trigger_exactly_where_it_is_wrong(shardch
 
 
 def test_the_shipped_faults_are_narrow_and_have_exact_ends():
-    verdict = lambda release, case_id, outcome: Judge(on(release)).verdict(case_id, outcome).expected
+    verdict = lambda release, case_id, outcome: Excuses(on(release)).verdict(case_id, outcome).expected
     assert verdict("0.12.1", RESHARD, ABORT) and not verdict("0.12.1", RESHARD, Outcome("pass"))
     assert not verdict("0.12.1", RESHARD, WRONG) and not verdict("0.10.2", RESHARD, ABORT)
     assert not verdict("0.12.1", "reshard/two_constraints[2-jit-x,_-to-_,x]", ABORT)
@@ -107,7 +107,7 @@ def test_the_shipped_faults_are_narrow_and_have_exact_ends():
 
 def test_between_two_releases_either_neighbours_outcome_is_expected():
     first = Entry(known_faults()["reshard-slice-abort"]).releases().split()[0]
-    judge = Judge(on(f"{first}.dev1"))
+    judge = Excuses(on(f"{first}.dev1"))
     case_id = Entry(known_faults()["reshard-slice-abort"]).variants(first)[0][0].id
     assert judge.verdict(case_id, ABORT).expected and judge.verdict(case_id, Outcome("pass")).expected
 
@@ -212,7 +212,7 @@ def test_every_recorded_pattern_matches_a_variant_and_every_fault_has_been_seen(
 
 def test_every_live_wrong_value_has_a_workaround_that_a_case_proves():
     promises = " ".join(variant.promise() for variant in all_variants() if variant.family == "workarounds")
-    for fault in Judge(on("0.12.1")).live_faults:
+    for fault in Excuses(on("0.12.1")).live_faults:
         if fault.kind == "wrong-value":
             assert fault.workaround and (fault.name in workarounds.FAULTY or fault.name in promises), fault.name
 

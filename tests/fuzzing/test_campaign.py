@@ -9,7 +9,7 @@ from dataclasses import replace
 import pytest
 from helpers import COMMAND, DATA, assert_refused, cli, cli_here, heeding_signals, load, planting, run
 
-from shardcheck.faults.excusing import Judge
+from shardcheck.faults.excusing import Excuses
 from shardcheck.faults.outcomes import Outcome, outcome_in
 from shardcheck.faults.results import Environment
 from shardcheck.fuzzing import trial
@@ -78,7 +78,7 @@ def test_a_real_abort_is_shrunk_confirmed_and_counted_once(tmp_path, worker):
     pad = Step("pad_interior", (2,), {"widths": ((0, 1, 0), (-1, 1, 2)), "value": 7}, (None, "x"))
     steps = (Step("add", (0, 1), spec=("y", "x")), pad, Step("negate", (3,)))
     program = Program(parse_mesh("2x2p"), (Input((4, 6)), Input((4, 6))), steps, transforms=(Transform("remat"),))
-    triage = Triage(Judge(Environment.of(worker), excuse_known=False), tmp_path)
+    triage = Triage(Excuses(Environment.of(worker), excuse_known=False), tmp_path)
     outcome = outcome_in(worker, trial.try_sharded, program, answer=lambda question: False)
     finding, again = (triage.examine(worker, Finding(program, outcome, needs_code=False)) for _ in range(2))
     assert (finding.kind, finding.program.ops, finding.program.kinds) == ("crash", ["pad_interior"], [])
@@ -87,7 +87,7 @@ def test_a_real_abort_is_shrunk_confirmed_and_counted_once(tmp_path, worker):
 
 
 def test_what_is_dismissed_is_kept_with_the_reason(tmp_path, worker):
-    triage = Triage(Judge(Environment.of(worker)), tmp_path)
+    triage = Triage(Excuses(Environment.of(worker)), tmp_path)
     assert triage.examine(worker, Finding(NEGATED, Outcome("error", "Imagined: x"))) is None
     assert [dismissal.reason for dismissal in triage.dismissals] == ["does not fail alone at default flags"]
     assert len(list(tmp_path.glob("dismissed/*.finding.json"))) == 1

@@ -5,7 +5,7 @@ import msgspec
 import pytest
 from helpers import PLANTING
 
-from shardcheck.faults.excusing import Judge
+from shardcheck.faults.excusing import Excuses
 from shardcheck.faults.expectations import matches
 from shardcheck.faults.known import known_faults
 from shardcheck.faults.results import Environment
@@ -48,7 +48,7 @@ def ruling_on(worker, case_id, plant=""):
     worker.prepare = exec, (PLANTING + DOUBLING + plant, {})
     worker.restart()
     unrecorded = msgspec.structs.replace(Environment.of(worker), jax=f"{jax.__version__}.post1")
-    return Dispatcher(Judge(unrecorded)).rule(worker, find_variant(case_id))
+    return Dispatcher(Excuses(unrecorded)).rule(worker, find_variant(case_id))
 
 
 @pytest.mark.parametrize("fault", EACH_FAULT)

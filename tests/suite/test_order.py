@@ -2,7 +2,7 @@
 
 import pytest
 
-from shardcheck.faults.excusing import Judge
+from shardcheck.faults.excusing import Excuses
 from shardcheck.faults.results import Environment
 from shardcheck.suite.collect import collect
 from shardcheck.suite.dispatch import Dispatcher, target_for
@@ -20,7 +20,7 @@ def test_each_case_is_as_expected_in_a_fresh_worker(part):
     chosen = [variant for variant in one_of_each[part::PARTS] if target_for(variant, Target()) == Target()]
     surprises = {}
     with Worker(preload=["shardcheck.suite"]) as worker:
-        dispatcher = Dispatcher(Judge(Environment.of(worker)), effort=Effort(examples=2))
+        dispatcher = Dispatcher(Excuses(Environment.of(worker)), effort=Effort(examples=2))
         for variant in chosen:
             worker.restart()
             ruling = dispatcher.rule(worker, variant)

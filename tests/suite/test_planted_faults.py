@@ -5,7 +5,7 @@ import functools
 import pytest
 from helpers import PLANTING
 
-from shardcheck.faults.excusing import Judge
+from shardcheck.faults.excusing import Excuses
 from shardcheck.faults.results import Environment
 from shardcheck.meshes import parse_mesh
 from shardcheck.suite.collect import collect
@@ -84,7 +84,7 @@ def failures(worker, constraint, chosen):
     """Yields the unexpected outcomes."""
     worker.prepare = exec, (f"{PLANTING}{HELPERS}\njax.lax.with_sharding_constraint = {constraint}\n", {})
     worker.restart()
-    dispatcher = Dispatcher(Judge(Environment.of(worker)), effort=Effort())
+    dispatcher = Dispatcher(Excuses(Environment.of(worker)), effort=Effort())
     assert chosen
     return (ruling.outcome for variant in chosen if not (ruling := dispatcher.rule(worker, variant)).verdict.expected)
 

@@ -10,14 +10,14 @@ import jax
 
 from shardcheck.meshes import MeshSpec
 
-from ...errors import UsageError
+from ...errors import Inconclusive
 from ...hlo.collectives import read_collectives
 from ...hlo.logs import rematerialization_warnings, warnings_are_silenced
 from ...hlo.sources import HloSources
 from ...workers.sending import Packed, received, send
 from ...workers.target import Target
 from ...workers.worker import RemoteError, Worker, WorkerDied
-from ..engine.call import Call
+from ..engine.call import Call, call_and_options
 from ..engine.trace import Trace, shape_of, trace_of
 from .boundary import Layouts, donation_notes, moved_state
 from .compiling import compile_step
@@ -40,28 +40,30 @@ _NO_DUMP = AuditFinding(
 )
 
 
-def audit(fn: Callable, *args: Any, large: int = LARGE, target: str | None = None, **kwargs: Any) -> Audit:
-    """Compiles `fn(*args, **kwargs)` without running it, and reports where its sharding may not be what was meant.
+def audit(step: Callable, /, *args: Any, large: Any = None, target: Any = None, **kwargs: Any) -> Audit:
+    """Compiles `step(*args, **kwargs)` without running it, and reports where its sharding may not be as meant.
 
     Args:
-        fn: The step. If it is jitted, its own shardings, donations and static arguments count.
+        step: If it is jitted, its own shardings, donations and static arguments count.
         *args, **kwargs: Pytrees of arrays, of refs or of `jax.ShapeDtypeStruct`s with shardings, or NNX objects.
-            Other leaves are passed as they are. What the step changes in place counts as a result.
-        large: An array of at least this many bytes is expected to use every mesh axis.
+            Other leaves are passed as they are. What the step changes in place counts as a result. If the step
+            requires a keyword `large` or `target`, or the value does not suit ours, that goes to the step too.
+        large: An array of at least this many bytes is expected to use every mesh axis. Default: 1 MiB.
         target: `"cpu"`, or a TPU generation such as `"tpu:v5e"`, which needs no TPU. The compile then runs in a
             worker process. By default it runs here, for the arguments' own devices.
 
     Returns:
-        The report. Print it, or call its `assert_clean`, `assert_fits` or `assert_snapshot`.
+        An `Audit`. Print it, or call its `assert_clean`, `assert_fits` or `assert_snapshot`.
 
     Raises:
-        TypeError, ValueError: Nothing in the step is on a mesh, or it cannot be sent to or compiled for the target.
+        Inconclusive: Nothing in the step is on a mesh.
+        TypeError, ValueError: It cannot be sent to or compiled for the target.
         RuntimeError: The TPU compiler is not installed.
 
     Example:
         >>> shardcheck.audit(train_step, params, optimizer_state, batch).assert_clean(allow=["args[2]"])
     """
-    call = Call(fn, args, kwargs)
+    call, (large, target) = call_and_options(step, args, kwargs, large=large, target=target)
     home = Target(target or "cpu", devices=jax.device_count())
     if not home.runs:  # A trace holds the kind of device that it was made for.
         return audit_in_worker(call.without_values(shape_of), home, _audit_call, large)
@@ -109,7 +111,7 @@ def _mesh(shardings: list[Any]) -> jax.sharding.Mesh:
     for sharding in shardings:
         if isinstance(mesh := getattr(sharding, "mesh", None), jax.sharding.Mesh) and mesh.size > 1:
             return mesh
-    raise UsageError(
+    raise Inconclusive(
         "nothing in this step is on a mesh of several devices, so there is nothing to audit: pass arrays, or "
         "jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(mesh, spec))"
     )
@@ -122,8 +124,8 @@ def _platform_note(mesh: jax.sharding.Mesh) -> str:
     return f"This was compiled for {mesh.size} {device.device_kind} devices, and not run: values were not checked."
 
 
-def audit_here(trace: Trace, large: int) -> Audit:
-    step = compile_step(trace)
+def audit_here(trace: Trace, large: int | None) -> Audit:
+    step, large = compile_step(trace), LARGE if large is None else large
     in_paths = [value.path for value in step.inputs] if len(step.inputs) == len(step.jaxpr.invars) else []
     out_paths = [value.path for value in step.outputs]
     constraints = list(find_constraints(step.jaxpr, in_paths, out_paths))
@@ -143,10 +145,7 @@ def audit_here(trace: Trace, large: int) -> Audit:
     findings += inside.large_gathers(collectives, sources, arguments)
     findings += [inside.rematerialization(warning, sources) for warning in rematerialization_warnings(step.log)]
 
-    totals, memory = (
-        [layouts.bytes_by_device(group) for group in (step.inputs, step.outputs)],
-        step.executable.memory_analysis(),
-    )
+    totals = [layouts.bytes_by_device(group) for group in (step.inputs, step.outputs)]
     return Audit(
         layouts.mesh,
         list(dict.fromkeys(findings)),
@@ -154,7 +153,7 @@ def audit_here(trace: Trace, large: int) -> Audit:
         [layouts.placed(value) for value in values],
         [(collective, sources.line(collective.metadata)) for collective in collectives],
         {device: (totals[0].get(device, 0), totals[1].get(device, 0)) for device in sorted(layouts.mesh.ids)},
-        getattr(memory, "temp_size_in_bytes", None),
+        getattr(step.executable.memory_analysis(), "temp_size_in_bytes", None),
         [_platform_note(mesh), *donation_notes(state, large)],
         sum(layouts.shard_bytes(after) for candidates, after in state if candidates[0].donated),
     )

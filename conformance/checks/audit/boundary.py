@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from shardcheck.meshes import MeshSpec
 from shardcheck.meshes.placement import Block, unused_axes
 
-from ...judging.shards import blocks_of, show_layout
+from ...judging.judge import blocks_of
+from ...judging.shards import show_layout
 from ...support.text import show_bytes
 from .compiling import Value
 from .pairing import Pairs

@@ -17,10 +17,9 @@ from ...workers.moving import open_moved
 from ...workers.pickling import mesh_options, rebuild_mesh
 from ...workers.sending import received
 from ...workers.target import Target
-from ..engine.call import Call
-from ..engine.meshes import read_mesh
+from ..engine.call import Call, call_and_options
 from ..engine.trace import shape_of, trace_of
-from .audit import LARGE, audit_here, audit_in_worker
+from .audit import audit_here, audit_in_worker
 from .report import Audit
 
 
@@ -65,7 +64,7 @@ def _audit_moved(large: int, mesh: MeshSpec) -> Audit:
 
 
 def audit_on_mesh(
-    mesh: Any, step: Callable, /, *args: Any, large: int = LARGE, target: str | None = None, **kwargs: Any
+    mesh: Any, step: Callable, /, *args: Any, large: Any = None, target: Any = None, **kwargs: Any
 ) -> Audit:
     """Audits the step on the mesh that it will really run on, however few devices this process has. Nothing is run.
 
@@ -77,7 +76,7 @@ def audit_on_mesh(
         step, *args, **kwargs, large, target: As for `audit`.
 
     Returns:
-        The report, as `audit` gives it. `device_bytes` has the bytes for each device.
+        An `Audit`. `device_bytes` has the bytes for each device.
 
     Raises:
         TypeError, ValueError: The mesh is too large, has other axes or does not divide an argument, or as for `audit`.
@@ -85,7 +84,8 @@ def audit_on_mesh(
     Example:
         >>> shardcheck.audit_on_mesh("data=64,model=4", train_step, params, batch).assert_fits(16 * 2**30)
     """
-    wanted, call = read_mesh(mesh), Call(step, args, kwargs)
+    call, (large, target) = call_and_options(step, args, kwargs, large=large, target=target)
+    wanted = MeshSpec.of(mesh)
     _require_fit(call, wanted)
     home = Target(target or "cpu", devices=max(wanted.size, jax.device_count()))
     return audit_in_worker(call.without_values(shape_of), home, _audit_moved, large, wanted, by_value=True)

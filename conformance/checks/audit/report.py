@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from shardcheck.meshes import MeshSpec
 
 from ...hlo.collectives import Collective
-from ...judging.shards import ShardingError
+from ...judging.errors import ShardingError
 from ...judging.snapshots import assert_snapshot
 from ...support.text import show_bytes, table, wildcard
 from ..engine.call import is_below
@@ -27,7 +27,13 @@ of bfloat16 collectives (widened to float32), and anything about speed."""
 
 @dataclass(frozen=True)
 class AuditFinding:
-    """`where` is a pytree path or a source line."""
+    """One line of an audit's findings.
+
+    Attributes:
+        kind: Such as `replicated`. docs/audit.md lists them.
+        where: A pytree path or a source line.
+        detail: What was found there.
+    """
 
     kind: str
     where: str
@@ -44,7 +50,15 @@ class Placed:
 
 @dataclass(frozen=True, repr=False)
 class Audit:
-    """`device_bytes` maps a device id to its bytes of arguments and of results. Results reuse `donated_bytes`."""
+    """What `audit` and `audit_on_mesh` return. Print it for the whole report.
+
+    Attributes:
+        mesh: The `MeshSpec` that it was compiled for.
+        findings: A list of `AuditFinding`.
+        collectives: Each `Collective`, with its source line.
+        device_bytes: By device id, its bytes of arguments and of results. Results reuse `donated_bytes`.
+        temporary_bytes: For each device, or None if the compiler does not say.
+    """
 
     mesh: MeshSpec
     findings: list[AuditFinding]

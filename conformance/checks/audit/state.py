@@ -8,7 +8,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from ...judging.shards import Misplaced, blocks_of, is_key, show_block
+from ...errors import Inconclusive
+from ...jaxpr.reading import is_key
+from ...judging.errors import Misplaced
+from ...judging.judge import blocks_of
+from ...judging.shards import show_block
 
 
 @dataclass(frozen=True)
@@ -64,6 +68,10 @@ def _dim_pairs(parameter: NamedArray, leaf: NamedArray) -> list[list[tuple[int, 
     return [list(enumerate(kept)) for kept in choices]
 
 
+def _is_left_on_one_device(parameter: NamedArray, leaf: NamedArray) -> bool:
+    return len(leaf.sharding.device_set) == 1 < len(parameter.sharding.device_set)
+
+
 def _differences(parameter: NamedArray, leaf: NamedArray) -> Iterator[str]:
     """For each pairing of dims, how the leaf departs from the parameter: empty where it does not."""
     for source in (parameter, leaf):
@@ -81,7 +89,7 @@ def _differences(parameter: NamedArray, leaf: NamedArray) -> Iterator[str]:
             f"{leaf.name}: device {wrong} holds {show_block(got.get(wrong))}, but should hold "
             f"{show_block(due.get(wrong))} to follow {parameter.name or 'the parameter'}"
         )
-        yield f"{text} (it is all on one device)" if len(got) == 1 < len(due) else text
+        yield f"{text} (it is all on one device)" if _is_left_on_one_device(parameter, leaf) else text
 
 
 def _is_empty_state(state: Any) -> bool:
@@ -101,7 +109,7 @@ def assert_state_follows(params: Any, state: Any) -> None:
 
     Raises:
         AssertionError: Some accumulators are laid out otherwise. The message names each.
-        ValueError: There is nothing to check: `params` or `state` holds no array, or none belong together.
+        Inconclusive: There is nothing to check: `params` or `state` holds no array, or none belong together.
 
     Example:
         >>> shardcheck.assert_state_follows(params, optax.adam(1e-3).init(params))
@@ -109,17 +117,17 @@ def assert_state_follows(params: Any, state: Any) -> None:
     __tracebackhide__ = True
     parameters = _leaves(params)
     if not parameters:
-        raise ValueError("params holds no array")
+        raise Inconclusive("params holds no array")
     if not getattr(state, "built", True):
-        raise ValueError("the optimizer has no state yet: call optimizer.build(variables) first")
+        raise Inconclusive("the optimizer has no state yet: call optimizer.build(variables) first")
     leaves = _leaves(state)
     if not leaves and not _is_empty_state(state):
-        raise ValueError(
+        raise Inconclusive(
             f"the state holds no array (it is a {type(state).__name__}): pass what optimizer.init(params) returns, "
             "as a pytree, or an NNX or Keras optimizer"
         )
     accumulators = [leaf for leaf in leaves if np.prod(leaf.shape) > 1]
-    problems, unmatched = [], []
+    problems, unmatched, facts = [], [], {"state-moved"}
     for leaf in accumulators:
         related = [(rank, p) for p in parameters if (rank := _kinship(p, leaf)) is not None and _dim_pairs(p, leaf)]
         if not related:
@@ -127,11 +135,18 @@ def assert_state_follows(params: Any, state: Any) -> None:
             continue
         closest = max(rank for rank, _ in related)
         differences = [text for rank, p in related if rank == closest for text in _differences(p, leaf)]
-        problems += differences[:1] if all(differences) else []
+        if all(differences):
+            problems.append(differences[0])
+            facts |= {
+                "one-device"
+                for rank, parameter in related
+                if rank == closest and _is_left_on_one_device(parameter, leaf)
+            }
     if problems:
-        raise Misplaced(f"{len(problems)} state leaves do not follow their parameters:\n  " + "\n  ".join(problems))
+        heading = f"{len(problems)} state leaves do not follow their parameters:"
+        raise Misplaced("\n  ".join([heading, *problems]), *sorted(facts))
     if unmatched and len(unmatched) == len(accumulators):
-        raise ValueError(
+        raise Inconclusive(
             f"no state leaf could be matched to a parameter by path and shape (the first is {unmatched[0].name}): "
             "pass the same tree that the optimizer was initialised with"
         )

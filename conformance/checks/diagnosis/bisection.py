@@ -2,8 +2,6 @@
 
 import contextlib
 import functools
-import sys
-from collections.abc import Container
 from typing import Any
 
 import jax
@@ -12,32 +10,20 @@ from jax.sharding import NamedSharding, PartitionSpec
 from shardcheck.meshes.placement import spec_of
 
 from ...faults.known import Fault
+from ...faults.matching import fitting
 from ...faults.outcomes import Outcome, outcome_of_call
-from ...jaxpr.interpreter import Interpreter
 from ...jaxpr.reading import Equation, uses_refs, walk
+from ...jaxpr.replicating import Replicating
 from ...jaxpr.unsharding import Unsharded
-from ...judging.shards import ShardingError, blocks_of
-from ..engine.comparison import Standing, compare
+from ...judging.errors import ShardingError
+from ...judging.judge import blocks_of
+from ..engine.comparison import Verdict, compare
 from ..engine.reference import Reference
 from ..engine.session import traced
 from ..engine.traced import TracedCall
 from .layouts import OpLayouts, in_whole_axes, number_of, op_numbers, read_layouts
 from .replay import pinned_to
-from .suspects import Suspect, suspect_at, traits_in_any_layout
-
-
-class _Replicating(Interpreter):
-    """The function as it was written, but for the ops with the `chosen` numbers."""
-
-    def __init__(self, call: TracedCall, chosen: Container[int]):
-        super().__init__()
-        self.chosen, self.numbers, self.mesh = chosen, op_numbers(call.jaxpr), call.mesh
-
-    def apply(self, equation: Equation, operands: list[Any]) -> list[Any]:
-        if number_of(self.place, self.numbers) not in self.chosen or uses_refs(equation):
-            return super().apply(equation, operands)
-        results = super().apply(equation, [pinned_to(operand, (), self.mesh) for operand in operands])
-        return [pinned_to(result, (), self.mesh) for result in results]
+from .suspects import Suspect, describer_of, suspect_at
 
 
 class _PartlySharded(Unsharded):
@@ -71,20 +57,19 @@ def try_sharded_up_to(layout: Any, folder: str, end: int, pinned: bool) -> Outco
     call = traced(layout)
     if pinned:
         return _try(call, _PartlySharded(call, read_layouts(folder, call.mesh_spec), end))
-    return _try(call, _Replicating(call, range(end, sys.maxsize)))
+    numbers = op_numbers(call.jaxpr)
+    return _try(call, Replicating(lambda place: number_of(place, numbers) >= end, call.mesh))
 
 
-def is_fixed_by_replicating(layout: Any, folder: str, fault: Fault) -> bool:
+def is_fixed_by_replicating(layout: Any, fault: Fault) -> bool:
     """Whether the function has ops with the fault's trigger, and is right once just those are replicated."""
     call = traced(layout)
-    numbers, places = op_numbers(call.jaxpr), walk(call.jaxpr)
-    chosen = {
-        number_of(place, numbers) for place in places if fault.is_triggered_by([traits_in_any_layout(call, place)])
-    }
-    return bool(chosen) and _try(call, _Replicating(call, chosen)).status == "pass"
+    describer = describer_of(call)
+    chosen = {id(place[-1]) for place in describer.places if fitting([fault], operations=[describer.traits_of(place)])}
+    return bool(chosen) and _try(call, Replicating(lambda place: id(place[-1]) in chosen, call.mesh)).status == "pass"
 
 
-def _try(call: TracedCall, interpreter: _PartlySharded | _Replicating) -> Outcome:
+def _try(call: TracedCall, interpreter: _PartlySharded | Replicating) -> Outcome:
     pinned = isinstance(interpreter, _PartlySharded)
 
     def placed(argument: Any, value: Any) -> Any:
@@ -93,14 +78,12 @@ def _try(call: TracedCall, interpreter: _PartlySharded | _Replicating) -> Outcom
         return jax.device_put(value, NamedSharding(interpreter.mesh, PartitionSpec(*spec or ())))
 
     def check() -> None:
-        step = (
-            jax.jit(lambda *values: interpreter.run(call.jaxpr, values)) if pinned else interpreter.jitted(call.jaxpr)
-        )
+        step = jax.jit(lambda *flat: interpreter.run(call.jaxpr, flat)) if pinned else interpreter.jitted(call.jaxpr)
         arguments = list(map(placed, call.arguments, call.values))
         with contextlib.nullcontext() if pinned else call.context():
             results = step(*arguments)
         for leaf in compare(results, _reference(call), traced=None):
-            if leaf.standing is Standing.WRONG:
+            if leaf.verdict is Verdict.WRONG:
                 raise leaf.error or ShardingError("wrong values")
 
     return outcome_of_call(check)

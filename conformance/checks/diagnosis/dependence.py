@@ -1,8 +1,15 @@
-"""Finds the first value of a step that depends on the mesh, and that the step never makes good.
+"""Finds the first value of a step that depends on the mesh, and that the step never corrects.
 
-The step is acted out on two meshes, one of a single device, and each value of one is held against its twin. Blocks
-agree with a whole value if they repeat it, tile it, or are partial results that combine to it. A right step has values
-that do not agree too, such as a block's own positions, so only those count that lead to a wrong result unmended.
+1. The step is simulated on the failing mesh and on a mesh of one device, and every intermediate is recorded with the
+   values that it was made from. Inside a `shard_map` that is each device's block.
+2. The two jaxprs differ, so intermediates are paired by source line, primitive and order.
+3. Blocks *agree* with their single-device value if they repeat it, tile it, or are partial results that combine to it
+   by a sum, mean, maximum or minimum.
+4. From each wrong result, the search walks back through values that do not agree. The earliest that it reaches is
+   blamed.
+
+A right step has values that do not agree too, such as a block's own positions. Step 4 never reaches those, because what
+is made of them agrees again.
 """
 
 import enum
@@ -23,8 +30,8 @@ from ...jaxpr.manual import manual_axes
 from ...jaxpr.reading import Equation, Place, inner_jaxprs, is_backward, is_call, name_of, scan_parts, uses_refs, walk
 from ...jaxpr.sources import lines_of
 from ...jaxpr.unsharding import COLLECTIVES, Unsharded
-from ...judging.shards import bits_of
-from ...judging.tolerances import roughly_equal, widen
+from ...judging.judge import bits_of
+from ...judging.measures import roughly_equal, widen
 from ...support.source_lines import with_code
 from ..engine.hints import factor_between
 from ..engine.traced import TracedCall
@@ -34,12 +41,12 @@ MOST_LINES = 6
 
 
 @dataclass(eq=False)
-class _Value:
+class _Intermediate:
     """`held` has one leading dim for each of the `axes` manual axes."""
 
     place: Place
     position: int
-    operands: list["_Value"]
+    operands: list["_Intermediate"]
     held: Any
     axes: int = 0
 
@@ -55,17 +62,17 @@ class _Value:
 class _Recording(Unsharded):
     def __init__(self) -> None:
         super().__init__()
-        self.values: list[_Value] = []
-        self._makers: dict[int, tuple[Any, _Value]] = {}  # By the id of a tracer, which is kept alive here.
+        self.values: list[_Intermediate] = []
+        self._makers: dict[int, tuple[Any, _Intermediate]] = {}  # By the id of a tracer, which is kept alive here.
         self._in_one_op = False
-        self._body_results: list[_Value | None] = []
+        self._body_results: list[_Intermediate | None] = []
 
-    def maker_of(self, tracer: Any) -> _Value | None:
+    def maker_of(self, tracer: Any) -> _Intermediate | None:
         return self._makers.get(id(tracer), (None, None))[1]
 
-    def _record(self, place: Place, position: int, tracer: Any, operands: Sequence[_Value | None]) -> None:
+    def _record(self, place: Place, position: int, tracer: Any, operands: Sequence[_Intermediate | None]) -> None:
         if id(tracer) not in self._makers:
-            self.values.append(_Value(place, position, list(filter(None, operands)), bits_of(tracer)))
+            self.values.append(_Intermediate(place, position, list(filter(None, operands)), bits_of(tracer)))
             self._makers[id(tracer)] = tracer, self.values[-1]
 
     def evaluate(self, equation: Equation, operands: list[Any]) -> list[Any]:
@@ -126,11 +133,11 @@ class _Recording(Unsharded):
 
 
 @dataclass
-class _Run:
-    values: list[_Value] = field(default_factory=list)
-    results: list[_Value | None] = field(default_factory=list)
+class _Simulation:
+    values: list[_Intermediate] = field(default_factory=list)
+    results: list[_Intermediate | None] = field(default_factory=list)
 
-    def by_site(self) -> dict[tuple, _Value]:
+    def by_site(self) -> dict[tuple, _Intermediate]:
         """Two meshes give other equations, but those of one line and primitive come in the same order."""
         seen: Counter[tuple] = Counter()
         sites = {}
@@ -141,8 +148,8 @@ class _Run:
         return sites
 
 
-def _acted_out(call: TracedCall) -> _Run:
-    run = _Run()
+def _simulated(call: TracedCall) -> _Simulation:
+    run = _Simulation()
 
     def record(*arguments: Any) -> list[Any]:
         recording = _Recording()
@@ -181,15 +188,15 @@ def _agreement(blocks: np.ndarray, axes: int, whole: np.ndarray, dtype: Any) -> 
     return _Agreement.PARTIAL if agreements - {_Agreement.NONE} else _Agreement.NONE
 
 
-class _Search:
+class _DependenceSearch:
     def __init__(self, on_mesh: TracedCall, on_one: TracedCall):
         self.mesh: MeshSpec = on_mesh.mesh_spec
-        self.run = _acted_out(on_mesh)
-        theirs = _acted_out(on_one).by_site()
+        self.run = _simulated(on_mesh)
+        theirs = _simulated(on_one).by_site()
         self.twins = {value: theirs.get(site) for site, value in self.run.by_site().items()}
         self.agreement = functools.cache(self._agreement_of)
 
-    def whole(self, value: _Value) -> np.ndarray | None:
+    def whole(self, value: _Intermediate) -> np.ndarray | None:
         twin = self.twins[value]
         if twin is None or twin.held.ndim - twin.axes != value.held.ndim - value.axes:
             return None
@@ -197,14 +204,14 @@ class _Search:
         grows_with_mesh = any(block > size for block, size in zip(value.held.shape[value.axes :], whole.shape))
         return None if grows_with_mesh else widen(whole)
 
-    def _agreement_of(self, value: _Value) -> _Agreement:
+    def _agreement_of(self, value: _Intermediate) -> _Agreement:
         whole = self.whole(value)
         if whole is None:
             return _Agreement.NO_TWIN
         with np.errstate(all="ignore"):
             return _agreement(widen(value.held), value.axes, whole, value.held.dtype)
 
-    def leading_to(self, start: _Value, *agreements: _Agreement) -> list[_Value]:
+    def leading_to(self, start: _Intermediate, *agreements: _Agreement) -> list[_Intermediate]:
         """In the order in which they are made."""
         found, pending = {start}, [start]
         while pending:
@@ -214,10 +221,10 @@ class _Search:
                     pending.append(operand)
         return [value for value in self.run.values if value in found]
 
-    def first_on(self, path: Sequence[_Value]) -> _Value:
+    def first_on(self, path: Sequence[_Intermediate]) -> _Intermediate:
         return next((value for value in path if self.agreement(value) is _Agreement.NONE), path[0])
 
-    def how(self, value: _Value) -> str:
+    def how(self, value: _Intermediate) -> str:
         whole = self.whole(value)
         blocks = widen(value.held).reshape(-1, *value.held.shape[value.axes :])
         if whole is None:
@@ -230,11 +237,11 @@ class _Search:
         return "" if repeats else "each device computes it from its own block alone"
 
 
-def _named(value: _Value) -> str:
+def _named(value: _Intermediate) -> str:
     return f"{value.primitive}, in the backward pass" if is_backward(value.place) else value.primitive
 
 
-def _collectives_in(value: _Value) -> list[Place]:
+def _collectives_in(value: _Intermediate) -> list[Place]:
     inside = [place for jaxpr in inner_jaxprs(value.place[-1]) for place in walk(jaxpr, value.place)]
     places = [value.place] if value.primitive in ("shard_map", "scan") and not value.axes else [value.place, *inside]
     return [place for place in places if name_of(place[-1]) in COLLECTIVES]
@@ -242,7 +249,7 @@ def _collectives_in(value: _Value) -> list[Place]:
 
 def first_dependent_value(on_mesh: TracedCall, on_one: TracedCall, results: Sequence[int]) -> str:
     """The words for a report, on the results that differ between the two."""
-    search = _Search(on_mesh, on_one)
+    search = _DependenceSearch(on_mesh, on_one)
     ends = filter(None, (search.run.results[result] for result in results))
     paths = [search.leading_to(end, _Agreement.NONE, _Agreement.NO_TWIN) for end in ends]
     if not paths:

@@ -1,58 +1,33 @@
-"""The body of a standalone script for one op in given layouts. It is for a public report, so its data are made up."""
+"""The source of one op in given layouts. It is for a public report, so its data are made up."""
 
 import enum
 import io
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend.core import Primitive
 
+from shardcheck.meshes import MeshSpec
 from shardcheck.meshes.placement import Spec
 
-from ...jaxpr.reading import CONSTRAINTS, Equation, name_of
+from ...generators.programs.source import DATA
+from ...generators.runner import Source, names_after
+from ...jaxpr.reading import CONSTRAINTS, X64_TYPES, Equation, name_of
+from ...judging.allowances import one_op_rounding
 
-_DATA = """\
-def data(seed, shape, dtype):
-    return ((11 * seed + 37 * np.arange(np.prod(shape, dtype=int))) % 97 + 1).reshape(shape).astype(dtype)
+_TEXT = """\
+op = lambda *operands: jax.tree.leaves({call})
+pin = lambda x, spec: x if spec is None else lax.with_sharding_constraint(x, NamedSharding(mesh, P(*spec)))
+sharded = lambda *operands: list(map(pin, op(*map(pin, operands, {operand_specs})), {result_specs}))
+{data}args = [{operands}]
+specs = [P()] * len(args)
 """
-_SAVED = """\
-def data(number, shape, dtype):  # From the file beside this script.
-    return np.load(os.path.splitext(__file__)[0] + ".npz")[f"arr_{number}"].view(dtype).reshape(shape)
-"""
-_BODY = """\
-def op(*operands):
-    return jax.tree.leaves({call})
-
-def sharded(*operands):
-    pin = lambda x, spec: x if spec is None else lax.with_sharding_constraint(x, NamedSharding(mesh, P(*spec)))
-    return list(map(pin, op(*map(pin, operands, {operand_specs})), {result_specs}))
-
-operands = [{operands}]
-for got, want in zip(jax.jit(sharded, out_shardings=NamedSharding(mesh, P()))(*operands), jax.jit(op)(*operands)):
-    for shard in got.addressable_shards:
-        held, due = np.asarray(shard.data).astype(complex), np.asarray(want).astype(complex)
-        if held.shape != due.shape or not np.allclose(held, due, 0, {share} * np.abs(due).max(), equal_nan=True):
-            sys.exit(f"device {{shard.device.id}} holds\\n{{shard.data}}\\nbut should hold\\n{{want}}")
-print("OK on jax", jax.__version__)
-"""
+_SAVED = 'saved = np.load(os.path.splitext(__file__)[0] + ".npz")  # The file beside this script.\n'
 # For each op that takes indices, the positions of those among its operands.
 _INDICES = {"dynamic_slice": slice(1, None), "dynamic_update_slice": slice(2, None), "gather": slice(1, 2)}
 _NEUTRAL = {0: "0", 1: "1", -1: "-1", np.inf: "np.inf", -np.inf: "-np.inf"}  # They say nothing about anyone's data.
-
-
-@dataclass(frozen=True)
-class OpScript:
-    """`body` is empty for an op that cannot be written with public names.
-
-    `users_data` is the content of an .npz file, for a fault that no made-up data show.
-    """
-
-    body: str = ""
-    users_data: bytes = b""
 
 
 class _NoSource(Exception):
@@ -94,18 +69,18 @@ def _call(equation: Equation) -> str:
     return f"{_public_name(equation.primitive)}.bind(*operands{options})"
 
 
-def _plain_operands(equation: Equation) -> list[str]:
-    avals = [variable.aval for variable in equation.invars]
-    return [f"data({number}, {aval.shape}, jnp.dtype({str(aval.dtype)!r}))" for number, aval in enumerate(avals)]
+def _dtype(variable: Any) -> str:
+    return f"jnp.dtype({str(variable.aval.dtype)!r})"
 
 
 def _made_up_operands(equation: Equation, operands: Sequence[Any]) -> Iterator[list[str]]:
     """Source for them, in several ways: with indices that are in range, past the end, and negative."""
-    plain, name = _plain_operands(equation), name_of(equation)
+    name = name_of(equation)
+    plain = [f"data({seed}, {each.aval.shape}).astype({_dtype(each)})" for seed, each in enumerate(equation.invars)]
     indices = range(len(plain))[slice(1, 2) if name.startswith("scatter") else _INDICES.get(name, slice(0))]
     for number, value in enumerate(operands):
         if number not in indices and not np.shape(value) and (word := _NEUTRAL.get(np.asarray(value).item())):
-            plain[number] = f"np.array({word}, jnp.dtype({str(equation.invars[number].aval.dtype)!r}))"
+            plain[number] = f"np.array({word}, {_dtype(equation.invars[number])})"
     if not indices:
         yield plain
         return
@@ -115,36 +90,41 @@ def _made_up_operands(equation: Equation, operands: Sequence[Any]) -> Iterator[l
         yield [f"{source} {ending}" if number in indices else source for number, source in enumerate(plain)]
 
 
-def _values_of(sources: Sequence[str]) -> list[np.ndarray]:
-    """By running our own text, so that they are just those of the script."""
-    names: dict[str, Any] = {"np": np, "jnp": jnp}
-    exec(_DATA, names)
-    return [np.asarray(eval(source, names)) for source in sources]
-
-
-def op_script(
+def op_source(
     equation: Equation,
+    mesh: MeshSpec,
     specs: tuple[Sequence[Spec | None], ...],
     operands: Sequence[Any],
     goes_wrong_on: Callable[[list[np.ndarray]], bool] | None = None,
-) -> OpScript:
-    """`operands` are the real ones, if known. Without `goes_wrong_on`, the fault is taken to show on any data."""
-    avals = [variable.aval for variable in equation.invars]
-    if not all(isinstance(getattr(aval, "dtype", None), np.dtype) for aval in avals):
-        return OpScript()
+) -> tuple[Source | None, bytes]:
+    """None for an op that cannot be written with public names. `operands` are the real ones, if known.
+
+    Without `goes_wrong_on`, the fault is taken to show on any data. If no made-up data show it, the source reads the
+    user's own from an .npz file, whose content is the second result.
+    """
+    if not all(isinstance(getattr(variable.aval, "dtype", None), np.dtype) for variable in equation.invars):
+        return None, b""
     try:
-        call = _call(equation)
+        parts = {"call": _call(equation), "operand_specs": list(specs[0]), "result_specs": list(specs[1])}
     except _NoSource:
-        return OpScript()
+        return None, b""
 
-    def body(sources: Sequence[str]) -> str:
-        share = 2.0**-5 if any(aval.dtype.itemsize < 4 for aval in avals) else 2.0**-16
-        layouts = {"operand_specs": list(specs[0]), "result_specs": list(specs[1])}
-        return _BODY.format(call=call, operands=", ".join(sources), share=share, **layouts)
+    def source(data: str, expressions: Sequence[str]) -> Source:
+        needs_x64 = any(str(each.aval.dtype) in X64_TYPES for each in (*equation.invars, *equation.outvars))
+        return Source(
+            mesh,
+            _TEXT.format(data=data, operands=", ".join(expressions), **parts),
+            unsharded="op",
+            returns_list=True,
+            jit_options="out_shardings=NamedSharding(mesh, P())",
+            jax_options={"jax_enable_x64": True} if needs_x64 else {},
+            allowance=one_op_rounding,
+        )
 
-    for sources in _made_up_operands(equation, operands):
-        if goes_wrong_on is None or goes_wrong_on(_values_of(sources)):
-            return OpScript(f"{_DATA}\n{body(sources)}")
-    saved = io.BytesIO()
-    np.savez(saved, *(np.ravel(np.asarray(value, aval.dtype)).view("uint8") for value, aval in zip(operands, avals)))
-    return OpScript(f"{_SAVED}\n{body(_plain_operands(equation))}", saved.getvalue())
+    for made_up in _made_up_operands(equation, operands):
+        if goes_wrong_on is None or goes_wrong_on([np.asarray(eval(each, names_after(DATA))) for each in made_up]):
+            return source(DATA, made_up), b""
+    saved, variables = io.BytesIO(), list(enumerate(equation.invars))
+    np.savez(saved, *(np.ravel(np.asarray(operands[n], each.aval.dtype)).view("uint8") for n, each in variables))
+    reads = [f'saved["arr_{n}"].view({_dtype(each)}).reshape({each.aval.shape})' for n, each in variables]
+    return source(_SAVED, reads), saved.getvalue()

@@ -5,6 +5,7 @@ Looking at an intermediate of the whole function would change what the compiler 
 
 import contextlib
 import functools
+import re
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -17,33 +18,25 @@ from shardcheck.meshes.placement import Spec, divides, used_axes
 
 from ...compat.spellings import axis_kinds
 from ...faults.known import Fault
-from ...faults.outcomes import Outcome, outcome_of, outcome_of_call
+from ...faults.outcomes import Outcome, outcome_of
 from ...hlo.partitioned import can_stop_early, compile_if
 from ...hlo.propagation import dump_options
 from ...jaxpr.interpreter import bind
-from ...jaxpr.reading import Equation, jaxpr_of, name_of, uses_refs
+from ...jaxpr.reading import Equation, is_key, jaxpr_of, name_of, uses_refs
 from ...jaxpr.unsharding import HAND_PARTITIONED, Unsharded
-from ...judging.shards import bits_of, check_replicas, check_values, is_key
-from ...judging.tolerances import rounding_share, typical, widen
+from ...judging.allowances import one_op_rounding
+from ...judging.judge import bits_of, check_values
+from ...judging.shards import disagreeing_replicas, passes
 from ...workers.server import ask
-from ..engine.comparison import Reason, Standing, compare
+from ..engine.comparison import Reason, compare
 from ..engine.reference import Reference
 from ..engine.session import traced
 from ..engine.traced import TracedCall
-from .layouts import Numbering, OpLayouts, in_whole_axes, number_of, op_numbers, read_layouts
+from .layouts import Numbering, in_whole_axes, number_of, op_numbers, read_layouts
 from .suspects import Specs, Suspect, suspect_at, with_disagreeing_replicas, with_parts_as_axes
 
 # An op with no other parameters than these treats every element alike.
-_ELEMENTWISE_PARAMS = {
-    "accuracy",
-    "new_dtype",
-    "weak_type",
-    "sharding",
-    "out_sharding",
-    "out_dtype",
-    "y",
-    "dst_sharding",
-}
+_ELEMENTWISE_PARAMS = re.compile("accuracy|new_dtype|weak_type|out_dtype|y|(out_|dst_)?sharding")
 
 
 def observe_layouts(layout: Any, folder: str) -> Outcome:
@@ -65,17 +58,16 @@ def pinned_to(value: Any, spec: Spec | None, mesh: Any) -> Any:
 def _needs_partitioning(equation: Equation, specs: tuple[Specs, Specs]) -> bool:
     variables = (*equation.invars, *equation.outvars)
     laid_out = {(v.aval.shape, spec) for v, spec in zip(variables, (*specs[0], *specs[1])) if v.aval.shape and spec}
-    is_elementwise = len(laid_out) == 1 and set(equation.params) <= _ELEMENTWISE_PARAMS
+    is_elementwise = len(laid_out) == 1 and all(map(_ELEMENTWISE_PARAMS.fullmatch, equation.params))
     return any(used_axes(spec) for _, spec in laid_out) and not is_elementwise
 
 
 def _is_plainly_right(result: Any, want: Any) -> bool:
     """Spares most ops the compile of a reference."""
     result, want = bits_of(result), np.asarray(bits_of(want))
-    if result.shape != want.shape or outcome_of_call(check_replicas, result).failed:
+    if result.shape != want.shape or disagreeing_replicas(result):
         return False
-    allowed = rounding_share(want.dtype) * (np.abs(widen(want)) + typical(want))
-    return not outcome_of_call(check_values, result, want, allowed).failed
+    return passes(check_values, result, want, one_op_rounding(want))
 
 
 def _key_of(equation: Equation) -> str:
@@ -89,12 +81,10 @@ class _Found(BaseException):
 class _Replay(Unsharded):
     """Runs the function on one device, an op at a time, and beside each op its sharded twin."""
 
-    def __init__(
-        self, call: TracedCall, layouts: dict[int, OpLayouts], cleared: Collection[int], known: Sequence[Fault]
-    ):
+    def __init__(self, call: TracedCall, folder: str, cleared: Collection[int], known: Sequence[Fault]):
         super().__init__()
-        self.call, self.layouts, self.cleared, self.known = call, layouts, cleared, known
-        self.numbers = op_numbers(call.jaxpr)
+        self.call, self.cleared, self.known = call, cleared, known
+        self.layouts, self.numbers = read_layouts(folder, call.mesh_spec), op_numbers(call.jaxpr)
         self._compiled: dict[str, Any] = {}  # Layers repeat their ops, so each distinct one is compiled once.
 
     def _once(self, key: str, make: Callable[[], Any]) -> Any:
@@ -164,11 +154,7 @@ class _Replay(Unsharded):
             return
         alone = TracedCall(jaxpr_of(plain.trace(*operands)), operands, None)
         leaves = compare(results, Reference.of(alone), traced=None)
-        errors = [
-            leaf.error
-            for leaf in leaves
-            if leaf.error and (leaf.standing is Standing.WRONG or leaf.reason is Reason.RARE_ROUNDING)
-        ]
+        errors = [leaf.error for leaf in leaves if leaf.error and leaf.is_beyond_usual_rounding]
         if not errors:
             return
 
@@ -194,7 +180,7 @@ def first_wrong_op(
     It passes over the ops in `cleared`, and those that go wrong by one of the `known` faults.
     """
     call = traced(layout)
-    replay = _Replay(call, read_layouts(folder, call.mesh_spec), cleared, known)
+    replay = _Replay(call, folder, cleared, known)
     try:
         with jax.disable_jit():  # Loops and branches then run in Python, so every trip is seen.
             replay.run(call.jaxpr, call.values)

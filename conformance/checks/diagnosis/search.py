@@ -1,4 +1,17 @@
-"""The owner's side of a diagnosis: narrows a failure down to one op, and says whose fault it is."""
+"""The search for the first op that goes wrong when sharded, and for whose fault that is. This is the owner's side.
+
+Looking at an intermediate changes what the compiler chooses, and can hide the fault. So the search never does:
+
+1. The function is compiled once more with a name on each op, and the compiler's dump gives each op's layouts.
+2. The function is run on one device, an op at a time. Beside each op, the same op runs alone in those layouts, on the
+   right operands (replay.py). The first that fails as the whole did is the culprit. One that fails in another way is a
+   false lead, and is passed over in a further round.
+3. If every op is right alone, the fault needs several. The function is then run with only its first N ops sharded, and
+   N is bisected (bisection.py). That assumes that sharding more ops does not hide the fault again, so both ends are
+   tried first.
+
+A known fault must not hide anything behind it, so after one is found, step 2 goes on past it.
+"""
 
 import bisect
 import contextlib
@@ -12,23 +25,24 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from shardcheck.meshes import MeshSpec
 
 from ...errors import UsageError
-from ...faults.known import ANYTHING, Fault
-from ...faults.occurrences import where_it_shows
-from ...faults.outcomes import Outcome, kind_of, outcome_in, symptom
+from ...faults.known import Fault
+from ...faults.matching import fitting, of_particular_ops
+from ...faults.outcomes import Outcome, outcome_in, outcome_of_death, symptom
 from ...faults.results import Environment
-from ...generators.scripts import mesh_source, script_opening
+from ...faults.scripts import writer_for
 from ...hlo.propagation import read_dump
-from ...jaxpr.reading import walk
 from ...support.files import make_folder, write_bytes, write_text
 from ...support.source_lines import with_code
 from ...support.text import first_line
 from ...workers.worker import OutOfTime, RemoteError, WorkerDied
 from ..engine.session import Session, traced
 from . import bisection, replay
-from .suspects import Suspect, traits_in_any_layout
+from .suspects import Suspect, describer_of
 
 SCRIPTS_FOLDER = "shardcheck-findings"
 MOST_FALSE_LEADS = 8
@@ -80,19 +94,15 @@ class Culprit:
 
     def _script(self, environment: Environment) -> str:
         """Writes it, and says where."""
-        if not self.suspect.script.body or not self.alone:
+        if self.suspect.source is None or not self.alone:
             return f"`shardcheck repro {self.fault.name}` prints one" if self.fault else ""
-        versions = f"jax {environment.jax} with jaxlib {environment.jaxlib}"
-        title = f"{self.suspect.primitive} goes wrong when sharded, on {versions}."
         # The message of a wrong value quotes the user's data.
-        title += "\nIt gives wrong values." if self.outcome.is_wrong_value else f"\n{first_line(self.outcome.message)}"
-        if self.fault:
-            title += f"\n{where_it_shows(self.fault)}"
-        opening = script_opening(title, self.mesh)
-        if self.suspect.needs_x64:
-            opening += 'jax.config.update("jax_enable_x64", True)\n'
-        text = f"{opening}mesh = {mesh_source(self.suspect.source_mesh)}\n\n{self.suspect.script.body}"
-        users_data = self.suspect.script.users_data
+        words = "it gives wrong values" if self.outcome.status == "fail" else self.outcome.message
+        writer = writer_for(
+            msgspec.structs.replace(self.outcome, message=words), environment, [*filter(None, [self.fault])]
+        )
+        writer = replace(writer, title=f"{self.suspect.primitive} goes wrong when sharded.\n{writer.title}")
+        text, users_data = writer.write(self.suspect.source), self.suspect.users_data
         digest = hashlib.sha256(text.encode() + users_data).hexdigest()[:8]
         path = Path(SCRIPTS_FOLDER, f"{self.suspect.primitive}-{digest}.py")
         try:
@@ -131,14 +141,14 @@ class Culprit:
 def may_trigger(layout: Any, faults: Sequence[Fault]) -> bool:
     """In a worker: whether some op would have the trigger of one of these faults, in some layout and on some data."""
     call = traced(layout)
-    operations = [traits_in_any_layout(call, place) | {"clamped", "residual"} for place in walk(call.jaxpr)]
-    return any(fault.is_triggered_by(operations) for fault in faults if ANYTHING not in fault.trigger)
+    operations = [traits | {"clamped", "residual"} for traits in describer_of(call).operations()]
+    return bool(fitting(faults, operations=operations))
 
 
 def _is_like(outcome: Outcome, failure: Outcome) -> bool:
     """An op alone can meet another fault than the function did, such as an abort in a reshard at its edges."""
-    if kind_of(outcome.status, "", outcome.message) == "timeout" or outcome.status == "fail":
-        return failure.status != "crash" or kind_of(failure.status, "", failure.message) == "timeout"
+    if outcome.kind == "timeout" or outcome.status == "fail":
+        return failure.kind != "crash"
     return (outcome.status, symptom(outcome)) == (failure.status, symptom(failure))
 
 
@@ -152,7 +162,7 @@ class NoCulprit:
 def diagnose(session: Session, layout: Any, failure: Outcome, thorough: bool = True) -> Culprit | NoCulprit:
     """Tries each op alone. If all are right, a `thorough` search bisects the whole function."""
     with tempfile.TemporaryDirectory() as folder:
-        search = _Search(session, layout, failure, folder)
+        search = _CulpritSearch(session, layout, failure, folder)
         session.worker.deadline = time.monotonic() + BUDGET_SECONDS
         try:
             return search.culprit(thorough)
@@ -164,13 +174,8 @@ def diagnose(session: Session, layout: Any, failure: Outcome, thorough: bool = T
             session.worker.deadline = math.inf
 
 
-def named_by_message(session: Session, failure: Outcome) -> Fault | None:
-    faults = (fault for fault in session.known_faults if ANYTHING in fault.trigger and fault.has_symptom(failure))
-    return next(faults, None)
-
-
 @dataclass
-class _Search:
+class _CulpritSearch:
     session: Session
     layout: Any
     failure: Outcome
@@ -216,12 +221,12 @@ class _Search:
 
     def _fault_of_another_op(self) -> Fault | None:
         """A fault that needs several ops can show at a later one than that which has its trigger."""
-        for fault in self.session.known_faults:
-            if fault.has_symptom(self.failure) and ANYTHING not in fault.trigger:
-                with contextlib.suppress(WorkerDied):  # Then replicating has not fixed it.
-                    if self._call(bisection.is_fixed_by_replicating, fault):
-                        return fault
-                self.session.worker.make_sure_it_works()
+        worker = self.session.worker
+        for fault in of_particular_ops(fitting(self.session.known_faults, self.failure)):
+            with contextlib.suppress(WorkerDied):  # Then replicating has not fixed it.
+                if worker.call(bisection.is_fixed_by_replicating, self.layout, fault, timeout=self.session.patience):
+                    return fault
+            worker.make_sure_it_works()
         return None
 
     def _alone(self, passing_over: Sequence[Fault] = ()) -> tuple[Suspect, Outcome] | None:
@@ -231,7 +236,7 @@ class _Search:
             try:
                 found = self._call(replay.first_wrong_op, cleared, passing_over, answer=tried.append)
             except WorkerDied as death:
-                found = (tried[-1], Outcome(death.status, str(death))) if tried else None
+                found = (tried[-1], outcome_of_death(death)) if tried else None
             if found is None:
                 return None
             if _is_like(found[1], self.failure) and not found[0].known_fault(found[1], passing_over):

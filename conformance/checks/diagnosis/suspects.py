@@ -11,22 +11,25 @@ from shardcheck.meshes import MeshSpec
 from shardcheck.meshes.placement import Spec, show_spec
 
 from ...compat.spellings import axis_kinds
-from ...faults.known import ANYTHING, Fault, Traits
+from ...faults.known import Fault, Traits
+from ...faults.matching import first, fitting
 from ...faults.outcomes import Outcome
-from ...faults.traits import diverging_guard, loses_varying, traits_of, words_of_jaxpr
+from ...faults.traits import Describer, diverging_guard, loses_varying
+from ...generators.runner import Source
 from ...jaxpr.dataflow import Dependence, is_residual
-from ...jaxpr.reading import X64_TYPES, Place, inner_jaxprs, is_backward, is_call, name_of, walk
+from ...jaxpr.reading import Place, inner_jaxprs, is_backward, is_call, name_of, walk
 from ...jaxpr.sources import lines_of
 from ..engine.traced import TracedCall
 from .layouts import in_whole_axes, on_finer_mesh
-from .op_script import OpScript, op_script
+from .op_script import op_source
 
 Specs = Sequence[Spec | None]
 
 
 @dataclass(frozen=True)
 class Suspect:
-    """`lines` starts with the user's own, and goes on with its callers. `script` is written for `source_mesh`.
+    """`lines` starts with the user's own, and goes on with its callers. `source` is the op alone, if it can be
+    written, and it may need the `users_data` as an .npz file.
 
     `traits` describe the op and, for a `shard_map`, each op in its body. `replicas_disagree` is set where the code
     that the author wrote makes them differ.
@@ -39,9 +42,8 @@ class Suspect:
     operands: list[str]
     results: list[str]
     traits: list[Traits]
-    script: OpScript
-    source_mesh: MeshSpec
-    needs_x64: bool
+    source: Source | None
+    users_data: bytes
     replicas_disagree: bool = False
 
     def known_fault(self, outcome: Outcome, faults: Iterable[Fault]) -> Fault | None:
@@ -49,7 +51,7 @@ class Suspect:
         splits_a_collective = any("diverging" in traits and "backward" not in traits for traits in self.traits)
         if self.replicas_disagree or splits_a_collective:
             return None
-        return next((f for f in faults if f.has_symptom(outcome) and f.is_triggered_by(self.traits)), None)
+        return first(fitting(faults, outcome, operations=self.traits))
 
 
 def _described(variables: Sequence[Any], specs: Specs) -> list[str]:
@@ -73,13 +75,8 @@ def with_parts_as_axes(mesh: MeshSpec, specs: tuple[Specs, Specs]) -> tuple[Mesh
 
 
 @functools.lru_cache(maxsize=1)
-def _words_of_call(call: TracedCall) -> Traits:
-    return words_of_jaxpr(call.jaxpr, axis_kinds(call.mesh))
-
-
-def traits_in_any_layout(call: TracedCall, place: Place) -> Traits:
-    """For an op whose layouts are not known."""
-    return traits_of(call.jaxpr, place, call.mesh_spec, lambda variable: None) | _words_of_call(call)
+def describer_of(call: TracedCall) -> Describer:
+    return Describer(call.jaxpr, call.mesh_spec, axis_kinds(call.mesh))
 
 
 def _body_of(place: Place) -> list[Place]:
@@ -89,12 +86,10 @@ def _body_of(place: Place) -> list[Place]:
 
 
 def _traits(call: TracedCall, place: Place, specs: tuple[Specs, Specs], operands: Sequence[Any]) -> list[Traits]:
-    jaxpr, mesh, variables = call.jaxpr, call.mesh_spec, (*place[-1].invars, *place[-1].outvars)
-    layouts = dict(zip(map(id, variables), in_whole_axes(mesh, [*specs[0], *specs[1]])))
-    own = traits_of(jaxpr, place, mesh, lambda variable: layouts.get(id(variable))) | {ANYTHING}
-    if _is_clamped(place, operands):
-        own |= {"clamped"}
-    return [own | _words_of_call(call), *(traits_in_any_layout(call, inner) for inner in _body_of(place))]
+    describer, variables = describer_of(call), (*place[-1].invars, *place[-1].outvars)
+    layouts = dict(zip(map(id, variables), in_whole_axes(call.mesh_spec, [*specs[0], *specs[1]])))
+    own = describer.traits_of(place, layouts) | ({"clamped"} if _is_clamped(place, operands) else set())
+    return [own, *map(describer.traits_of, _body_of(place))]
 
 
 def _line_to_look_at(place: Place) -> Place:
@@ -139,18 +134,7 @@ def suspect_at(
     circumstances = [f"inside {name_of(outer)}" for outer in shown[:-1] if not is_call(outer)]
     if is_backward(shown):
         circumstances.insert(0, "in the backward pass")
-    lines, (finer, finer_specs) = lines_of(shown), with_parts_as_axes(call.mesh_spec, specs)
-    return Suspect(
-        number,
-        name_of(shown[-1]),
-        lines,
-        circumstances,
-        _described(equation.invars, specs[0]),
-        _described(equation.outvars, specs[1]),
-        _traits(call, place, specs, operands),
-        op_script(equation, finer_specs, operands, goes_wrong_on),
-        finer,
-        any(
-            str(getattr(variable.aval, "dtype", "")) in X64_TYPES for variable in (*equation.invars, *equation.outvars)
-        ),
-    )
+    operands_and_results = _described(equation.invars, specs[0]), _described(equation.outvars, specs[1])
+    traits = _traits(call, place, specs, operands)
+    source = op_source(equation, *with_parts_as_axes(call.mesh_spec, specs), operands, goes_wrong_on)
+    return Suspect(number, name_of(shown[-1]), lines_of(shown), circumstances, *operands_and_results, traits, *source)

@@ -1,5 +1,6 @@
 """A function and its arguments as the user has them, seen as a function from arrays to arrays."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -9,7 +10,7 @@ import numpy as np
 
 from ...compat.spellings import is_ref, new_ref, ref_contents
 from ...jaxpr.reading import is_plain_jit
-from ...support.text import wildcard
+from ...support.text import warn, wildcard
 from ...workers.contexts import Contexts
 
 Keys = tuple[str, ...]  # A pytree path that starts with `args`, `kwargs` or `out`.
@@ -111,3 +112,34 @@ class Call:
                 results.append(((*keys, UPDATED), leaf[...] if keys in refs else leaf))
         self.out_keys = [keys for keys, _ in results]
         return [result for _, result in results]
+
+
+def _suits_option(name: str, value: Any) -> bool:
+    if name == "large":
+        return isinstance(value, int | float | np.integer) and not isinstance(value, bool)
+    if name == "target":
+        return isinstance(value, str) and value.startswith(("cpu", "tpu"))
+    return not isinstance(value, int | float) and not any(map(is_array, jax.tree.leaves(value)))
+
+
+def call_and_options(step: Callable, args: tuple, kwargs: dict[str, Any], **options: Any) -> tuple[Call, Any]:
+    """The call, and the values of a check's own `options`, where None stands for one that was not given.
+
+    A step may have a keyword with the name of an option. The value is then the step's if the step requires it, or if
+    it does not suit the option.
+    """
+    try:
+        signature = inspect.signature(step)
+        filled = signature.bind_partial(*args, **kwargs).arguments
+    except (TypeError, ValueError):  # The call itself will say what is wrong with it.
+        signature, filled = inspect.signature(lambda **any_keyword: None), {}
+    takes_any = any(each.kind is each.VAR_KEYWORD for each in signature.parameters.values())
+    for name, value in options.items():
+        parameter = None if name in filled else signature.parameters.get(name)
+        if value is None or not (parameter or takes_any):
+            continue
+        if (parameter and parameter.default is parameter.empty) or not _suits_option(name, value):
+            kwargs, options[name] = {**kwargs, name: value}, None
+        elif parameter:
+            warn(f"{name}= was taken as shardcheck's option. Give the step its own by position, or in a partial.")
+    return Call(step, args, kwargs), options.values()

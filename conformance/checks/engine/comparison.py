@@ -1,4 +1,20 @@
-"""The one comparison of a user's results with their reference. Each is right, wrong, or could not be told."""
+"""Compares a user's results with their reference, where nobody has said how much rounding to expect.
+
+Each result is right, wrong or inconclusive. `compare` goes through three stages, and each takes only what the one
+before has left open:
+
+1. `compare_once` holds each element to an allowance of its own: how far it moves when the reference is run again with
+   small errors put in (reference.py). Beyond the allowance for extreme errors it is wrong, and between that and the
+   usual one it is inconclusive. Within the usual one it is right, unless the whole is off by more than 1%: a step that
+   is sensitive enough to allow that could hide a real mistake too.
+2. `_against_exact` makes the reference again in higher precision. The reference has rounded too, so a result that is no
+   further from the exact value than the reference is cannot be called wrong.
+3. `_second_opinion` runs the sharded call itself in higher precision, where rounding is too small to hide anything,
+   and judges that by stage 1.
+
+Two invariants hold throughout. Replicas, shapes and dtypes must be equal, whatever the rounding. And a later stage may
+turn a doubt into a verdict, or a wrong result into a doubt, but never a wrong result into a right one by itself.
+"""
 
 import enum
 import math
@@ -9,18 +25,20 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from ...judging.shards import ShardingError, WrongValue, bits_of, check_replicas, check_values
-from ...judging.tolerances import distance, is_float, is_narrow, norm, nothing_rounded, typical, widen
+from ...judging.allowances import NOISE_MARGIN, UNSEEN_SHARE, unwidened_op
+from ...judging.errors import ShardingError
+from ...judging.judge import bits_of
+from ...judging.measures import distance, is_float, is_narrow, is_whole, norm, widen
+from ...judging.shards import disagreeing_replicas, wrong_type, wrong_values
 from ...support.text import first_line
-from .reference import MARGIN, Level, Reference
+from .reference import Level, Reference
 from .traced import TracedCall
 
-NEAR_ENOUGH = 0.01  # A larger share is not put down to rounding unseen, even where rounding could make it.
 _LESS_EXACT = 4  # How many times further from the exact value a right result may be than the reference.
 _SAMPLE = 256
 
 
-class Standing(enum.Enum):
+class Verdict(enum.Enum):
     RIGHT = enum.auto()
     WRONG = enum.auto()
     UNCLEAR = enum.auto()
@@ -50,7 +68,7 @@ class LeafResult:
     `widened` names the floats that it was judged with, if not its own. `note` says why that could not be done.
     """
 
-    standing: Standing
+    verdict: Verdict
     reason: Reason = Reason.NONE
     share: float = 0.0
     error: ShardingError | None = None
@@ -59,16 +77,13 @@ class LeafResult:
     note: str = ""
     path: str = ""
 
+    @property
+    def is_beyond_usual_rounding(self) -> bool:
+        """Enough to fail one op, or made-up data: neither has the rare flips of a comparison in a whole step."""
+        return self.verdict is Verdict.WRONG or self.reason is Reason.RARE_ROUNDING
 
-RIGHT = LeafResult(Standing.RIGHT)
 
-
-def _error_from(check: Callable[..., None], *arguments: Any, **options: Any) -> ShardingError | None:
-    try:
-        check(*arguments, **options)
-    except ShardingError as error:
-        return error
-    return None
+RIGHT = LeafResult(Verdict.RIGHT)
 
 
 def _update(want: np.ndarray, arguments: Sequence[Any]) -> np.ndarray | None:
@@ -101,45 +116,41 @@ def _is_within(differences: np.ndarray, reference: Reference, number: int, level
 
 
 def compare_once(result: Any, reference: Reference, number: int, least_scale: float = 0) -> LeafResult:
-    """In the result's own floats. Every replica of every shard counts."""
+    """Judges one result in its own floats. Every replica of every shard counts."""
     result, want = bits_of(result), reference.values[number]
-    shards = [(shard.data, want[shard.index]) for shard in result.addressable_shards if result.shape == want.shape]
-    if not shards or any((held.shape, held.dtype) != (due.shape, due.dtype) for held, due in shards):
-        return LeafResult(Standing.WRONG, Reason.TYPE, math.inf, _type_error(result, want))
-    if error := _error_from(check_replicas, result):
-        return LeafResult(Standing.WRONG, Reason.REPLICAS, error=error)
+    if error := wrong_type(result, want, want.dtype):
+        return LeafResult(Verdict.WRONG, Reason.TYPE, math.inf, error)
+    if error := disagreeing_replicas(result):
+        return LeafResult(Verdict.WRONG, Reason.REPLICAS, error=error)
     got = np.asarray(result)
     differences = distance(got, want)
     scale, continues = _scale(reference, number)
     scale = max(scale, least_scale)
     share = _ratio(float(np.linalg.norm(differences)), scale)
 
-    def found(standing: Standing, reason: Reason, allowed: Any = 0) -> LeafResult:
-        error = _error_from(check_values, result, want, allowed, rounds=True, dtype=want.dtype)
-        return LeafResult(standing, reason, share, error, continues)
+    def found(verdict: Verdict, reason: Reason, allowed: Any = 0) -> LeafResult:
+        return LeafResult(verdict, reason, share, wrong_values(result, want, allowed), continues)
 
-    if differences.any() and reference.has_whole_arguments and nothing_rounded([got], want):
-        return found(Standing.WRONG, Reason.VALUES)
+    # Whole numbers in and out have not been rounded on the way.
+    may_be_whole = differences.any() and reference.has_whole_arguments and is_float(want.dtype)
+    if may_be_whole and is_whole(got, want.dtype) and is_whole(want, want.dtype):
+        return found(Verdict.WRONG, Reason.VALUES)
     if not _is_within(differences, reference, number, Level.USUAL):
         usual = reference.allowance(number, Level.USUAL)
         if not _is_within(differences, reference, number, Level.EXTREME):
-            return found(Standing.WRONG, Reason.VALUES, usual)
+            return found(Verdict.WRONG, Reason.VALUES, usual)
         is_far = differences.max() > np.max(usual)
-        return found(Standing.UNCLEAR, Reason.RARE_ROUNDING if is_far else Reason.ROUNDING, usual)
+        return found(Verdict.UNCLEAR, Reason.RARE_ROUNDING if is_far else Reason.ROUNDING, usual)
+    # It is within its allowance. What is left to ask is whether that shows anything.
     if want.size and not np.isfinite(widen(want)).any():
-        return LeafResult(Standing.UNCLEAR, Reason.UNDEFINED)
+        return LeafResult(Verdict.UNCLEAR, Reason.UNDEFINED)
     if reference.tolerance is not None:
         return RIGHT
-    if share > NEAR_ENOUGH or (differences.any() and not is_float(want.dtype)):
-        return found(Standing.UNCLEAR, Reason.ROUNDING)
-    if continues and _ratio(norm(want) * float(jnp.finfo(want.dtype).eps) / 4, scale) > NEAR_ENOUGH:
-        return found(Standing.UNCLEAR, Reason.SMALL_UPDATE)
+    if share > UNSEEN_SHARE or (differences.any() and not is_float(want.dtype)):
+        return found(Verdict.UNCLEAR, Reason.ROUNDING)
+    if continues and _ratio(norm(want) * float(jnp.finfo(want.dtype).eps) / 4, scale) > UNSEEN_SHARE:
+        return found(Verdict.UNCLEAR, Reason.SMALL_UPDATE)
     return RIGHT
-
-
-def _type_error(result: Any, want: np.ndarray) -> ShardingError:
-    error = _error_from(check_values, result, want, dtype=want.dtype)
-    return error or WrongValue(f"the result is {result.dtype}{list(result.shape)}")
 
 
 def _descending(values: Any) -> np.ndarray:
@@ -152,11 +163,11 @@ def _against_exact(leaf: LeafResult, result: Any, reference: Reference, number: 
     ours, theirs = distance(np.asarray(bits_of(result)), exact), distance(reference.values[number], exact)
     usual = reference.allowance(number, Level.USUAL)
     if (ours <= theirs + usual).all():
-        return replace(leaf, standing=Standing.UNCLEAR, reason=Reason.ROUNDING)
+        return replace(leaf, verdict=Verdict.UNCLEAR, reason=Reason.ROUNDING)
     # A flipped comparison moves other elements in each run, so the errors are compared by rank.
-    allowed = _descending(MARGIN * theirs + reference.allowance(number, Level.EXTREME))
+    allowed = _descending(NOISE_MARGIN * theirs + reference.allowance(number, Level.EXTREME))
     if (_descending(ours) <= allowed[np.arange(ours.size) // 4]).all():
-        return replace(leaf, standing=Standing.UNCLEAR, reason=Reason.RARE_ROUNDING)
+        return replace(leaf, verdict=Verdict.UNCLEAR, reason=Reason.RARE_ROUNDING)
     return leaf
 
 
@@ -169,8 +180,8 @@ def _widths(reference: Reference) -> list[str]:
 
 def _is_worth_widening(leaves: Sequence[LeafResult], sizes: Sequence[int], least: str) -> bool:
     """Every transformer has a few small results that are nothing but rounding. They do not double its cost."""
-    unclear = [at for at, leaf in enumerate(leaves) if leaf.standing is Standing.UNCLEAR and _is_open(leaf)]
-    if not unclear or any(leaf.standing is Standing.WRONG for leaf in leaves):
+    unclear = [at for at, leaf in enumerate(leaves) if leaf.verdict is Verdict.UNCLEAR and _is_open(leaf)]
+    if not unclear or any(leaf.verdict is Verdict.WRONG for leaf in leaves):
         return False
     if least == "float32" or any(leaves[at].reason is not Reason.ROUNDING for at in unclear):
         return True
@@ -183,7 +194,7 @@ def _is_open(leaf: LeafResult) -> bool:
 
 def _is_negligible(wide: Any, exact: np.ndarray) -> bool:
     """Such a difference comes from an op that could not be widened."""
-    return bool((distance(np.asarray(bits_of(wide)), exact) <= 1e-6 * (np.abs(widen(exact)) + typical(exact))).all())
+    return bool((distance(np.asarray(bits_of(wide)), exact) <= unwidened_op(exact)).all())
 
 
 def _second_opinion(leaf: LeafResult, got: Any, wide: Any, reference: Reference, number: int, least: str) -> LeafResult:
@@ -196,7 +207,7 @@ def _second_opinion(leaf: LeafResult, got: Any, wide: Any, reference: Reference,
     if is_float(want.dtype) and again.reason in (Reason.NONE, Reason.VALUES):
         apart = lambda one, other: float(np.linalg.norm(distance(one, other)))
         last_bits = norm(want) * float(jnp.finfo(want.dtype).eps) / 2
-        if again.standing is Standing.RIGHT:
+        if again.verdict is Verdict.RIGHT:
             agree = apart(got, exact) <= _LESS_EXACT * apart(want, exact) + last_bits
         else:
             agree = apart(got, np.asarray(wide).astype(want.dtype)) <= 2 * apart(got, exact.astype(want.dtype))

@@ -9,8 +9,8 @@ import numpy as np
 from shardcheck.meshes import MeshSpec
 from shardcheck.meshes.placement import Block
 
-from ...judging.shards import block_of
-from ...judging.tolerances import roughly_equal, widen
+from ...judging.judge import block_of
+from ...judging.measures import roughly_equal, widen
 
 _COMBINATIONS = (
     (np.sum, "sum to the right value: a psum"),

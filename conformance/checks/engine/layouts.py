@@ -13,9 +13,13 @@ Shapes = Sequence[tuple[int, ...]]
 
 @dataclass(frozen=True)
 class Layout:
-    """`specs` has a full-rank tuple for each array argument, in pytree order. `out_specs=None` leaves results free.
+    """One way in which `check` lays an op out. Its `reference`, `refuses` and `communication` functions get these.
 
-    `natural` marks layouts whose arguments agree with each other, so that any communication is the op's own.
+    Attributes:
+        mesh: A `MeshSpec`, whose `sizes` maps each axis name to its size.
+        specs: A full-rank tuple of entries for each array argument, in pytree order.
+        out_specs: The same for the results, or None where they are left to the compiler.
+        natural: The arguments agree with each other, so that any communication is the op's own.
     """
 
     mesh: MeshSpec

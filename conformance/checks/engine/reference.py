@@ -1,4 +1,10 @@
-"""What a call should give, and how far rounding alone moves each element of that."""
+"""What a call should give, and how far rounding alone moves each element of that.
+
+The reference is the call's own jaxpr on one device (jaxpr/unsharding.py). Sharding reorders sums, so a right result
+differs from it, by an amount that depends on the whole computation. That amount is measured, not guessed: the same
+jaxpr is run again with random errors in its arguments and in every sum (rounding.py), and each element's allowance is a
+few times the most that it has moved. An allowance only grows from run to run, so the runs stop once a result fits.
+"""
 
 import enum
 import functools
@@ -6,19 +12,18 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 
-from ...judging.tolerances import distance, is_float, is_narrow, largest, typical, widen
+from ...judging.allowances import NOISE_MARGIN, last_bits, share_of_largest
+from ...judging.measures import distance, is_float, is_narrow, widen
 from .rounding import NO_NOISE, Noise, nudged
 from .traced import TracedCall, widened_value
 
-MARGIN = 3.0  # An element may differ this many times as much as it does in the noisy runs.
 RUNS = 8
 
 
 class Level(enum.Enum):
-    """The error that is put in, in roundings of wide and of narrow floats."""
+    """The error that is put in, in ULPs of wide and of narrow floats."""
 
     USUAL = (32.0, 1.0)
     EXTREME = (1024.0, 4.0)  # Enough to flip a comparison that the usual runs happened not to.
@@ -103,24 +108,15 @@ class Reference:
                     moved = distance(noisy[at], quiet[at])
                     so_far[at] = np.maximum(so_far[at], moved, dtype="float32" if value.itemsize <= 4 else "float64")
 
-    def _floor(self, number: int, roundings: float) -> Any:
-        """For the last bits of each element, and for those near zero."""
-        want = self.values[number]
-        if not is_float(want.dtype):
-            return 0.0
-        magnitudes = np.nan_to_num(np.abs(widen(want)), posinf=0) + typical(want)
-        info = jnp.finfo(want.dtype)
-        return (1 if is_narrow(want.dtype) else roundings) * float(info.eps) * magnitudes + float(info.tiny)
-
     def allowances(self, number: int, level: Level) -> Iterator[Any]:
         """For each element of one result, ever larger: a further run is made only if the next one is asked for."""
         want = self.values[number]
         if self.tolerance is not None:
-            yield self.tolerance * largest(want) if is_float(want.dtype) else 0.0
+            yield share_of_largest(want, self.tolerance)
             return
-        floor = self._floor(number, roundings=64)
+        floor = last_bits(want)
         while True:
-            yield floor + MARGIN * np.maximum(self._noise[level][number], self._noise[Level.USUAL][number])
+            yield floor + NOISE_MARGIN * np.maximum(self._noise[level][number], self._noise[Level.USUAL][number])
             if self._runs[level] == RUNS:
                 return
             self._run_again(level)

@@ -9,7 +9,7 @@ import numpy as np
 
 from ...jaxpr.reading import Equation, name_of
 from ...jaxpr.unsharding import COLLECTIVES, Unsharded
-from ...judging.tolerances import is_float, is_narrow
+from ...judging.measures import is_float, is_narrow
 
 _SUMMING = (
     *("dot_general", "ragged_dot_general", "conv_general_dilated", "reduce_sum", "reduce_prod", "reduce_window_sum"),

@@ -9,15 +9,15 @@ from typing import Any, Protocol, Self, TypeVar
 
 from shardcheck.meshes import MeshSpec
 
-from ...faults.excusing import Judge
+from ...faults.excusing import Excuses
 from ...faults.known import Fault
-from ...faults.outcomes import Outcome, outcome_of
+from ...faults.outcomes import Outcome, outcome_of, outcome_of_death
 from ...faults.results import Environment
 from ...workers.logs import is_runtime_error
 from ...workers.sending import received, send
 from ...workers.target import Target
 from ...workers.worker import Cause, Worker, WorkerDied
-from .comparison import LeafResult, Standing
+from .comparison import LeafResult, Verdict
 from .traced import TracedCall
 
 Value = TypeVar("Value")
@@ -26,19 +26,23 @@ SLOW_FACTOR = 3  # How much longer a call may take at its second try, if it was 
 
 @dataclass
 class Comparison:
-    """Of one call on one layout. After an error, an abort or a hang there are no `leaves`."""
+    """Of one call on one layout. After an error, an abort or a hang there are no `leaves`, and nor after a skip.
+
+    `held_still`: some results were judged with the noise that is drawn for each device held constant.
+    """
 
     outcome: Outcome
     leaves: list[LeafResult] = field(default_factory=list)
     hint: str = ""
+    held_still: bool = False
 
     @classmethod
     def of(cls, leaves: Sequence[LeafResult], hint: str = "") -> Self:
-        errors = [leaf.error for leaf in leaves if leaf.standing is Standing.WRONG and leaf.error]
+        errors = [leaf.error for leaf in leaves if leaf.verdict is Verdict.WRONG and leaf.error]
         return cls(outcome_of(errors[0]) if errors else Outcome("pass"), list(leaves), hint)
 
-    def having(self, standing: Standing) -> list[LeafResult]:
-        return [leaf for leaf in self.leaves if leaf.standing is standing]
+    def having(self, verdict: Verdict) -> list[LeafResult]:
+        return [leaf for leaf in self.leaves if leaf.verdict is verdict]
 
 
 class Front(Protocol):
@@ -54,7 +58,7 @@ def _on_received(method: str, *arguments: Any) -> Any:
 
 
 def new_worker(devices: int, preload: str, runaway_bytes: float = math.inf) -> Worker:
-    """It is never replaced for its size, as its reference would have to be made again."""
+    """Starts a worker for one check. It is not recycled as it grows, since that would discard its reference."""
     return Worker(Target(devices=devices), preload=[preload], recycle_bytes=math.inf, runaway_bytes=runaway_bytes)
 
 
@@ -73,7 +77,7 @@ class Session:
 
     @functools.cached_property
     def known_faults(self) -> list[Fault]:
-        return Judge(self.environment).live_faults
+        return Excuses(self.environment).live_faults
 
     def ask(self, method: Callable[..., Value], *arguments: Any, timeout: float | None = None) -> Value:
         """Calls a method of the front, in the worker."""
@@ -89,7 +93,7 @@ class Session:
     def compare(self, layout: Any) -> Comparison:
         """An abort or a hang is a comparison too."""
         comparison = self._compare(layout, self.patience)
-        if comparison.outcome.cause is Cause.STILL_BUSY:  # Our flags make compiles quick, and can make code slow.
+        if Cause.STILL_BUSY in comparison.outcome.facts:  # Our flags make compiles quick, and can make code slow.
             self.worker.restart(flags=())
             comparison = self._compare(layout, SLOW_FACTOR * self.patience)
         return comparison
@@ -98,7 +102,7 @@ class Session:
         try:
             comparison = self.ask(Front.compare, layout, timeout=timeout)
         except WorkerDied as death:
-            return Comparison(Outcome(death.status, str(death), cause=death.cause))
+            return Comparison(outcome_of_death(death))
         if is_runtime_error(comparison.outcome.error_type):
             self.worker.make_sure_it_works()
         return comparison

@@ -14,10 +14,10 @@ from shardcheck.meshes import MeshSpec
 from ...compat import configured
 from ...compat.spellings import reduced
 from ...jaxpr.interpreter import Interpreter
-from ...jaxpr.reading import dtypes_in, jaxpr_of
+from ...jaxpr.reading import dtypes_in, is_key, jaxpr_of
 from ...jaxpr.widening import Widening, wider
-from ...judging.shards import bits_of, is_key
-from ...judging.tolerances import is_float
+from ...judging.judge import bits_of
+from ...judging.measures import is_float
 from .rounding import NO_NOISE, Noise, run_noisily
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import msgspec
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
@@ -16,23 +17,23 @@ from ...errors import UsageError
 from ...faults.outcomes import Outcome, outcome_of
 from ...hlo.collectives import Collective, read_collectives
 from ...jaxpr.reading import jaxpr_of
+from ...judging.measures import is_float
 from ...judging.shards import show_layout
-from ...judging.tolerances import is_float
 from ...workers.logs import authors_error
-from ..engine.comparison import LeafResult, Reason, Standing, compare
+from ..engine.comparison import Reason, Verdict, compare
 from ..engine.hints import hint
 from ..engine.layouts import Layout
 from ..engine.rounding import NO_NOISE
 from ..engine.session import Comparison
 from ..engine.traced import TracedCall, as_results
-from .op import Op
+from .op import UsersOp
 from .oracle import Example, Oracle, pull_back
 
 PADDING = 3
 
 
 @dataclass(frozen=True)
-class Trial:
+class Task:
     """One aspect (`values`, `gradients` or `vmap`) on one layout. `data` is the kind that a diagnosis takes.
 
     With `plain`, only the reference is compiled, for its collectives.
@@ -45,7 +46,7 @@ class Trial:
 
 
 @dataclass
-class Attempt(Comparison):
+class TaskResult(Comparison):
     """`data` is the kind on which it is wrong. `leaves` has those that are not right."""
 
     data: str = ""
@@ -54,7 +55,7 @@ class Attempt(Comparison):
 
 
 @dataclass(frozen=True)
-class Survey:
+class OpSurvey:
     """What the worker learnt on one device."""
 
     name_sets: Sequence[tuple[str, ...]]
@@ -96,14 +97,19 @@ class Check:
     """What `check` sends to its session. `needs` names the parts of the oracle that will be asked for."""
 
     def __init__(
-        self, op: Op, needs: Sequence[str], name_sets: Sequence[tuple[str, ...]], seed: int, tolerance: float | None
+        self,
+        op: UsersOp,
+        needs: Sequence[str],
+        name_sets: Sequence[tuple[str, ...]],
+        seed: int,
+        tolerance: float | None,
     ):
         self.op = op
         self.needs = needs
         self._asked_names = name_sets
         self._settings = seed, tolerance
         self._latest: dict[Layout, Oracle] = {}
-        self._traced: dict[Trial, TracedCall] = {}
+        self._traced: dict[Task, TracedCall] = {}
         self.result_shardings: dict[Layout, list[Any]] = {}
 
     @functools.cached_property
@@ -119,7 +125,7 @@ class Check:
         names = self.name_sets[0]
         return Oracle(self.op.seeing(self.op.unsharded_layout(names)), names, *self._settings)
 
-    def survey(self) -> Survey:
+    def survey(self) -> OpSurvey:
         """Works out the oracle now, while a failure is still a usage error."""
         try:
             oracle = self.oracle
@@ -135,7 +141,7 @@ class Check:
                 f"the {'reference' if self.op.reference else 'op'} fails on one device with {authors_error(error)}\n"
                 "Check the arguments. If it names mesh axes, pass axis_names=; if it needs a context, pass context=."
             ) from None
-        return Survey(self.name_sets, [result.shape for result in oracle.results], slopes, doubt)
+        return OpSurvey(self.name_sets, [result.shape for result in oracle.results], slopes, doubt)
 
     def _oracle_for(self, layout: Layout) -> Oracle:
         if not self.op.reference_sees_layout:
@@ -146,12 +152,12 @@ class Check:
             self._latest = {layout: Oracle(self.op.seeing(layout), *settings)}
         return self._latest[layout]
 
-    def staged(self, trial: Trial) -> Staged:
-        layout, aspect, op = trial.layout, trial.aspect, self.op
+    def staged(self, task: Task) -> Staged:
+        layout, aspect, op = task.layout, task.aspect, self.op
         oracle = self._oracle_for(layout)
         mesh = op.kinds.build(layout.mesh)
         on = lambda spec: NamedSharding(mesh, PartitionSpec(*spec))
-        function = oracle.plain if trial.plain else op.flat(op.fn)
+        function = oracle.plain if task.plain else op.flat(op.fn)
         specs, pins, names = list(layout.specs), layout.out_specs, oracle.result_names
         extra: list[Any] = []
         if aspect == "values":
@@ -176,51 +182,52 @@ class Check:
         pinned = [on(spec) for spec in pins] if pins else None
         return Staged(_with_padding(function, uneven), pinned, place, examples, names, mesh)
 
-    def compare(self, trial: Trial) -> Attempt:
+    def compare(self, task: Task) -> TaskResult:
         try:
-            return self._attempt(trial)
+            return self._attempt(task)
         except Exception as error:
-            return Attempt(replace(outcome_of(error), status="error", message=authors_error(error)))
+            return TaskResult(msgspec.structs.replace(outcome_of(error), status="error", message=authors_error(error)))
 
-    def _attempt(self, trial: Trial) -> Attempt:
-        staged, mesh = self.staged(trial), trial.layout.mesh
+    def _attempt(self, task: Task) -> TaskResult:
+        staged, mesh = self.staged(task), task.layout.mesh
         with self.op.entered(staged.mesh):
             compiled = staged.compiled()
-        attempt = Attempt(Outcome("pass"), collectives=read_collectives(compiled.as_text() or "", mesh))
-        for example in () if trial.plain else staged.examples:
+        attempt = TaskResult(Outcome("pass"), collectives=read_collectives(compiled.as_text() or "", mesh))
+        for example in () if task.plain else staged.examples:
             with self.op.entered(staged.mesh):
                 results = jax.block_until_ready(compiled(*staged.place(example)))
-            traced = functools.partial(self.traced, replace(trial, data=example.kind))
+            traced = functools.partial(self.traced, replace(task, data=example.kind))
             for number, leaf in enumerate(compare(results, example.reference, traced)):
                 name = staged.names[number]
-                # Made-up data have no rare flips, so what rounding does not usually do is the op's doing.
-                if leaf.error and (leaf.standing is Standing.WRONG or leaf.reason is Reason.RARE_ROUNDING):
-                    outcome = replace(outcome_of(leaf.error), message=f"{name}: {leaf.error}{_about(leaf)}")
-                    return Attempt(outcome, [leaf], hint(results[number], example.wanted[number], mesh), example.kind)
-                if leaf.standing is Standing.UNCLEAR and leaf.reason not in (Reason.UNDEFINED, Reason.SMALL_UPDATE):
+                if leaf.error and leaf.is_beyond_usual_rounding:
+                    outcome, words = outcome_of(leaf.error), hint(results[number], example.wanted[number], mesh)
+                    widened = f", with floats widened to {leaf.widened}" if leaf.widened else ""
+                    outcome.message = f"{name}: {leaf.error}{widened}"
+                    return TaskResult(outcome, [leaf], words, data=example.kind)
+                if leaf.verdict is Verdict.UNCLEAR and leaf.reason not in (Reason.UNDEFINED, Reason.SMALL_UPDATE):
                     attempt.leaves.append(replace(leaf, path=name))
-            if trial.aspect == "values" and not attempt.result_layouts:
-                self.result_shardings = {trial.layout: [result.sharding for result in results]}
+            if task.aspect == "values" and not attempt.result_layouts:
+                self.result_shardings = {task.layout: [result.sharding for result in results]}
                 layouts = [show_layout(result.sharding, result.shape, mesh) for result in results]
                 attempt.result_layouts = [f"{name}: {layout}" for name, layout in zip(staged.names, layouts)]
         return attempt
 
-    def traced(self, trial: Trial) -> TracedCall:
+    def traced(self, task: Task) -> TracedCall:
         """What `compare` runs on that kind of data."""
-        if trial not in self._traced:
-            staged = self.staged(trial)
-            arguments, structure = jax.tree.flatten(staged.place(staged.example(trial.data)))
+        if task not in self._traced:
+            staged = self.staged(task)
+            arguments, structure = jax.tree.flatten(staged.place(staged.example(task.data)))
             context = functools.partial(self.op.entered, staged.mesh)
             with context():
                 traced = jax.jit(lambda *flat: staged.jitted()(*jax.tree.unflatten(structure, flat))).trace(*arguments)
-            self._traced = {trial: TracedCall(jaxpr_of(traced), arguments, staged.mesh, context)}
-        return self._traced[trial]
+            self._traced = {task: TracedCall(jaxpr_of(traced), arguments, staged.mesh, context)}
+        return self._traced[task]
 
-    def is_right_unpartitioned(self, trial: Trial) -> bool:
+    def is_right_unpartitioned(self, task: Task) -> bool:
         """Whether the op, as it was traced for this layout, gives the reference when one device simulates it."""
-        call, reference = self.traced(trial), self.staged(trial).example(trial.data).reference
+        call, reference = self.traced(task), self.staged(task).example(task.data).reference
         results = as_results(call.on_one_device(call.values, NO_NOISE))
-        return all(leaf.standing is not Standing.WRONG for leaf in compare(results, reference, traced=None))
+        return all(leaf.verdict is not Verdict.WRONG for leaf in compare(results, reference, traced=None))
 
     def _batched(self, function: Callable, layout: Layout) -> tuple[Callable, list[Example], list[Spec], Any]:
         """Layouts take turns: every argument batched or only the first, over a spare mesh axis if there is one."""
@@ -245,7 +252,3 @@ def _with_padding(function: Callable, uneven: dict[int, Any]) -> Callable:
         return function(*arrays)
 
     return step
-
-
-def _about(leaf: LeafResult) -> str:
-    return f", with floats widened to {leaf.widened}" if leaf.widened else ""

@@ -5,7 +5,7 @@ from typing import Any
 
 from shardcheck.meshes import MeshSpec
 
-from ...compat import axis_types
+from ...compat.spellings import build_mesh
 
 Kinds = tuple[str, ...]
 
@@ -31,4 +31,4 @@ class AxisKinds:
 
     def build(self, mesh: MeshSpec) -> Any:
         kinds = self.of(mesh)
-        return mesh.build(axis_types=axis_types(*kinds)) if "Explicit" in kinds else mesh.build()
+        return build_mesh(mesh, kinds if "Explicit" in kinds else ())

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from shardcheck.meshes.placement import Spec, all_specs, show_spec, used_axes, ways
 
-from ...faults.known import ANYTHING
+from ...faults.matching import fitting
 from ...faults.outcomes import Outcome, outcome_in, outcome_of_call, symptom
 from ...generators.programs.execute import check_program
 from ...generators.programs.model import Input, Program, Step
@@ -16,7 +16,7 @@ from ...workers.worker import RemoteError, Worker, WorkerDied
 from ..diagnosis.search import NoCulprit, diagnose, may_trigger
 from ..engine.layouts import Layout
 from ..engine.session import Session
-from .attempts import Attempt, Check, Trial
+from .attempts import Check, Task, TaskResult
 
 MOST_RESHARDS = 250
 
@@ -57,62 +57,59 @@ class Blame:
         self._by_symptom: dict[str, str] = {}
         self._authors_aspects: set[str] = set()  # Where the author's own partitioning was found wrong.
 
-    def evidence_against_jax(self, layout: Layout, aspect: str, attempt: Attempt) -> str:
+    def evidence_against_jax(self, layout: Layout, aspect: str, attempt: TaskResult) -> str:
         """Empty where the op has to answer for the failure."""
         signature = symptom(attempt.outcome)
         if signature in self._by_symptom:
             return self._by_symptom[signature]
-        trial, outcome = Trial(layout, aspect, attempt.data), attempt.outcome
-        evidence = self._known_fault(trial, outcome)
+        task, outcome = Task(layout, aspect, attempt.data), attempt.outcome
+        evidence = self._known_fault(task, outcome)
         if not evidence and (reshard := _failing_reshard(self.session.worker, layout, outcome)):
-            if self._is_wrong_as_written(trial, outcome):
+            if self._is_wrong_as_written(task, outcome):
                 return ""
             evidence = f"{reshard}: {first_line(outcome.message, 200)}"
         if evidence and signature:
             self._by_symptom[signature] = evidence
         return evidence
 
-    def first_wrong_op(self, layout: Layout, aspect: str, attempt: Attempt) -> str:
+    def first_wrong_op(self, layout: Layout, aspect: str, attempt: TaskResult) -> str:
         """The words for a report, or nothing."""
         if attempt.outcome.status != "crash" and not attempt.data:
             return ""
-        culprit = diagnose(self.session, Trial(layout, aspect, attempt.data), attempt.outcome, thorough=False)
+        culprit = diagnose(self.session, Task(layout, aspect, attempt.data), attempt.outcome, thorough=False)
         if isinstance(culprit, NoCulprit):
             return f"No single op could be blamed: {culprit.why}."
         return culprit.describe(self.session.environment)
 
-    def _is_wrong_as_written(self, trial: Trial, outcome: Outcome) -> bool:
+    def _is_wrong_as_written(self, task: Task, outcome: Outcome) -> bool:
         """Whether a wrong value stays when no compiler partitions the op. Then no fault of the compiler excuses it."""
         if outcome.status != "fail":
             return False
         try:
-            return not self.session.ask(Check.is_right_unpartitioned, trial)
+            return not self.session.ask(Check.is_right_unpartitioned, task)
         except (RemoteError, WorkerDied):  # The failure is then reported as the op's.
             return True
 
-    def _known_fault(self, trial: Trial, outcome: Outcome) -> str:
-        faults = [fault for fault in self.session.known_faults if fault.has_symptom(outcome) and fault.trigger]
+    def _known_fault(self, task: Task, outcome: Outcome) -> str:
+        faults = fitting(self.session.known_faults, outcome)
         raised_in_python = outcome.status == "error" and not is_runtime_error(outcome.error_type)
-        if not faults or raised_in_python or trial.aspect in self._authors_aspects or trial.layout.mesh.size == 1:
+        if not faults or raised_in_python or task.aspect in self._authors_aspects or task.layout.mesh.size == 1:
             return ""
-        if not any(ANYTHING in fault.trigger for fault in faults):
-            try:
-                if not self.session.worker.call(may_trigger, trial, faults, timeout=self.session.patience):
-                    return ""
-            except (RemoteError, WorkerDied):  # The failure is then reported as the op's.
+        try:
+            if not self.session.worker.call(may_trigger, task, faults, timeout=self.session.patience):
                 return ""
-        culprit = diagnose(self.session, trial, outcome, thorough=False)
+        except (RemoteError, WorkerDied):  # The failure is then reported as the op's.
+            return ""
+        culprit = diagnose(self.session, task, outcome, thorough=False)
         if isinstance(culprit, NoCulprit):
             return ""
         if culprit.fault is None:
             if culprit.suspect.primitive in HAND_PARTITIONED:
-                self._authors_aspects.add(trial.aspect)
+                self._authors_aspects.add(task.aspect)
             return ""
         # jax writes a wrong gradient of a shard_map into the trace, so one device repeats it.
-        is_in_trace = any(
-            {"backward", "residual"} & traits and "in:shard_map" in traits for traits in culprit.suspect.traits
-        )
-        if not is_in_trace and self._is_wrong_as_written(trial, outcome):
+        is_in_trace = any({"backward", "residual"} & each and "in:shard_map" in each for each in culprit.suspect.traits)
+        if not is_in_trace and self._is_wrong_as_written(task, outcome):
             return ""
         fault, line = culprit.fault, culprit.suspect.lines[0] or "an unknown line"
         workaround = f" Workaround: {fault.workaround}" if fault.workaround else ""

@@ -7,33 +7,39 @@ from dataclasses import replace
 from typing import Any
 
 from shardcheck.meshes.catalogue import devices_needed
+from shardcheck.meshes.spec import MeshSpec, listed_meshes
 
-from ...judging.shards import ShardingError
+from ...errors import Inconclusive
+from ...faults.outcomes import outcome_of_death
+from ...jaxpr.reading import X64_TYPES
+from ...judging.errors import ShardingError
 from ...judging.snapshots import assert_snapshot, read_snapshot
 from ...support.text import warn
 from ...workers.worker import START_SECONDS, WorkerDied
 from ..engine.layouts import Layout
-from ..engine.meshes import read_mesh
 from ..engine.session import Session, new_worker
 from . import settings
 from .attempts import Check
 from .blame import Blame
-from .op import Op
+from .op import UsersOp
 from .planning import Plan
-from .search import COMMUNICATION, Search
+from .search import COMMUNICATION, LayoutSearch
 from .summary import Summary, describe_cause, summarise
 
 
 class OpIsWrong(ShardingError):
-    """The op failed on some layout. The message has one report for each cause."""
+    """The op failed on some layout. The message has one report for each cause, and `layouts` the smallest of each."""
+
+    layouts: Sequence[Layout] = ()
 
 
-class NothingRan(ShardingError):
-    """No layout ran on several devices, so the check proves nothing."""
+class NothingRan(Inconclusive, AssertionError):
+    """No layout ran on several devices. Callers may catch it as either kind of error."""
 
 
 def check(
     fn: Callable,
+    /,
     *args: Any,
     reference: Callable | None = None,
     grad: bool = False,
@@ -53,6 +59,7 @@ def check(
     tolerance: float | None = None,
     timeout: float = 30,
     only: str | None = None,
+    **kwargs: Any,
 ) -> Summary:
     """Runs `fn` on many meshes and specs, and raises an `AssertionError` if any shard differs from `reference`.
 
@@ -61,6 +68,7 @@ def check(
     Args:
         fn: The op. It must work under `jax.jit`.
         *args: Arrays (used as they are), `jax.ShapeDtypeStruct`s (filled with several kinds of data), or pytrees.
+        **kwargs: The op's own keywords. Arrays among them get specs too, after those of `args` and by name.
         reference: What the op should compute; by default the op on one device. If it has a required keyword-only
             parameter `layout`, it gets each layout.
         grad, vmap: Check the op's gradient, and the op under `jax.vmap`, too.
@@ -79,20 +87,21 @@ def check(
         only: One layout, as a report names it.
 
     Returns:
-        A summary, with the counts `passed`, `refused` and `xla_faults`.
+        A `Summary`, with the counts `passed`, `refused` and `xla_faults`.
 
     Raises:
-        AssertionError: The op is wrong, aborts or hangs on some layout, or no layout ran on several devices.
-        TypeError, ValueError: The op cannot be sent or run on one device, or the data could show no mistake.
+        AssertionError: The op is wrong, aborts or hangs on some layout.
+        Inconclusive: No layout ran on several devices, or the data could show no mistake.
+        TypeError, ValueError: The op cannot be sent or run on one device.
 
     Example:
         >>> shardcheck.check(rms_norm, jax.ShapeDtypeStruct((24, 48), "float32"), grad=True)
     """
     __tracebackhide__ = True
     _validate(fn, reference, context, communication, refuses, budget, timeout, tolerance)
-    meshes = settings.listed_meshes(meshes, [specs, out_specs])
+    meshes = listed_meshes(meshes) or settings.meshes_of([specs, out_specs])
     specs, out_specs = settings.bare_specs(specs), settings.bare_specs(out_specs)
-    op = Op.of(fn, args, reference, context, settings.read_axis_kinds(axis_types, meshes))
+    op = UsersOp.of(fn, args, kwargs, reference, context, settings.read_axis_kinds(axis_types, meshes))
     if not op.arguments:
         raise TypeError("check needs an array or a jax.ShapeDtypeStruct among the arguments, or nothing can be sharded")
     if snapshot is not None:
@@ -100,8 +109,8 @@ def check(
     free_results = isinstance(out_specs, str) and out_specs == "free"
     out_specs = None if free_results else out_specs
     chosen = None if only is None else Layout.parse(only)
-    fixed_meshes = [chosen.mesh] if chosen else list(map(read_mesh, meshes))
-    fixed_specs = [] if chosen else settings.read_specs(specs, args)
+    fixed_meshes = [chosen.mesh] if chosen else list(map(MeshSpec.of, meshes))
+    fixed_specs = [] if chosen else settings.read_specs(specs, op.trees)
     name_sets = settings.name_sets(axis_names, fixed_meshes, None if chosen else [specs, out_specs])
     name_sets, explicit = settings.fitting(name_sets, op.kinds), op.kinds.any_explicit
     aspects = [aspect for aspect, wanted in (("values", True), ("gradients", grad), ("vmap", vmap)) if wanted]
@@ -113,7 +122,9 @@ def check(
             session = Session(worker, op, front, "the op", options={"jax_enable_x64": True} if _needs_x64(op) else {})
             survey = session.prepare(Check.survey, timeout=START_SECONDS)
         except WorkerDied as death:
-            raise OpIsWrong(f"{death.status} on one device, before anything was sharded: {death}") from None
+            raise OpIsWrong(
+                f"{outcome_of_death(death).status} on one device, before anything was sharded: {death}"
+            ) from None
         session.patience = timeout + 3 * session.seconds_preparing  # A slow op is no hang.
         shapes = [argument.shape for argument in op.arguments]
         pins = [] if chosen else settings.read_out_specs(out_specs, survey.out_shapes)
@@ -121,17 +132,20 @@ def check(
         uneven = uneven and not explicit  # An Explicit axis must divide its dim.
         pin_results = not fixed_specs and not free_results and not op.reference_sees_layout
         plan = Plan(shapes, survey.out_shapes, survey.name_sets, fixed_meshes, fixed_specs, pins, uneven, pin_results)
-        search = Search(session, plan, aspects, communication, refuses, Blame(session), explicit)
+        search = LayoutSearch(session, plan, aspects, communication, refuses, Blame(session), explicit)
         search.explore(_layouts(plan, chosen, seed, op), budget)
         search.probe_communication(() if chosen else plan.lone_layouts())
-        reports = [describe_cause(search, failures) for failures in search.causes()]
+        smallest = list(map(search.smallest, search.causes()))
+        reports = [describe_cause(search, failure) for failure in smallest]
 
     name = op.call.name
     if survey.slope_disagreement:
         reports.insert(0, f"wrong value in the gradient, even on one device:\n  {survey.slope_disagreement}")
     summary = summarise(search)
     if reports:
-        raise OpIsWrong("\n\n".join([f"{name} is wrong:", *reports, summary.text]))
+        error = OpIsWrong("\n\n".join([f"{name} is wrong:", *reports, summary.text]))
+        error.layouts = [failure.layout for failure in smallest]
+        raise error
     if not any(layout.mesh.size > 1 for layout in search.passed):
         raise NothingRan(f"no layout of {name} ran on several devices: allow more meshes or specs\n{summary}")
     if survey.doubt:
@@ -159,16 +173,15 @@ def _validate(
         raise ValueError("budget and timeout must be above 0, and tolerance at least 0")
 
 
-def _needs_x64(op: Op) -> bool:
-    return any(argument.dtype.name in ("float64", "int64", "uint64", "complex128") for argument in op.arguments)
+def _needs_x64(op: UsersOp) -> bool:
+    return any(argument.dtype.name in X64_TYPES for argument in op.arguments)
 
 
-def _layouts(plan: Plan, chosen: Layout | None, seed: int, op: Op) -> Iterable[Layout]:
+def _layouts(plan: Plan, chosen: Layout | None, seed: int, op: UsersOp) -> Iterable[Layout]:
     if chosen:
         ranks = lambda specs: [len(spec) for spec in specs]
-        fits = ranks(chosen.specs) == ranks(plan.shapes) and ranks(chosen.out_specs or plan.out_shapes) == ranks(
-            plan.out_shapes
-        )
+        fits = ranks([*chosen.specs, *(chosen.out_specs or plan.out_shapes)]) == ranks([*plan.shapes, *plan.out_shapes])
+        fits = fits and len(chosen.specs) == len(plan.shapes)
         if not fits or not replace(plan, uneven=True).allows(chosen):
             raise ValueError(f"only={chosen.label!r} does not fit arguments of shapes {list(plan.shapes)}")
         yield chosen

@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from ...judging.tolerances import is_float
+from ...judging.measures import is_float
 from .op import Argument
 
 KINDS = ("ordinary", "positive", "tied", "large", "large negative")

@@ -12,8 +12,7 @@ import numpy as np
 from shardcheck.meshes import MeshSpec
 
 from ...compat.spellings import axis_kinds, key_like, mesh_context, typed_mesh_context
-from ...jaxpr.reading import jaxpr_of
-from ...judging.shards import is_key
+from ...jaxpr.reading import is_key, jaxpr_of
 from ...workers.contexts import Contexts
 from ..engine.call import Call, arrays_in
 from ..engine.layouts import Layout
@@ -47,7 +46,7 @@ class Argument:
 
 
 @dataclass(frozen=True)
-class Op:
+class UsersOp:
     """`arguments` describes the arrays of `call` that get a spec. Keys reach the op as they are."""
 
     call: Call
@@ -57,14 +56,21 @@ class Op:
     kinds: AxisKinds
 
     @classmethod
-    def of(
-        cls, fn: Callable, args: tuple, reference: Callable | None, context: Callable | None, kinds: AxisKinds
-    ) -> Self:
-        arguments = [Argument.of("".join(keys), leaf) for keys, leaf in arrays_in("args", args, is_array)]
+    def of(cls, fn: Callable, args: tuple, kwargs: dict, reference: Any, context: Any, kinds: AxisKinds) -> Self:
+        # An op that takes any keyword would swallow a mistyped option of `check`.
+        if unknown := kwargs and sorted(set(kwargs) - set(inspect.signature(fn).parameters)):
+            raise TypeError(f"{unknown[0]}= is no option of check, and the op has no such parameter")
+        arrays = arrays_in("args", args, is_array) + arrays_in("kwargs", kwargs, is_array)
         # The data travel in `arguments`, and off the author's own devices.
         as_shape = lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) if is_array(leaf) else leaf
-        call = Call(fn, jax.tree.map(as_shape, args), {}, Contexts(None, None, ()))
-        return cls(call, arguments, reference, context, kinds)
+        call = Call(fn, jax.tree.map(as_shape, args), jax.tree.map(as_shape, kwargs), Contexts(None, None, ()))
+        return cls(call, [Argument.of("".join(keys), leaf) for keys, leaf in arrays], reference, context, kinds)
+
+    @property
+    def trees(self) -> tuple:
+        """What `specs=` has an entry for: each positional argument, and then each keyword that holds an array."""
+        keywords = [tree for _, tree in sorted(self.call.kwargs.items()) if arrays_in("kwargs", tree, is_array)]
+        return (*self.call.args, *keywords)
 
     @property
     def fn(self) -> Callable:
@@ -108,7 +114,8 @@ class Op:
                 return next(remaining)
             return key_like(leaf) if isinstance(leaf, jax.ShapeDtypeStruct) else leaf
 
-        return function(*jax.tree.map(filled, self.call.args))
+        args, kwargs = jax.tree.map(filled, (self.call.args, self.call.kwargs))
+        return function(*args, **kwargs)
 
     def flat(self, function: Callable) -> Callable[..., list[Any]]:
         """A fresh function from arrays to arrays: jax must not reuse a trace made under another context."""

@@ -10,14 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from ...compat.spellings import typed_like
-from ...errors import UsageError
+from ...errors import Inconclusive, UsageError
 from ...faults.outcomes import describe_error
-from ...judging.tolerances import is_float, widen
+from ...judging.measures import is_float, widen
 from ..engine.reference import Reference, Untraced
 from ..engine.traced import TracedCall
 from . import datasets
 from .inlining import unpartitioned
-from .op import Op, one_device
+from .op import UsersOp, one_device
 
 Arrays = list[np.ndarray]
 
@@ -55,7 +55,9 @@ def pull_back(function: Callable, count: int) -> Callable:
 
 
 class Oracle:
-    def __init__(self, op: Op, names: tuple[str, ...], seed: int, tolerance: float | None, bounds: Sequence[int] = ()):
+    def __init__(
+        self, op: UsersOp, names: tuple[str, ...], seed: int, tolerance: float | None, bounds: Sequence[int] = ()
+    ):
         """`bounds` are those of an earlier oracle, whose reference saw another layout."""
         self.op, self.seed, self.tolerance = op, seed, tolerance
         self.mesh = op.kinds.build(one_device(names))
@@ -84,7 +86,7 @@ class Oracle:
         ]
         self.result_names = [f"result {number}" for number in range(len(wanted))]
         if not wanted:
-            raise UsageError("the op returns no array, so there is nothing to check")
+            raise Inconclusive("the op returns no array, so there is nothing to check")
         if op_traces:
             with op.entered(self.mesh):
                 tree = jax.eval_shape(lambda *arrays: op.apply(op.fn, arrays), *self.shapes)
@@ -127,9 +129,7 @@ class Oracle:
         finite = lambda example: np.concatenate([np.isfinite(widen(want)).ravel() for want in example.wanted])
         usable = [e for e in examples if finite(e).all()] or [e for e in examples[:2] if finite(e).any()]
         if not usable:
-            raise UsageError(
-                "the reference gives only NaN or infinity on this data: pass arrays on which it is defined"
-            )
+            raise Inconclusive("the reference gives only NaN or infinity: pass arrays on which it is defined")
         return usable
 
     @functools.cached_property
@@ -198,14 +198,14 @@ class Oracle:
         return self._example(first.kind, calls, inputs, looped(*inputs), [result.dtype for result in self.results])
 
     def doubt_about_data(self) -> str:
-        """Raises `UsageError` where no mistake could show, and returns a warning where many could not."""
+        """Raises `Inconclusive` where no mistake could show, and returns a warning where many could not."""
         inputs = [values for example in self.values for values in example.inputs]
         wanted = [values for example in self.values for values in example.wanted]
         if not any(values.size for values in wanted) or not any(values.size for values in inputs):
-            raise UsageError("the op gets or gives no element, so a wrong op would pass: use shapes without a 0")
+            raise Inconclusive("the op gets or gives no element, so a wrong op would pass: use shapes without a 0")
         mend = "pass varied values, or a jax.ShapeDtypeStruct to have them made up"
         if not any(values.any() for values in (*inputs, *wanted)):
-            raise UsageError(f"the arguments and results are all zeros, so a wrong op would pass: {mend}")
+            raise Inconclusive(f"the arguments and results are all zeros, so a wrong op would pass: {mend}")
         is_constant = lambda values: not values.size or (values == values.flat[0]).all()
         if all(map(is_constant, inputs)) and any(values.size > 1 for values in inputs):
             return f"each argument has one value throughout, so blocks in the wrong order would pass: {mend}"

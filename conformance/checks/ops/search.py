@@ -6,14 +6,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ...faults.outcomes import Outcome, symptom
-from ...judging.refusals import is_explicit_refusal, is_uneven_block_refusal
+from ...judging.refusals import NO_GUESS, UNEVEN_BLOCKS, is_refusal
 from ...judging.snapshots import Entries
 from ...support.text import first_line
 from ...workers.logs import is_runtime_error
 from ..engine.comparison import LeafResult
 from ..engine.layouts import Layout
 from ..engine.session import Session
-from .attempts import Attempt, Trial
+from .attempts import Task, TaskResult
 from .blame import Blame
 from .planning import Plan
 
@@ -29,19 +29,19 @@ class Failure:
     layout: Layout
     aspect: str
     kind: str
-    attempt: Attempt
+    attempt: TaskResult
 
     @property
     def cause(self) -> tuple[str, str, str]:
         return self.aspect, self.kind, symptom(self.attempt.outcome)
 
 
-def _listed(attempt: Attempt) -> str:
+def _listed(attempt: TaskResult) -> str:
     return "; ".join(collective.describe() for collective in attempt.collectives) or "no collective"
 
 
 @dataclass
-class Search:
+class LayoutSearch:
     session: Session
     plan: Plan
     aspects: Sequence[str]
@@ -70,10 +70,14 @@ class Search:
 
     def probe_communication(self, layouts: Iterable[Layout]) -> None:
         """These layouts can only add failures. They are in no count and no snapshot."""
-        for layout in layouts if self.communication in COMMUNICATION[1:] and not self.failures else ():
+        if self.communication not in COMMUNICATION[1:] or self.failures:
+            return
+        for layout in layouts:
             attempt = self._call(layout, "values")
             if attempt.outcome.status == "pass" and (objection := self._beyond_reference(layout, attempt)):
-                self.failures[layout] = Failure(layout, "values", "communication", Attempt(Outcome("fail", objection)))
+                self.failures[layout] = Failure(
+                    layout, "values", "communication", TaskResult(Outcome("fail", objection))
+                )
 
     def causes(self) -> list[list[Failure]]:
         groups: dict[tuple[str, str, str], list[Failure]] = {}
@@ -97,9 +101,9 @@ class Search:
                     break
         return best
 
-    def _call(self, layout: Layout, aspect: str, plain: bool = False) -> Attempt:
-        comparison = self.session.compare(Trial(layout, aspect, plain=plain))
-        return comparison if isinstance(comparison, Attempt) else Attempt(comparison.outcome)
+    def _call(self, layout: Layout, aspect: str, plain: bool = False) -> TaskResult:
+        comparison = self.session.compare(Task(layout, aspect, plain=plain))
+        return comparison if isinstance(comparison, TaskResult) else TaskResult(comparison.outcome)
 
     def _try(self, layout: Layout) -> Failure | None:
         if callable(self.refuses) and not isinstance(self.refuses, type) and self.refuses(layout):
@@ -116,7 +120,7 @@ class Search:
                 self.xla_faults[layout] = evidence
                 return None
             if not kind and aspect == "values" and (objection := self._objection(layout, attempt)):
-                kind, attempt = "communication", Attempt(Outcome("fail", objection))
+                kind, attempt = "communication", TaskResult(Outcome("fail", objection))
             if kind:
                 self.failures[layout] = Failure(layout, aspect, kind, attempt)
                 return self.failures[layout]
@@ -132,19 +136,16 @@ class Search:
             return False
         if isinstance(self.refuses, type):
             name = self.refuses.__name__
-            buried = re.match(rf"[\w.]*\b{name}:", outcome.message)
-            if buried or (
-                name in [kind.rpartition(".")[2] for kind in outcome.error_classes]
-                and not is_runtime_error(outcome.error_type)
-            ):
+            is_of_class = name in [kind.rpartition(".")[2] for kind in outcome.facts]
+            # An error in a callback arrives as text, inside a runtime error.
+            is_buried = re.match(rf"[\w.]*\b{name}:", outcome.message)
+            if is_buried or (is_of_class and not is_runtime_error(outcome.error_type)):
                 return True
         if isinstance(self.refuses, str) and self.refuses in outcome.message:
             return True
-        if self.explicit and is_explicit_refusal(" ".join(outcome.error_classes), outcome.message):
-            return True
-        return is_uneven_block_refusal(outcome.message)
+        return is_refusal(outcome.message, f"{UNEVEN_BLOCKS}|{NO_GUESS}" if self.explicit else UNEVEN_BLOCKS)
 
-    def _objection(self, layout: Layout, attempt: Attempt) -> str:
+    def _objection(self, layout: Layout, attempt: TaskResult) -> str:
         found = _listed(attempt)
         if callable(self.communication):
             try:
@@ -160,7 +161,7 @@ class Search:
             return f"the op compiles to {found}, but should need no collective"
         return self._beyond_reference(layout, attempt)
 
-    def _beyond_reference(self, layout: Layout, attempt: Attempt) -> str:
+    def _beyond_reference(self, layout: Layout, attempt: TaskResult) -> str:
         if not attempt.collectives:
             return ""
         plain = self._call(layout, "values", plain=True)

@@ -30,11 +30,10 @@ def bare_specs(tree: Any) -> Any:
     return jax.tree.map(lambda node: getattr(node, "spec", node), tree, is_leaf=_is_sharding)
 
 
-def listed_meshes(meshes: Any, specs: Any) -> list[Any]:
-    """As the author gave them, or else those of the `NamedSharding`s among the specs."""
+def meshes_of(specs: Any) -> list[Any]:
+    """Those of the `NamedSharding`s among them."""
     named = [getattr(leaf, "mesh", None) for leaf in jax.tree.leaves(specs, is_leaf=_is_sharding)]
-    given = list(meshes) if isinstance(meshes, tuple) else as_list(meshes)
-    return given or list(dict.fromkeys(mesh for mesh in named if isinstance(mesh, jax.sharding.Mesh)))
+    return list(dict.fromkeys(mesh for mesh in named if isinstance(mesh, jax.sharding.Mesh)))
 
 
 def read_axis_kinds(axis_types: Any, meshes: list[Any]) -> AxisKinds:

@@ -4,14 +4,21 @@ import textwrap
 from collections import Counter
 from dataclasses import dataclass
 
-from .search import Failure, Search
+from ..engine.layouts import Layout
+from .search import Failure, LayoutSearch
 
 _ASPECTS = {"values": "the result", "gradients": "the gradient", "vmap": "the result under vmap"}
 
 
 @dataclass(frozen=True)
 class Summary:
-    """What a check that passed covered."""
+    """What `check` returns. Print it for the details.
+
+    Attributes:
+        passed: The number of layouts on which the op is right.
+        refused: The number that it, or jax, declined.
+        xla_faults: The number on which jax is at fault, so that the op was not checked there.
+    """
 
     passed: int
     refused: int
@@ -22,7 +29,7 @@ class Summary:
         return self.text
 
 
-def summarise(search: Search) -> Summary:
+def summarise(search: LayoutSearch) -> Summary:
     counts = len(search.passed), len(search.refused), len(search.xla_faults)
     failed = f"{len(search.failures)} layouts failed, " if search.failures else ""
     lines = [f"{failed}{counts[0]} layouts passed, {counts[1]} were refused"]
@@ -33,13 +40,12 @@ def summarise(search: Search) -> Summary:
         lines.append(f"  on {len(search.heavy)} layout(s), such as {layout.describe()}, {words}")
     for layout, leaf in list(search.unclear.items())[:1]:
         why = "; ".join(filter(None, [leaf.reason.value, leaf.note]))
-        lines.append(
-            f"  on {len(search.unclear)} layout(s), such as {layout.describe()}, {leaf.path} is unclear: {why}"
-        )
+        where = f"on {len(search.unclear)} layout(s), such as {layout.describe()}"
+        lines.append(f"  {where}, {leaf.path} is unclear: {why}")
     return Summary(*counts, "\n".join(lines))
 
 
-def _circumstances(search: Search, failures: list[Failure]) -> list[str]:
+def _circumstances(search: LayoutSearch, failures: list[Failure]) -> list[str]:
     """What all the failures of a cause have in common, and the passes do not."""
     notes = []
     if all(not failure.layout.is_even(search.plan.shapes) for failure in failures):
@@ -57,8 +63,12 @@ def _circumstances(search: Search, failures: list[Failure]) -> list[str]:
     return notes
 
 
-def describe_cause(search: Search, failures: list[Failure]) -> str:
-    best = search.smallest(failures)
+def how_to_rerun(layout: Layout) -> str:
+    return f"add only={layout.label!r} to this call of check"
+
+
+def describe_cause(search: LayoutSearch, best: Failure) -> str:
+    """`best` is the smallest failure of its cause."""
     failures = [failure for failure in search.failures.values() if failure.cause == best.cause]
     nearest = min(search.passed, key=best.layout.distance, default=None)
     lines = [
@@ -66,10 +76,9 @@ def describe_cause(search: Search, failures: list[Failure]) -> str:
         f"smallest failing layout: {best.layout.describe()}",
         f"nearest passing layout:  {nearest.describe() if nearest else 'none passed'}",
         *(f"hint: {note}" for note in [best.attempt.hint, *_circumstances(search, failures)] if note),
-        f"run it again: add only={best.layout.label!r} to this call of check",
+        f"run it again: {how_to_rerun(best.layout)}",
     ]
     if culprit := search.blame.first_wrong_op(best.layout, best.aspect, best.attempt):
         lines.insert(-1, culprit)
-    return f"{best.kind} in {_ASPECTS[best.aspect]}, on {len(failures)} layout(s):\n" + textwrap.indent(
-        "\n".join(lines), "  "
-    )
+    heading = f"{best.kind} in {_ASPECTS[best.aspect]}, on {len(failures)} layout(s)"
+    return f"{heading}:\n" + textwrap.indent("\n".join(lines), "  ")

@@ -5,18 +5,18 @@ from dataclasses import dataclass, field, replace
 
 from shardcheck.meshes import MeshSpec
 
-from ...errors import CouldNotTell, UsageError
+from ...errors import Inconclusive, UsageError
 from ...support.text import first_line
 from ...workers.harmless import harmless
 from ...workers.sending import Packed
 from ...workers.worker import RemoteError, Worker, WorkerDied
 from ..diagnosis.search import diagnose
 from ..engine.call import Call, is_below
-from ..engine.comparison import LeafResult, Reason, Standing
+from ..engine.comparison import LeafResult, Reason, Verdict
 from ..engine.session import Comparison, Session
 from .frozen_sizes import Guess
 from .match import REFERENCE_SECONDS, Match, StepIsWrong, compared, prepare, step_is_wrong
-from .moved import Move, NotMoved, OnMesh, StepOnMeshes, Survey
+from .moved import Move, StepOnMeshes, StepSurvey
 from .wording import about_widening, how_unclear, how_wrong, listed
 
 MOST_DEVICES = 8  # Of a mesh that we choose.
@@ -32,7 +32,7 @@ def _only(axis: str, size: int, mesh: MeshSpec) -> MeshSpec:
     return MeshSpec(mesh.names, tuple(size if name == axis else 1 for name in mesh.names))
 
 
-def _choices(survey: Survey) -> list[list[MeshSpec]]:
+def _choices(survey: StepSurvey) -> list[list[MeshSpec]]:
     """Each is a list of alternatives, of which the first that fits is taken."""
     given = survey.mesh
     choices = []
@@ -64,7 +64,7 @@ class _Tour:
 
     guess: Guess
     no_reference: str = ""
-    ran: dict[MeshSpec, OnMesh] = field(default_factory=dict)
+    ran: dict[MeshSpec, Comparison] = field(default_factory=dict)
     left_out: dict[MeshSpec, str] = field(default_factory=dict)
     failure: tuple[MeshSpec, Comparison] | None = None
 
@@ -84,27 +84,29 @@ class _Across:
             if not any(is_below(path, pattern) for path in self.survey.paths):
                 raise UsageError(f"allow= has {pattern!r}, but the results are {', '.join(self.survey.paths[:12])}")
 
-    def _less_allowed(self, comparison: OnMesh) -> OnMesh:
+    def _less_allowed(self, comparison: Comparison) -> Comparison:
         leaves = [leaf for leaf in comparison.leaves if not any(is_below(leaf.path, path) for path in self.allow)]
         if not leaves:
-            raise UsageError("allow= leaves no result to compare")
+            raise Inconclusive("allow= leaves no result to compare")
         return replace(comparison, outcome=Comparison.of(leaves).outcome, leaves=leaves)
 
     def _tour(self, choices: Sequence[Sequence[MeshSpec]], guess: Guess) -> _Tour:
         tour = _Tour(guess)
         tour.no_reference = prepare(self.session, StepOnMeshes.make_reference, Move(self.given, guess))
-        for alternatives in () if tour.no_reference else choices:
+        if tour.no_reference:
+            return tour
+        for alternatives in choices:
             for mesh in alternatives:
                 comparison = compared(self.session, Move(mesh, guess))
-                if isinstance(comparison, OnMesh):
+                if comparison.leaves:
                     comparison = self._less_allowed(comparison)
                 if comparison.outcome.status == "fail" or (comparison.outcome.failed and mesh == self.given):
                     tour.failure = mesh, comparison
                     return tour
-                if isinstance(comparison, OnMesh):
+                if comparison.leaves:
                     tour.ran[mesh] = comparison
                     break
-                ending = "" if isinstance(comparison, NotMoved) else f"{comparison.outcome.status}: "
+                ending = f"{comparison.outcome.status}: " if comparison.outcome.failed else ""
                 tour.left_out[mesh] = ending + " ".join(comparison.outcome.message.split())[:300]
         return tour
 
@@ -117,15 +119,16 @@ class _Across:
             if tours[-1].is_clean and (len(tours[-1].ran) > 1 or len(choices) == 1):
                 return tours[-1]
         clean = [tour for tour in tours if tour.is_clean]
-        return next(iter(clean or [tour for tour in tours if tour.failure] or tours))
+        failing = [tour for tour in tours if tour.failure]
+        return (clean or failing or tours)[0]  # Prefer a pass, then a failure, then whatever ran.
 
     def error_for(self, tour: _Tour) -> Exception:
         assert tour.failure is not None
         mesh, comparison = tour.failure
-        move, wrong = Move(mesh, tour.guess), comparison.having(Standing.WRONG)
+        move, wrong = Move(mesh, tour.guess), comparison.having(Verdict.WRONG)
         if wrong and self.survey.frozen.unexplained:
             names = ", ".join(self.survey.frozen.unexplained)
-            return CouldNotTell(f"{self.name} cannot be moved: {names} came from the mesh beforehand. {USE_AXIS_SIZE}")
+            return Inconclusive(f"{self.name} cannot be moved: {names} came from the mesh beforehand. {USE_AXIS_SIZE}")
         blame = self._explained(move, wrong) if wrong else ""
         if not blame:
             name = f"{self.name}, on mesh {_shown(mesh)},"
@@ -136,7 +139,7 @@ class _Across:
             f"{len(comparison.leaves)} results differ from those on one device:",
             listed(wrong, how_wrong),
         ]
-        if comparison.hint and not getattr(comparison, "held_still", False):
+        if comparison.hint and not comparison.held_still:
             lines.append(f"  hint: {comparison.hint}")
         lines += ["", blame, "", f"If that is meant, pass allow=[{wrong[0].path!r}], or --accept to `watch`."]
         lines[-1] += f" If a number there stands for an axis's size, it has not moved with the mesh. {USE_AXIS_SIZE}"
@@ -152,21 +155,21 @@ class _Across:
     def match_for(self, tour: _Tour) -> tuple[Match, list[str]]:
         left_out = "".join(f"\n  {_shown(mesh)}: {why}" for mesh, why in tour.left_out.items())
         if tour.no_reference:
-            raise CouldNotTell(
+            raise Inconclusive(
                 f"{self.name} cannot be moved onto one device: {tour.no_reference}\n"
                 f"A size that is written out, or read from mesh.shape beforehand, does not move. {USE_AXIS_SIZE}"
             )
         if not set(tour.ran) - {self.given}:
-            raise CouldNotTell(
+            raise Inconclusive(
                 f"no mesh but {_shown(self.given)} fits {self.name}, so it could not be told whether it depends on the "
                 f"mesh: use shapes that more sizes divide, or pass meshes=.{left_out}"
             )
         leaves = [leaf for comparison in tour.ran.values() for leaf in comparison.leaves]
-        unclear = list({leaf.path: leaf for leaf in leaves if leaf.standing is Standing.UNCLEAR}.values())
+        unclear = list({leaf.path: leaf for leaf in leaves if leaf.verdict is Verdict.UNCLEAR}.values())
         total = len({leaf.path for leaf in leaves})
         is_noise = any(leaf.reason is Reason.PER_DEVICE_NOISE for leaf in unclear)
-        if not any(leaf.standing is Standing.RIGHT for leaf in leaves) and not is_noise:
-            raise CouldNotTell(f"no result of {self.name} could be confirmed:\n{listed(unclear, how_unclear)}")
+        if not any(leaf.verdict is Verdict.RIGHT for leaf in leaves) and not is_noise:
+            raise Inconclusive(f"no result of {self.name} could be confirmed:\n{listed(unclear, how_unclear)}")
         text = (
             f"{self.name} gives what it gives on one device in {total - len(unclear)} of {total} results, on the "
             f"meshes {'; '.join(map(_shown, tour.ran))}.{about_widening(leaves)}"
@@ -204,7 +207,7 @@ def dependence_on_device_count(worker: Worker, call: Call | Packed) -> tuple[boo
         across = _Across(worker, call, ())
         tour = across.best_tour([[across.given]])
     if tour.failure and not across.survey.frozen.unexplained:
-        paths = ", ".join(leaf.path for leaf in tour.failure[1].having(Standing.WRONG)[:4])
+        paths = ", ".join(leaf.path for leaf in tour.failure[1].having(Verdict.WRONG)[:4])
         return True, (
             f"But what it returns changes with the number of devices{f' ({paths})' if paths else ''}, so its shard_map "
             "may have a mistake that the unsharded run repeats.\n"

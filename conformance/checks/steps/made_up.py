@@ -8,9 +8,9 @@ import jax
 import numpy as np
 
 from ...compat.spellings import key_like
+from ...jaxpr.reading import is_key
 from ...jaxpr.staging import as_compiled
-from ...judging.shards import is_key
-from ...judging.tolerances import is_float
+from ...judging.measures import is_float
 from ..engine.call import Keys
 from ..engine.trace import Trace
 

@@ -5,15 +5,17 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from ...errors import CouldNotTell, UsageError
-from ...judging.shards import ShardingError
+from ...errors import Inconclusive, UsageError
+from ...faults.matching import NO_OPS, first, fitting
+from ...faults.sites import about_known_fault
+from ...judging.errors import ShardingError
 from ...support.text import first_line
 from ...workers.worker import Cause, Worker, WorkerDied, WorkerKilled
-from ..diagnosis.search import Culprit, NoCulprit, named_by_message
-from ..engine.comparison import Standing
+from ..diagnosis.search import Culprit, NoCulprit
+from ..engine.comparison import Verdict
 from ..engine.session import Comparison, Session, new_worker
 from .memory import most_for_a_worker
-from .trial import Step
+from .trial import TracedStep
 from .wording import ENDINGS, how_wrong, listed
 
 REFERENCE_SECONDS = 3600.0
@@ -36,11 +38,15 @@ class StepIsWrong(ShardingError):
 
 @dataclass(frozen=True)
 class Match:
-    """`leaves` counts the results. `unclear` names those that could not be told.
+    """What `assert_matches_unsharded` and `assert_same_on_meshes` return. Print it for the details.
 
-    `is_partial`: too much is unclear for a verdict on the whole. `other_data` describes those on which it was judged,
-    where its own would have hidden a wrong gradient. `shows_nothing`: no data that were tried would have shown one.
-    `lacks_other_data`: some were called for, and could not be tried.
+    Attributes:
+        leaves: The number of results.
+        unclear: The paths of those that were inconclusive.
+        is_partial: Too many were, for a verdict on the whole.
+        other_data: Describes the data on which it was judged, where its own would have hidden a wrong gradient.
+        shows_nothing: No data that were tried would have shown one.
+        lacks_other_data: Some were called for, and could not be tried.
     """
 
     leaves: int
@@ -56,7 +62,7 @@ class Match:
 
 
 def worker_for_steps(devices: int) -> Worker:
-    worker = new_worker(devices, Step.__module__, most_for_a_worker())
+    worker = new_worker(devices, TracedStep.__module__, most_for_a_worker())
     worker.tells_kills_apart = True
     return worker
 
@@ -70,7 +76,7 @@ def with_retries(check: Callable[[], Value]) -> Value:
     try:
         return check()
     except WorkerKilled as kill:
-        raise CouldNotTell(
+        raise Inconclusive(
             f"its worker was killed from outside {TRIES_WHEN_KILLED} times ({kill}): free some memory, or use a "
             "smaller model or batch"
         ) from None
@@ -89,10 +95,9 @@ def prepare(session: Session, method: Callable[..., Value], *arguments: Any) -> 
 
 def compared(session: Session, layout: Any) -> Comparison:
     comparison = session.compare(layout)
-    if comparison.outcome.cause is Cause.OUT_OF_MEMORY:
-        raise UsageError(
-            f"the step is too large to run here, and was {comparison.outcome.message}: use a smaller model"
-        )
+    if Cause.OUT_OF_MEMORY in comparison.outcome.facts:
+        words = comparison.outcome.message
+        raise UsageError(f"the step is too large to run here, and was {words}: use a smaller model")
     return comparison
 
 
@@ -101,7 +106,7 @@ def _what_is_wrong(name: str, comparison: Comparison, with_hint: bool) -> str:
     if outcome.status in ENDINGS:
         words = first_line(outcome.message, 600)
         return f"{name} {ENDINGS[outcome.status]} when sharded, and works on one device:\n  {words}"
-    wrong = comparison.having(Standing.WRONG) or comparison.having(Standing.UNCLEAR)
+    wrong = comparison.having(Verdict.WRONG) or comparison.having(Verdict.UNCLEAR)
     text = f"{name} is wrong when sharded, in {len(wrong)} of {len(comparison.leaves)} results:\n"
     text += listed(wrong, how_wrong)
     return f"{text}\n  hint: {comparison.hint}" if comparison.hint and with_hint else text
@@ -112,10 +117,8 @@ def step_is_wrong(name: str, session: Session, comparison: Comparison, culprit: 
         fault = culprit.fault
         blame = culprit.describe(session.environment)
     else:
-        fault = named_by_message(session, comparison.outcome)
-        blame = f"No single op could be blamed: {culprit.why}."
-        if fault:
-            blame += f"\nThe message is that of jax's known fault {fault.name}. {fault.reason}"
+        fault = first(fitting(session.known_faults, comparison.outcome, operations=NO_OPS))
+        blame = f"No single op could be blamed: {culprit.why}.\n{about_known_fault(fault)}".strip()
     # A hint guesses at the author's mistake, and would mislead where the fault is known to be jax's.
     error = StepIsWrong(f"{_what_is_wrong(name, comparison, with_hint=fault is None)}\n\n{blame}")
     error.fault = fault.name if fault else ""

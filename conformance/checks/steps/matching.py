@@ -6,21 +6,21 @@ from typing import Any
 
 import jax
 
-from ...errors import CouldNotTell, UsageError
+from ...errors import Inconclusive, UsageError
 from ...faults.outcomes import outcome_of
 from ...support.text import first_line, warn
 from ...workers.sending import Packed
 from ...workers.worker import Worker, WorkerDied
 from ..diagnosis.search import Culprit, NoCulprit, diagnose
 from ..engine.call import Call
-from ..engine.comparison import RIGHT, Reason, Standing
+from ..engine.comparison import RIGHT, Reason, Verdict
 from ..engine.session import Comparison, Session
 from .across import dependence_on_device_count
 from .match import Match, StepIsWrong, compared, prepare, step_is_wrong, with_retries, worker_for_steps
 from .memory import require_room_for
 from .other_data import OtherData
 from .tracing import traced_step
-from .trial import Run, Step
+from .trial import ResultsFrom, TracedStep
 from .wording import about_widening, how_unclear, listed
 
 _SHOWN_ARGUMENTS = 6
@@ -41,8 +41,8 @@ class Matching:
         has_run: bool = False,
     ):
         self.name, self._on_failure, self._has_run = trace.name, on_failure, has_run
-        self.session = Session(worker, trace, Step, "the step")
-        self.prepared = prepare(self.session, Step.require_mesh)
+        self.session = Session(worker, trace, TracedStep, "the step")
+        self.prepared = prepare(self.session, TracedStep.require_mesh)
 
     def require_equal_replicas(self) -> None:
         if split := self.prepared.split_arguments:
@@ -54,27 +54,31 @@ class Matching:
             )
             raise StepIsWrong("\n".join(lines))
 
-    def _wrong(self, name: str, layout: Run | OtherData, comparison: Comparison) -> StepIsWrong:
+    def _wrong(self, name: str, layout: ResultsFrom | OtherData, comparison: Comparison) -> StepIsWrong:
         self._on_failure(step_is_wrong(name, self.session, comparison, NoCulprit("the search was interrupted")))
         return step_is_wrong(name, self.session, comparison, diagnose(self.session, layout, comparison.outcome))
 
-    def _judged(self, layout: Run | OtherData, name: str) -> Comparison:
+    def _judged(self, layout: ResultsFrom | OtherData, name: str) -> Comparison:
         """Raises if it is wrong."""
         comparison = compared(self.session, layout)
-        is_programs = layout is Run.PROGRAMS_OWN and self.prepared.has_own_results
-        if comparison.outcome.failed and is_programs and not compared(self.session, Run.IN_THE_WORKER).outcome.failed:
+        is_programs = layout is ResultsFrom.PROGRAMS_OWN and self.prepared.has_own_results
+        if (
+            comparison.outcome.failed
+            and is_programs
+            and not compared(self.session, ResultsFrom.IN_THE_WORKER).outcome.failed
+        ):
             # The program was compiled without our flags. So must the reference be, and the ops that are tried.
             self.session.worker.restart(flags=())
             comparison = compared(self.session, layout)
         if comparison.outcome.status == "error" and self._has_run:
-            raise CouldNotTell(f"it raises when it is run again: {first_line(comparison.outcome.message)}")
+            raise Inconclusive(f"it raises when it is run again: {first_line(comparison.outcome.message)}")
         if comparison.outcome.failed:
             raise self._wrong(name, layout, comparison)
         return comparison
 
-    def _look_into_doubts(self, layout: Run | OtherData, name: str, comparison: Comparison) -> None:
+    def _look_into_doubts(self, layout: ResultsFrom | OtherData, name: str, comparison: Comparison) -> None:
         """Where a result differs more than rounding should make it, each op alone can decide."""
-        for leaf in comparison.having(Standing.UNCLEAR):
+        for leaf in comparison.having(Verdict.UNCLEAR):
             if leaf.reason in (Reason.RARE_ROUNDING, Reason.DEPENDS_ON_DTYPE) and leaf.error:
                 culprit = diagnose(self.session, layout, outcome_of(leaf.error), thorough=False)
                 if isinstance(culprit, Culprit):
@@ -83,8 +87,8 @@ class Matching:
 
     def works_unsharded(self) -> bool:
         try:
-            prepare(self.session, Step.is_defined)
-        except CouldNotTell:
+            prepare(self.session, TracedStep.is_defined)
+        except Inconclusive:
             raise
         except UsageError:
             return False
@@ -93,9 +97,9 @@ class Matching:
     def match_op(self) -> Match:
         """For one of jax's own ops, which has no layers to hide a fault behind, and may well give NaN or cancel."""
         self.require_equal_replicas()
-        prepare(self.session, Step.is_defined)
-        comparison = self._judged(Run.PROGRAMS_OWN, self.name)
-        self._look_into_doubts(Run.PROGRAMS_OWN, self.name, comparison)
+        prepare(self.session, TracedStep.is_defined)
+        comparison = self._judged(ResultsFrom.PROGRAMS_OWN, self.name)
+        self._look_into_doubts(ResultsFrom.PROGRAMS_OWN, self.name, comparison)
         as_good_as_can_be = (Reason.UNDEFINED, Reason.ROUNDING, Reason.SMALL_UPDATE)
         leaves = [RIGHT if leaf.reason in as_good_as_can_be else leaf for leaf in comparison.leaves]
         return self._summary(replace(comparison, leaves=leaves))
@@ -106,15 +110,15 @@ class Matching:
     def _judged_on_other_data(self) -> tuple[OtherData, str, Comparison] | str:
         """The data, the words for them and their comparison. Or why they were of no use, if there were any."""
         try:
-            data, words = self.session.ask(Step.other_data)
+            data, words = self.session.ask(TracedStep.other_data)
             if data is None:
                 return ""
-            if self.session.ask(Step.is_defined, data):
+            if self.session.ask(TracedStep.is_defined, data):
                 return data, words, self._judged(data, self._name_on(words))
             why = "it gives only NaN or infinity"
-        except (WorkerDied, CouldNotTell) as error:  # A loop may never end on them, or a callback have no answer.
+        except (WorkerDied, Inconclusive) as error:  # A loop may never end on them, or a callback have no answer.
             why = first_line(str(error))
-        prepare(self.session, Step.is_defined)
+        prepare(self.session, TracedStep.is_defined)
         return f"Other data for its zeros could not be tried: {why}."
 
     def _with_what_zeros_hide(self, error: StepIsWrong) -> StepIsWrong:
@@ -132,11 +136,11 @@ class Matching:
 
     def _match_without_other_data(self, real: Comparison | None, why_not: str) -> Match:
         if real is None:
-            raise CouldNotTell(
+            raise Inconclusive(
                 "on one device the step gives only NaN, infinity or nothing: pass data on which it is defined"
             )
-        self._look_into_doubts(Run.PROGRAMS_OWN, self.name, real)
-        match, idle = self._summary(real), self.session.ask(Step.idle_share, Run.PROGRAMS_OWN)
+        self._look_into_doubts(ResultsFrom.PROGRAMS_OWN, self.name, real)
+        match, idle = self._summary(real), self.session.ask(TracedStep.idle_share, ResultsFrom.PROGRAMS_OWN)
         if not why_not:
             return replace(match, shows_nothing=idle == 1)
         return replace(match, text=f"{match.text} {why_not}", shows_nothing=idle > 0, lacks_other_data=True)
@@ -149,25 +153,29 @@ class Matching:
         """
         self.require_equal_replicas()
         try:
-            real = self._judged(Run.PROGRAMS_OWN, self.name) if prepare(self.session, Step.is_defined) else None
+            real = (
+                self._judged(ResultsFrom.PROGRAMS_OWN, self.name)
+                if prepare(self.session, TracedStep.is_defined)
+                else None
+            )
         except StepIsWrong as error:
             raise self._with_what_zeros_hide(error) from None
         found = self._judged_on_other_data()
         if isinstance(found, str):
             return self._match_without_other_data(real, found)
         data, words, other = found
-        if real is not None and self.session.ask(Step.idle_share, Run.PROGRAMS_OWN) < 1:
+        if real is not None and self.session.ask(TracedStep.idle_share, ResultsFrom.PROGRAMS_OWN) < 1:
             real = _better_of(real, other)
-            self._look_into_doubts(Run.PROGRAMS_OWN, self.name, real)
+            self._look_into_doubts(ResultsFrom.PROGRAMS_OWN, self.name, real)
             return self._summary(real)
         self._look_into_doubts(data, self._name_on(words), other)
-        shows_nothing = self.session.ask(Step.idle_share, data) == 1
+        shows_nothing = self.session.ask(TracedStep.idle_share, data) == 1
         return replace(self._summary(other), other_data=words, shows_nothing=shows_nothing)
 
     def _summary(self, comparison: Comparison) -> Match:
-        unclear, total = comparison.having(Standing.UNCLEAR), len(comparison.leaves)
+        unclear, total = comparison.having(Verdict.UNCLEAR), len(comparison.leaves)
         if len(unclear) == total:
-            raise CouldNotTell(f"no result of {self.name} could be confirmed:\n{listed(unclear, how_unclear)}")
+            raise Inconclusive(f"no result of {self.name} could be confirmed:\n{listed(unclear, how_unclear)}")
         text = f"{self.name} matches its unsharded run in {total - len(unclear)} of {total} results."
         text += about_widening(comparison.leaves)
         if unclear:
@@ -182,7 +190,7 @@ def _better_of(real: Comparison, other: Comparison) -> Comparison:
     Adam's first update is the usual one: from moments of zero, it is the sign of the gradient.
     """
     leaves = [
-        again if leaf.reason in _OF_ROUNDING and again.standing is Standing.RIGHT else leaf
+        again if leaf.reason in _OF_ROUNDING and again.verdict is Verdict.RIGHT else leaf
         for leaf, again in zip(real.leaves, other.leaves, strict=True)
     ]
     return replace(real, leaves=leaves)
@@ -218,12 +226,12 @@ def assert_matches_unsharded(step: Callable, /, *args: Any, **kwargs: Any) -> Ma
             for which data are made up. What the step changes in place (refs, NNX objects) is compared too.
 
     Returns:
-        A summary. Its `unclear` names the results that could not be told; these also warn.
+        A `Match`. Its `unclear` names the results that could not be told; these also warn.
 
     Raises:
         AssertionError: The sharded step is wrong, aborts or hangs, or the replicas of an argument differ.
-        TypeError, ValueError: The step cannot be sent or traced, has no sharding or is too large to run, or none
-            of its results could be told.
+        Inconclusive: The step has no sharding, or none of its results could be confirmed.
+        TypeError, ValueError: The step cannot be sent or traced, or is too large to run.
 
     Example:
         >>> with jax.set_mesh(mesh):

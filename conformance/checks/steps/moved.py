@@ -22,13 +22,13 @@ from ...workers.moving import open_moved
 from ...workers.sending import received
 from ..diagnosis.dependence import first_dependent_value
 from ..engine.call import Call
-from ..engine.comparison import LeafResult, Reason, Standing, compare
+from ..engine.comparison import LeafResult, Reason, Verdict, compare
 from ..engine.reference import Reference
 from ..engine.session import Comparison
 from ..engine.traced import TracedCall
 from .frozen_sizes import FrozenSizes, Guess, apply_guess, frozen_sizes
 from .tracing import traced_step
-from .trial import Step
+from .trial import TracedStep
 
 
 @dataclass(frozen=True)
@@ -44,24 +44,13 @@ class Move:
 
 
 @dataclass(frozen=True)
-class Survey:
+class StepSurvey:
     """`dims` has the sizes of the dims that each axis splits."""
 
     mesh: MeshSpec
     dims: dict[str, set[int]]
     paths: list[str]
     frozen: FrozenSizes
-
-
-class NotMoved(Comparison):
-    """The step could not be traced on the mesh, or on one device. The outcome says why."""
-
-
-@dataclass
-class OnMesh(Comparison):
-    """`held_still`: some results were judged with the noise that is drawn for each device held constant."""
-
-    held_still: bool = False
 
 
 def _split_dims(call: TracedCall) -> dict[str, set[int]]:
@@ -79,16 +68,16 @@ def _split_dims(call: TracedCall) -> dict[str, set[int]]:
     return dict(dims)
 
 
-def _step_of(call: Call) -> Step:
+def _step_of(call: Call) -> TracedStep:
     with call.contexts.entered():
-        return Step(traced_step(call))
+        return TracedStep(traced_step(call))
 
 
 class StepOnMeshes:
     def __init__(self, call: Call):
         self.call = call
         self.mesh: MeshSpec | None = None
-        self._steps: dict[Move, Step] = {}
+        self._steps: dict[Move, TracedStep] = {}
 
     def _given(self) -> MeshSpec:
         self.mesh = self.mesh or _step_of(self.call).require_mesh().mesh
@@ -100,7 +89,7 @@ class StepOnMeshes:
         resize = lambda sizes: mesh.sizes if sizes == given.sizes != mesh.sizes else None
         return open_moved(received.parcel, resize)
 
-    def _step(self, move: Move) -> Step:
+    def _step(self, move: Move) -> TracedStep:
         """Traced at once: the copies of a class share their methods, and so the mesh of the latest copy."""
         if move not in self._steps:
             call, objects = self._copy(move.mesh)
@@ -114,13 +103,13 @@ class StepOnMeshes:
             self._steps = {kept: self._steps[kept] for kept in self._steps if kept.mesh.size == 1} | {move: step}
         return self._steps[move]
 
-    def survey(self) -> Survey:
+    def survey(self) -> StepSurvey:
         step = _step_of(self.call)
         prepared = step.require_mesh()
         self.mesh = prepared.mesh
         dims = _split_dims(step.traced())
         frozen = frozen_sizes(self._copy(prepared.mesh)[1], prepared.mesh, dims)
-        return Survey(prepared.mesh, dims, step.paths, frozen)
+        return StepSurvey(prepared.mesh, dims, step.paths, frozen)
 
     def traced(self, move: Move) -> TracedCall:
         return self._step(move).traced()
@@ -141,6 +130,7 @@ class StepOnMeshes:
         return ""
 
     def compare(self, move: Move) -> Comparison:
+        """It is a skip if the step cannot be traced on that mesh, or on one device."""
         try:
             one = self._step(move.to_one_device)
             reference = one.reference_for()
@@ -148,7 +138,7 @@ class StepOnMeshes:
             if step.paths != one.paths:
                 raise UsageError("its results are another tree")
         except Exception as error:
-            return NotMoved(Outcome("skip", _why(error)))
+            return Comparison(Outcome("skip", _why(error)))
         try:
             results = step.run()
         except Exception as error:
@@ -156,10 +146,9 @@ class StepOnMeshes:
         leaves = compare(results, reference, step.traced)
         for number, leaf in enumerate(leaves):
             if leaf.reason is Reason.TYPE and results[number].shape != one.traced().jaxpr.out_avals[number].shape:
-                leaves[number] = LeafResult(Standing.UNCLEAR, Reason.SHAPE_FOLLOWS_MESH)
+                leaves[number] = LeafResult(Verdict.UNCLEAR, Reason.SHAPE_FOLLOWS_MESH)
         held_still = self._judge_noisy(leaves, step.traced(), one.traced())
-        named = step.named(leaves, results, reference)
-        return OnMesh(named.outcome, named.leaves, named.hint, held_still)
+        return replace(step.named(leaves, results, reference), held_still=held_still)
 
     @staticmethod
     def _judge_noisy(leaves: list[LeafResult], call: TracedCall, on_one: TracedCall) -> bool:
@@ -169,7 +158,7 @@ class StepOnMeshes:
         noise = PerDeviceNoise(call.jaxpr, [axis for axis, size in call.mesh_spec.sizes.items() if size > 1])
         noisy = [number for number in differing if noise.results[number]]
         for number in noisy:
-            leaves[number] = LeafResult(Standing.UNCLEAR, Reason.PER_DEVICE_NOISE)
+            leaves[number] = LeafResult(Verdict.UNCLEAR, Reason.PER_DEVICE_NOISE)
         if not noisy or noise.chooses:
             return False
         try:
@@ -191,7 +180,7 @@ class StepOnMeshes:
         on_one, step = self.traced(move.to_one_device), self._step(move)
         call = step.traced()
         leaf = step.compare().leaves[results[0]]
-        if leaf.standing is Standing.WRONG and leaf.reason is not Reason.REPLICAS:
+        if leaf.verdict is Verdict.WRONG and leaf.reason is not Reason.REPLICAS:
             return ""
         noise = PerDeviceNoise(call.jaxpr, [axis for axis, size in move.mesh.sizes.items() if size > 1])
         if any(noise.results[result] for result in results):

@@ -14,9 +14,8 @@ import numpy as np
 
 from ...compat.spellings import is_unreduced
 from ...jaxpr.dataflow import Dependence
-from ...jaxpr.reading import is_backward
-from ...judging.shards import is_key
-from ...judging.tolerances import is_float
+from ...jaxpr.reading import inner_jaxprs, is_backward, is_key
+from ...judging.measures import is_float
 from ..engine.rounding import NO_NOISE
 from ..engine.trace import is_a_placement
 from ..engine.traced import TracedCall
@@ -74,13 +73,9 @@ def _is_counter(values: np.ndarray) -> bool:
 
 def gradient_results(call: TracedCall) -> list[int]:
     """The positions of the float results that a backward pass feeds."""
-    from_gradient = Dependence(call.jaxpr, lambda place: is_backward(place) and not _holds_equations(place[-1]))
+    from_gradient = Dependence(call.jaxpr, lambda place: is_backward(place) and not inner_jaxprs(place[-1]))
     avals = call.jaxpr.out_avals
     return [at for at, is_fed in enumerate(from_gradient.results) if is_fed and is_float(avals[at].dtype)]
-
-
-def _holds_equations(equation: Any) -> bool:
-    return any(hasattr(value, "eqns") for value in equation.params.values())
 
 
 def idle(positions: Sequence[int], results: Sequence[np.ndarray], arguments: Sequence[Any]) -> list[int]:

@@ -4,10 +4,11 @@ from dataclasses import replace
 
 import jax
 
-from ...errors import CouldNotTell, UsageError
-from ...faults.raised import Raised, about_known_fault, faults_here
+from ...errors import Inconclusive, UsageError
+from ...faults.excusing import faults_here
+from ...faults.matching import fault_while_tracing
+from ...faults.sites import about_known_fault, is_about_sharding, outcome_in_users_code
 from ...jaxpr.reading import jaxpr_of, meshes_in
-from ...support.source_lines import line_that_raised
 from ...support.text import first_line
 from ...workers.contexts import no_mesh
 from ...workers.harmless import harmless
@@ -30,7 +31,7 @@ def works_unsharded(call: Call) -> bool | None:
         with no_mesh():
             jaxpr = jaxpr_of(jax.jit(lambda *arrays: call.flat(*arrays)).trace(*shapes))
     except Exception as error:
-        return None if Raised.of(error).is_about_sharding else False
+        return None if is_about_sharding(error) else False
     return None if meshes_in(jaxpr) else True
 
 
@@ -46,9 +47,9 @@ def traces_unsharded_in(worker: Worker, call: Packed) -> bool | None:
 
 
 def _why_not_traced(call: Call, error: Exception) -> str:
-    details = f"\n  {line_that_raised(error)}\n  {first_line(authors_error(error), 600)}"
-    if words := about_known_fault(Raised.of(error), faults_here()):
-        details += f"\n{words}"
+    raised = outcome_in_users_code(error)
+    known = about_known_fault(fault_while_tracing(faults_here(), raised))
+    details = f"\n  {raised.site}\n  {first_line(authors_error(error), 600)}\n{known}".rstrip()
     if works_unsharded(call):
         return f"jax refuses the step when it is sharded, and takes it unsharded:{details}"
     if isinstance(error, jax.errors.JAXTypeError | jax.errors.JAXIndexError):
@@ -60,7 +61,7 @@ def traced_step(call: Call) -> Trace:
     """Under the contexts of this moment."""
     try:
         return trace_of(call, summed=True)
-    except CouldNotTell:
+    except Inconclusive:
         raise
     except Exception as error:
         raise UsageError(_why_not_traced(call, error)) from None

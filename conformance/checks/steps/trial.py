@@ -15,7 +15,7 @@ from jax.extend.core import jaxpr_as_fun
 from shardcheck.meshes import MeshSpec
 
 from ...compat.spellings import is_unreduced, reduced
-from ...errors import CouldNotTell, NotSharded, UsageError
+from ...errors import Inconclusive, NotSharded, UsageError
 from ...faults.outcomes import outcome_of
 from ...jaxpr.dataflow import Dependence
 from ...jaxpr.reading import (
@@ -34,11 +34,12 @@ from ...jaxpr.reading import (
 from ...jaxpr.staging import call_inside_trace, call_jit, shardings_of
 from ...jaxpr.tracebacks import attributed_to
 from ...jaxpr.unsharding import stays_sharded, takes_parts_of_a_sum
-from ...judging.shards import ShardingError, bits_of, check_replicas
-from ...judging.tolerances import is_float, is_narrow, widen
+from ...judging.judge import bits_of
+from ...judging.measures import is_float, is_narrow, widen
+from ...judging.shards import disagreeing_replicas
 from ...workers.callbacks import heeding
 from ...workers.logs import authors_error
-from ..engine.comparison import RIGHT, LeafResult, Reason, Standing, compare
+from ..engine.comparison import RIGHT, LeafResult, Reason, Verdict, compare
 from ..engine.hints import hint
 from ..engine.reference import Reference
 from ..engine.session import Comparison
@@ -49,7 +50,7 @@ from .memory import require_room
 from .other_data import OtherData, choose_other_data, gradient_results, idle
 
 
-class Run(enum.Enum):
+class ResultsFrom(enum.Enum):
     """Where the sharded results come from. `OtherData` is a third choice."""
 
     PROGRAMS_OWN = enum.auto()  # Or the worker's, if the program kept none.
@@ -71,8 +72,8 @@ def _fresh(array: Any) -> Any:
     return jnp.copy(array) if isinstance(array, jax.Array) else array
 
 
-class Step:
-    """A trace has the one layout that it was made for. What a session calls a layout is here a `Run`, or other data."""
+class TracedStep:
+    """A step for a `Session`. A trace has one layout, so in place of layouts it takes `ResultsFrom` or other data."""
 
     def __init__(self, trace: Trace):
         self.trace = trace
@@ -116,7 +117,7 @@ class Step:
     def _traced(self) -> TracedCall:
         inner = self.trace.params["jaxpr"]
         if not inner.out_avals:
-            raise UsageError("the step returns no array and changes none in place, so there is nothing to compare")
+            raise Inconclusive("the step returns no array and changes none in place, so there is nothing to compare")
         dtypes = {*dtypes_in(inner), *(aval.dtype for aval in inner.in_avals)}
         has_wide_types = any(str(dtype) in X64_TYPES for dtype in dtypes)
         call = TracedCall(None, self.arguments, None, self.trace.contexts.entered, needs_x64=has_wide_types)
@@ -125,19 +126,19 @@ class Step:
         call.mesh = self._mesh(call.jaxpr)
         return call
 
-    def traced(self, layout: Run | OtherData | None = None) -> TracedCall:
+    def traced(self, layout: ResultsFrom | OtherData | None = None) -> TracedCall:
         if not isinstance(layout, OtherData):
             return self._traced
         if layout not in self._on_other_data:
             self._on_other_data[layout] = self._traced.with_arguments(layout.arguments_for(self._traced))
         return self._on_other_data[layout]
 
-    def _heeding_callbacks(self, layout: Run | OtherData | None) -> contextlib.AbstractContextManager:
+    def _heeding_callbacks(self, layout: ResultsFrom | OtherData | None) -> contextlib.AbstractContextManager:
         """Operands within the tolerance differ by rounding alone. The user's callbacks never get made-up data."""
         tolerance = 2.0**-5 if any(map(is_narrow, self._traced.floats)) else 2.0**-13
         return heeding(self.trace.answers, tolerance, may_ask=not isinstance(layout, OtherData))
 
-    def reference_for(self, layout: Run | OtherData | None = None) -> Reference:
+    def reference_for(self, layout: ResultsFrom | OtherData | None = None) -> Reference:
         call = self.traced(layout)
         if call not in self._references:
             try:
@@ -146,7 +147,7 @@ class Step:
             except Exception as error:
                 raise self._without_reference(authors_error(error)) from None
             if doubt := next((answers.doubt for answers in self.trace.answers if answers.doubt), ""):
-                raise CouldNotTell(doubt)
+                raise Inconclusive(doubt)
             self._references[call] = reference
         return self._references[call]
 
@@ -156,25 +157,23 @@ class Step:
                 self.run()
             except Exception as error:
                 return UsageError(f"the step fails, and not only when it is sharded: {authors_error(error)}")
-        return CouldNotTell(f"the step runs, but its sharding could not be taken out for a reference: {problem}")
+        return Inconclusive(f"the step runs, but its sharding could not be taken out for a reference: {problem}")
 
     def _split_arguments(self) -> list[str]:
         messages = []
         for keys, argument in zip(self.trace.in_keys, self.arguments):
-            if isinstance(argument, jax.Array) and not is_unreduced(argument):
-                try:
-                    check_replicas(bits_of(argument))
-                except ShardingError as error:
-                    messages.append(f"{''.join(keys)}: {str(error).partition(' (wrong values')[0]}")
+            has_replicas = isinstance(argument, jax.Array) and not is_unreduced(argument)
+            if has_replicas and (error := disagreeing_replicas(bits_of(argument))):
+                messages.append(f"{''.join(keys)}: {error.headline}")
         return messages
 
     def require_mesh(self) -> Prepared:
         traced = self.traced()
         equations = [place[-1] for place in walk(traced.jaxpr)]
         if any(name_of(equation) == OLD_PMAP for equation in equations):
-            raise CouldNotTell(OLD_PMAP_REFUSAL)
+            raise Inconclusive(OLD_PMAP_REFUSAL)
         if any(name_of(equation) in FEEDS for equation in equations):
-            raise CouldNotTell("it has an infeed, an outfeed or a host_callback, which cannot be run again")
+            raise Inconclusive("it has an infeed, an outfeed or a host_callback, which cannot be run again")
         if traced.mesh is None or traced.mesh.size == 1:
             raise NotSharded(
                 "nothing in this step is on a mesh of several devices, so there is nothing to compare: pass arguments "
@@ -195,7 +194,7 @@ class Step:
         """For each result. The others are constants, which may well be NaN or infinity."""
         return Dependence(self.traced().jaxpr, lambda place: False, from_arguments=True).results
 
-    def is_defined(self, layout: Run | OtherData | None = None) -> bool:
+    def is_defined(self, layout: ResultsFrom | OtherData | None = None) -> bool:
         """Makes the reference, and says whether it has a finite float, unless it computes none."""
         values = self.reference_for(layout).values
         computed = itertools.compress(values, self._is_computed)
@@ -207,13 +206,13 @@ class Step:
         data = choose_other_data(self.traced(), self.reference_for().values)
         return data, data.describe(["".join(keys) for keys in self.trace.in_keys]) if data else ""
 
-    def idle_share(self, layout: Run | OtherData) -> float:
+    def idle_share(self, layout: ResultsFrom | OtherData) -> float:
         """The share of the results of its backward pass that show nothing, or 0 if it has none."""
         call = self.traced(layout)
         gradients = gradient_results(call)
         return len(idle(gradients, self.reference_for(layout).values, call.values)) / max(len(gradients), 1)
 
-    def run(self, layout: Run | OtherData | None = None) -> list[Any]:
+    def run(self, layout: ResultsFrom | OtherData | None = None) -> list[Any]:
         """As the user would, with the step's own jit if it has one."""
         call = self.traced(layout)
         donated = donated_arguments(call.jaxpr)
@@ -221,10 +220,10 @@ class Step:
             arguments = [_fresh(array) if at in donated else array for at, array in enumerate(call.arguments)]
             return as_results(call_jit(self.trace.params, arguments))
 
-    def compare(self, layout: Run | OtherData = Run.PROGRAMS_OWN) -> Comparison:
+    def compare(self, layout: ResultsFrom | OtherData = ResultsFrom.PROGRAMS_OWN) -> Comparison:
         reference, call = self.reference_for(layout), self.traced(layout)
         try:
-            is_kept = layout is Run.PROGRAMS_OWN and self.trace.results is not None
+            is_kept = layout is ResultsFrom.PROGRAMS_OWN and self.trace.results is not None
             results = as_results(self.trace.results or ()) if is_kept else self.run(layout)
         except Exception as error:
             return Comparison(outcome_of(error))
@@ -233,15 +232,15 @@ class Step:
         unknown = Dependence(call.jaxpr, lambda place: stays_sharded(place[-1]))
         from_parts = Dependence(call.jaxpr, lambda place: takes_parts_of_a_sum(place[-1]))
         for number, leaf in enumerate(leaves):
-            proves_nothing = unknown.results[number] and leaf.standing is not Standing.WRONG
+            proves_nothing = unknown.results[number] and leaf.verdict is not Verdict.WRONG
             if proves_nothing or (from_parts.results[number] and leaf.reason is Reason.VALUES):
-                leaves[number] = LeafResult(Standing.UNCLEAR, Reason.UNKNOWN_CALL)
+                leaves[number] = LeafResult(Verdict.UNCLEAR, Reason.UNKNOWN_CALL)
             elif leaf.reason is Reason.UNDEFINED and not self._is_computed[number]:
                 leaves[number] = RIGHT
         return self.named(leaves, results, reference)
 
     def named(self, leaves: list[LeafResult], results: list[Any], reference: Reference) -> Comparison:
         """With each result's path, and a hint from the first that is wrong."""
-        wrong = next((at for at, leaf in enumerate(leaves) if leaf.standing is Standing.WRONG), None)
+        wrong = next((at for at, leaf in enumerate(leaves) if leaf.verdict is Verdict.WRONG), None)
         words = "" if wrong is None else hint(bits_of(results[wrong]), reference.values[wrong], self.traced().mesh_spec)
         return Comparison.of([replace(leaf, path=path) for leaf, path in zip(leaves, self.paths, strict=True)], words)

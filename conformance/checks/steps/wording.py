@@ -24,7 +24,7 @@ def how_wrong(leaf: LeafResult) -> str:
         parts.append("replicas disagree")
     elif 0.001 <= leaf.share < math.inf:
         parts.append(f"{'its update is ' if leaf.continues else ''}off by {leaf.share:.1%}")
-    parts.append(str(leaf.error).partition(" (wrong values")[0])
+    parts.append(leaf.error.headline if leaf.error else leaf.reason.value)
     return "; ".join(parts)
 
 

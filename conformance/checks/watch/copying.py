@@ -8,7 +8,7 @@ from typing import Any
 import jax
 
 from ...compat.spellings import ref_contents
-from ...faults.raised import Raised
+from ...faults.sites import outcome_in_users_code
 from ...jaxpr.reading import name_of, size_in_bytes, walk
 from ...jaxpr.staging import Params, argument_names, refs_of, result_names
 from ...jaxpr.tracebacks import traceback_here
@@ -116,7 +116,7 @@ class Copy:
     def add_error(self, error: Exception) -> None:
         self._stop_recording()
         try:
-            write_whole(self._caught.file("raised"), lambda file: pickle.dump(Raised.of(error), file))
+            write_whole(self._caught.file("raised"), lambda file: pickle.dump(outcome_in_users_code(error), file))
         except OSError as problem:
             self._give_up(_no_room(problem))
 

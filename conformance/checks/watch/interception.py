@@ -25,7 +25,7 @@ from jax._src import api_util, core, pjit, source_info_util, stages, traceback_u
 from jax._src.interpreters import pxla
 
 Params = dict[str, Any]
-Step = tuple[Params, Sequence[Any], Sequence[Any]]  # One call of a jit, with its arguments and its results.
+JitCall = tuple[Params, Sequence[Any], Sequence[Any]]  # One call of a jit, with its arguments and its results.
 
 
 class Observation(Protocol):
@@ -47,7 +47,9 @@ class Listener(Protocol):
     def called(self, params: Params, arguments: Sequence[Any]) -> Observation | None:
         """Before a call is run."""
 
-    def ran_shard_map(self, source: str, arguments: Sequence[Any], steps: list[Step], results: Sequence[Any]) -> None:
+    def ran_shard_map(
+        self, source: str, arguments: Sequence[Any], steps: list[JitCall], results: Sequence[Any]
+    ) -> None:
         """Outside jit, jax runs a `shard_map` as many small jitted `steps`."""
 
     def ran_unseen(self, name: str) -> None:
@@ -64,7 +66,7 @@ class _Thread(threading.local):
     is_listening: bool = False
     is_in_a_call: bool = False
     latest: "_Several | None" = None
-    steps: list[Step] | None = None
+    steps: list[JitCall] | None = None
 
 
 _thread = _Thread()
@@ -224,7 +226,7 @@ def _eager_shard_map(original: Callable, trace: Any, primitive: Any, body: Any, 
         return run()
     debug_info = params.get("debug_info") or getattr(body, "debug_info", None)
     source = getattr(debug_info, "func_src_info", None) or _source_of(getattr(body, "f", body))
-    steps: list[Step] = []
+    steps: list[JitCall] = []
 
     def run_and_keep_steps() -> Any:
         __tracebackhide__ = True

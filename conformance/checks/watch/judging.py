@@ -12,10 +12,12 @@ from unittest import mock
 
 from shardcheck.meshes import MeshSpec
 
-from ...errors import CouldNotTell, NothingTested, NotSharded
-from ...faults.excusing import Judge
-from ...faults.raised import Raised, about_known_fault
+from ...errors import Inconclusive, NothingTested, NotSharded
+from ...faults.excusing import Excuses
+from ...faults.matching import fault_while_tracing
+from ...faults.outcomes import Outcome
 from ...faults.results import Environment
+from ...faults.sites import about_known_fault
 from ...support.text import first_line
 from ...workers.callbacks import silence_callbacks
 from ...workers.logs import is_runtime_error
@@ -126,7 +128,7 @@ class CallJudge:
         python = _python_of(caught)
         if python is None:
             reason = caught.file("no-python")
-            raise CouldNotTell(
+            raise Inconclusive(
                 f"its Python could not be copied: {reason.read_text()}" if reason.exists() else _NO_PYTHON
             )
         worker.set_up, worker.prepare = silence_callbacks, None
@@ -140,23 +142,23 @@ class CallJudge:
 
     def _explain_error(self, worker: Worker, caught: Caught, row: Row) -> None:
         """An error is the program's to deal with. Only one of XLA's, in a call that works unsharded, is a finding."""
-        raised: Raised = pickle.loads(caught.file("raised").read_bytes())
+        raised: Outcome = pickle.loads(caught.file("raised").read_bytes())
         works, doubt = None, ""
         try:
             if caught.file("trace").exists():
                 matching = Matching(worker, _trace_of(caught))
                 works = matching.works_unsharded()
-                if works and is_runtime_error(raised.outcome.error_type):
+                if works and is_runtime_error(raised.error_type):
                     matching.match_op()
             elif python := _python_of(caught):
                 works = traces_unsharded_in(worker, python)
         except (TypeError, ValueError, RemoteError, WorkerDied) as error:
             doubt = f" ({first_line(str(error))})"
         words = [
-            f"{row.name} raised {first_line(raised.outcome.message, 600)}",
-            f"  {raised.line}",
+            f"{row.name} raised {first_line(raised.message, 600)}",
+            f"  {raised.site}",
             _WORKS_UNSHARDED[works] + doubt,
-            about_known_fault(raised, Judge(Environment.of(worker)).live_faults),
+            about_known_fault(fault_while_tracing(Excuses(Environment.of(worker)).live_faults, raised)),
         ]
         row.raised.append("\n".join(filter(None, words)))
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
+from ...faults.excusing import put_down_to
 from ...faults.known import known_faults
 from ...faults.results import Result
 from ...reports.review import check_accepted
@@ -10,6 +11,7 @@ from .spool import Function
 
 FAMILY = "watch"
 NOT_CHECKED = "not checked"
+_GAP = "not-checked"  # The fact of such a skip.
 
 
 @dataclass
@@ -68,12 +70,9 @@ class Row:
         return dict(sorted(by_fault.items(), key=lambda item: bool(item[0])))
 
     def _failed(self, case_id: str, fault_name: str, error: AssertionError, command: str) -> Result:
-        result = Result(case_id, getattr(error, "status", "fail"), False, str(error), round(self.seconds, 3))
-        result.command = command
-        result.error_type = type(error).__name__ if self.check == "audit" else "WrongValue"
-        if fault := known_faults().get(fault_name):
-            result.fault, result.reason, result.workaround = fault.name, fault.reason, fault.workaround
-        return result
+        result = Result(getattr(error, "status", "fail"), str(error), case_id, False, round(self.seconds, 3))
+        result.command, result.error_type = command, type(error).__name__ if self.check == "audit" else "WrongValue"
+        return put_down_to(result, known_faults().get(fault_name))
 
     def results(self, case_id: str, command: str) -> list[Result]:
         """The first has `case_id`. Each further finding has its own result, so that accepting one hides no other."""
@@ -87,12 +86,14 @@ class Row:
         for fault, error in self.failures().items():
             results.append(self._failed(next_id(fault), fault, error, command))
         if self.gaps:
-            results.append(Result(next_id("unchecked"), "skip", True, f"{NOT_CHECKED}: {'; '.join(self.gaps)}"))
+            results.append(
+                Result("skip", f"{NOT_CHECKED}: {'; '.join(self.gaps)}", next_id("unchecked"), True, facts=[_GAP])
+            )
         if results:
             return results
         if self.right:
-            return [Result(case_id, "pass", True, "\n".join(self.warnings), round(self.seconds, 3))]
-        return [Result(case_id, "skip", True, self.raised[0])] if self.raised else []
+            return [Result("pass", "\n".join(self.warnings), case_id, True, round(self.seconds, 3))]
+        return [Result("skip", self.raised[0], case_id, True)] if self.raised else []
 
 
 def results_of(rows: Iterable[Row], command: str) -> list[tuple[Row, Result]]:
@@ -112,7 +113,7 @@ def results_of(rows: Iterable[Row], command: str) -> list[tuple[Row, Result]]:
 
 
 def is_unchecked(result: Result) -> bool:
-    return result.status == "skip" and result.message.startswith(NOT_CHECKED)
+    return _GAP in result.facts
 
 
 def read_accepted(entries: Sequence[str]) -> list[str]:

@@ -14,13 +14,13 @@ from typing import Any
 import jax
 
 from ...compat.spellings import current_mesh, entries_of, is_ref, ref_contents
-from ...faults.raised import Raised
+from ...faults.sites import is_about_sharding
 from ...jaxpr.reading import CONSTRAINTS, OLD_PMAP_REFUSAL, name_of, size_in_bytes, walk
 from ...jaxpr.staging import Params, as_one_call, device_count_of, names_several_devices, refs_of, shardings_of
 from ...support.text import first_line, wildcard
 from .callers import calling_line, definition_in, function_behind, is_called_by_us
 from .copying import Copy
-from .interception import Step
+from .interception import JitCall
 from .orders import Orders
 from .spool import MOST_FUNCTIONS, Caught, Function, Journal
 
@@ -83,7 +83,7 @@ class _Form:
 
 
 @dataclass
-class _Observation:
+class _WatchedCall:
     watcher: "Watcher"
     form: _Form
     copy: Copy | None
@@ -213,7 +213,7 @@ class Watcher:
         return Copy(self.journal, self.orders, Caught(form.function, form.slot))
 
     @_without_harm
-    def called(self, params: Params, arguments: Sequence[Any]) -> _Observation | None:
+    def called(self, params: Params, arguments: Sequence[Any]) -> _WatchedCall | None:
         if is_called_by_us():
             return None
         with self._lock:
@@ -223,10 +223,12 @@ class Watcher:
             if (form := forms[signature]) is None:
                 return None
             copy = self._copy(form) if self._takes_a_copy(form) else None
-        return _Observation(self, form, copy if copy and copy.add_call(params, arguments) else None)
+        return _WatchedCall(self, form, copy if copy and copy.add_call(params, arguments) else None)
 
     @_without_harm
-    def ran_shard_map(self, source: str, arguments: Sequence[Any], steps: list[Step], results: Sequence[Any]) -> None:
+    def ran_shard_map(
+        self, source: str, arguments: Sequence[Any], steps: list[JitCall], results: Sequence[Any]
+    ) -> None:
         if not _on_several_devices(results) or is_called_by_us():
             return
         function = _function_at(*definition_in(source))
@@ -251,7 +253,7 @@ class Watcher:
     def refused(self, source: str, arguments: Any, error: Exception) -> None:
         name, definition = definition_in(source)
         is_sharded = _on_several_devices(jax.tree.leaves(arguments)) or current_mesh() is not None
-        if is_called_by_us() or not ((is_sharded and definition) or Raised.of(error).is_about_sharding):
+        if is_called_by_us() or not ((is_sharded and definition) or is_about_sharding(error)):
             return
         function = _function_at(name, definition)
         with self._lock:

@@ -5,10 +5,7 @@ import re
 from dataclasses import dataclass
 
 # Every dim has six elements, which the suite's three devices divide. No two values are equal, so nothing ties.
-NUMBERS = """\
-def numbers(seed, *shape):
-    return np.random.RandomState(seed).uniform(0.1, 0.9, shape).astype("float32")
-"""
+NUMBERS = 'numbers = lambda seed, *shape: np.random.RandomState(seed).uniform(0.1, 0.9, shape).astype("float32")\n'
 _SHAPES = {
     **dict.fromkeys(("x", "y", "w"), "6, 6"),
     **dict.fromkeys(("u", "v"), "6"),

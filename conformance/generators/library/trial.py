@@ -7,6 +7,9 @@ from dataclasses import dataclass
 from shardcheck.meshes import MeshSpec
 
 from ...compat.features import FIRST_WITH_EXPLICIT_TYPES, FIRST_WITH_VARYING_TYPES
+from ...judging import refusals
+from ...judging.allowances import library_rounding
+from ..runner import Source
 from .sample import NUMBERS, OPERANDS, Sample, operands_of
 
 
@@ -17,17 +20,14 @@ class Setting(enum.Enum):
 
 
 _GRADIENT = """\
-def gradient(function):
-    is_float = lambda leaf: jnp.issubdtype(leaf.dtype, jnp.inexact)
-    loss = lambda *a: sum((jnp.sin(r).real.sum() for r in function(*a) if is_float(r)), jnp.float32(0))
-    return lambda *a: jax.tree.leaves(jax.grad(loss, {floats})(*a))
-sharded, unsharded = gradient(sharded), gradient(unsharded)
+loss = lambda rs: sum((jnp.sin(r).real.sum() for r in rs if jnp.issubdtype(r.dtype, jnp.inexact)), jnp.float32(0))
+gradient = lambda function: lambda *a: jax.tree.leaves(jax.grad(lambda *a: loss(function(*a)), {floats})(*a))
 """
 
 
 @dataclass(frozen=True)
 class Attempt:
-    """One program of a trial. A `local` one has been found to need no collective."""
+    """One program of a trial. A `local` one is a direct call that has been found to need no collective."""
 
     call: str
     gradient: bool = False
@@ -75,10 +75,6 @@ class Trial:
     def shows_in_types(self) -> bool:
         """An Auto axis does not, so there a trace is the same as unsharded, and jax has nothing to refuse."""
         return self.explicit or self.setting is Setting.BODY
-
-    @property
-    def axis_kinds(self) -> tuple[str, ...]:
-        return ("Explicit",) * len(self.mesh.names) if self.explicit else ()
 
     def attempts(self) -> Iterator[Attempt]:
         yield Attempt(self.sample.call)
@@ -139,9 +135,34 @@ class Trial:
         lines = [f"{name} = {OPERANDS[name].format(batch=batch(name))}\n" for name in operands_of(call)]
         return f"{NUMBERS}{''.join(lines)}{self.sample.setup}"
 
-    def programs(self, attempt: Attempt) -> str:
-        """Defines `args` with their `specs`, and the functions `sharded` and `unsharded`, which return lists."""
+    def _refusals(self) -> str:
+        """A mapped call leaves jax nothing to guess, so only a direct one may be refused for its layout."""
+        if not self.shows_in_types:
+            return ""
+        anywhere = f"{refusals.NOT_IMPLEMENTED}|{refusals.DELIBERATE}"
+        return f"{anywhere}|{refusals.OF_THE_CALLERS_LAYOUT}" if self.setting is Setting.DIRECT else anywhere
+
+    def source(self, attempt: Attempt, with_operands: bool = True) -> Source:
+        """Without its `operands`, it needs the names that they define. Making a layer's is slow."""
         call, names = attempt.call, ", ".join(self._names(attempt.call))
-        text = f"def f({names}):\n    return [jnp.asarray(r) for r in jax.tree.leaves({call})]\n"
+        text = f"f = lambda {names}: [jnp.asarray(r) for r in jax.tree.leaves({call})]\n"
         text += f"args = ({names},)\n{self._specs(call)}{self._programs(call)}"
-        return text + _GRADIENT.format(floats=self._floats(call)) if attempt.gradient else text
+        if attempt.gradient:
+            text += _GRADIENT.format(floats=self._floats(call))
+        # A mapped call needs no collective, but for the sum that the gradient of a replicated operand is.
+        is_local = self.setting is not Setting.DIRECT and (self.shared is None or not attempt.gradient)
+        return Source(
+            self.mesh,
+            self.operands(call) + text if with_operands else text,
+            sharded="gradient(sharded)" if attempt.gradient else "sharded",
+            unsharded="gradient(unsharded)" if attempt.gradient else "unsharded",
+            returns_list=True,
+            axis_kinds=("Explicit",) * len(self.mesh.names) if self.explicit else (),
+            first_release=self.first_release,
+            allowance=library_rounding,
+            result_spec="typed" if self.explicit else None,
+            collectives="votes" if is_local or attempt.local else "any",
+            refusals=self._refusals(),
+            late_refusals=self._refusals(),
+            only_traced=not self.values,
+        )

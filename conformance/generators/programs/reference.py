@@ -6,6 +6,7 @@ import string
 from collections.abc import Sequence
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 from shardcheck.meshes import MeshSpec
@@ -132,8 +133,10 @@ def result_shape(program: Program, last_shape: Shape) -> Shape:
 
 
 def expected(program: Program) -> Array | None:
-    """The result, or None where NumPy cannot say: derivatives and opaque ops."""
+    """The result in its own dtype, or None where NumPy cannot say: derivatives and opaque ops."""
     if program.differentiates or any(OPS[name].has("opaque") for name in program.ops):
         return None
     examples = evaluate(program)[-1]
-    return np.stack(examples).reshape(program.leading + examples[0].shape)
+    result = np.stack(examples).reshape(program.leading + examples[0].shape)
+    complex_dtype = "complex128" if program.dtype == "float64" else "complex64"
+    return result.astype(complex_dtype if np.iscomplexobj(result) else getattr(jnp, program.dtype))

@@ -7,14 +7,18 @@ from shardcheck.meshes.placement import only_axes, show_spec
 
 from ...compat.features import FIRST_WITH_EXPLICIT_TYPES, FIRST_WITH_VARYING_TYPES
 from ...compat.snippets import INNER_MESH, PER_DEVICE
+from ...judging import refusals
+from ...judging.allowances import derivative_rounding, exactly, inexact_op_rounding
+from ..runner import Source
 from .model import Index, Program, Step, Transform
 from .ops import OPS
-from .reference import OPERANDS, peers
+from .reference import OPERANDS, expected, peers
 
-_DATA = """\
-def data(seed, shape):
-    return ((11 * seed + 37 * np.arange(np.prod(shape, dtype=int))) % 97 + 1).reshape(shape)
-"""
+DATA = "data = lambda seed, shape: ((11 * seed + 37 * np.arange(np.prod(shape, dtype=int))) % 97 + 1).reshape(shape)\n"
+# The errors with which jax may decline a program on Explicit axes while it traces it.
+_EXPLICIT_REFUSALS = "^(ShardingTypeError|ValueError|NotImplementedError|TypeError|DuplicateSpecError): ."
+# A rule for Explicit axes also checks the ops that a lowering adds. Other errors at that stage are internal.
+_LATE_EXPLICIT_REFUSALS = "^ShardingTypeError"
 
 _ON_BLOCKS = """\
 def on_blocks(f, axis, x):
@@ -86,7 +90,10 @@ def _statements(program: Program) -> list[str]:
         lines.append(f"v{number} = {_constrained(program, _expression(program, step, indices), step.spec)}")
         if OPS[step.op].has("retypes"):
             lines.append(f"v{number} = v{number}.astype({program.dtype!r})")
-    return [*lines, f"return v{len(program.constraints) - 1}"]
+    last = f"v{len(program.constraints) - 1}"
+    if program.steps:
+        return [*lines[:-1], lines[-1].replace(f"{last} = ", "return ", 1)]
+    return [*lines, f"return {last}"]
 
 
 def _pull_back(program: Program, depth: int, call: str, wrt: str) -> list[str]:
@@ -149,13 +156,6 @@ def _function(program: Program) -> str:
     return "\n".join([f"def program({', '.join(arguments + indices)}, sharded=True):", *_indent(needed + body)]) + "\n"
 
 
-def axis_kinds(program: Program) -> tuple[str, ...]:
-    """The mesh's axis types, or nothing where all are Auto."""
-    if not program.explicit:
-        return ()
-    return tuple("Explicit" if name in program.explicit else "Auto" for name in program.mesh.names)
-
-
 def first_release(program: Program) -> str:
     """The first jax that has all that the program uses."""
     releases = [OPS[name].since for name in program.ops]
@@ -173,15 +173,41 @@ def arguments_source(program: Program) -> str:
     return f"[{', '.join(arrays + [_literal(index) for index in program.traced_indices])}]"
 
 
-def definitions(program: Program) -> str:
-    """Given `mesh`, defines `program`, its `args` and their `shardings`, and jit's `options`."""
+def may_be_refused(program: Program) -> bool:
+    return program.mode == "manual" or bool(program.explicit and not program.local)
+
+
+def _refusals(program: Program) -> tuple[str, str]:
+    """While it is traced, and later."""
+    if program.mode == "manual":
+        return f"{refusals.NOT_IMPLEMENTED}|{refusals.DELIBERATE}", refusals.DELIBERATE
+    if "shard_map" in program.kinds or any(OPS[name].has("blocks") for name in program.ops):
+        return refusals.DELIBERATE, refusals.DELIBERATE
+    return (_EXPLICIT_REFUSALS, _LATE_EXPLICIT_REFUSALS) if may_be_refused(program) else ("", "")
+
+
+def source_of(program: Program) -> Source:
     function = _function(program)
     specs = [show_spec(item.placed) for item in program.inputs] + ["P()"] * len(program.traced_indices)
-    pinned = "" if program.out is None else f"out_shardings=NamedSharding(mesh, {show_spec(program.out)})"
-    parts = [_DATA, PER_DEVICE, function] if "per_device(" in function else [_DATA, function]
-    parts.append(
-        f"args = {arguments_source(program)}\n"
-        f"shardings = [NamedSharding(mesh, spec) for spec in [{', '.join(specs)}]]\n"
-        f"options = dict({pinned})\n"
+    text = f"{function}{DATA}args, specs = {arguments_source(program)}, [{', '.join(specs)}]\n"
+    kinds = tuple("Explicit" if name in program.explicit else "Auto" for name in program.mesh.names)
+    allowance = derivative_rounding if program.differentiates else exactly
+    while_traced, later = _refusals(program)
+    # On a mixed mesh the compiler places the Auto axes as it likes.
+    result_specs: dict[str, Any] = {"mixed": None, "explicit": "typed"}
+    return Source(
+        program.mesh,
+        PER_DEVICE + text if "per_device(" in function else text,
+        sharded="program",
+        unsharded="lambda *a: program(*a, sharded=False)",
+        jit_options="" if program.out is None else f"out_shardings=NamedSharding(mesh, {show_spec(program.out)})",
+        jax_options={"jax_enable_x64": True} if program.x64 else {},
+        axis_kinds=kinds if program.explicit else (),
+        first_release=first_release(program),
+        want=expected(program),
+        allowance=inexact_op_rounding if any(OPS[name].has("inexact") for name in program.ops) else allowance,
+        result_spec=result_specs.get(program.mode, program.result_spec),
+        collectives="none" if program.local else "any",
+        refusals=while_traced,
+        late_refusals=later,
     )
-    return "\n".join(parts)

@@ -10,8 +10,7 @@ from shardcheck.generators.library.check import Progress, check_trial
 from shardcheck.generators.library.sample import Sample
 from shardcheck.generators.library.script import script
 from shardcheck.generators.library.trial import Setting, Trial
-from shardcheck.judging.communication import WrongCommunication
-from shardcheck.judging.shards import Misplaced, WrongValue
+from shardcheck.judging.errors import Misplaced, WrongCommunication, WrongValue
 from shardcheck.meshes import parse_mesh
 
 pytestmark = pytest.mark.usefixtures("shardcheck_devices")

@@ -1,0 +1,70 @@
+"""The one judge of values, placement and collectives.
+
+A reproducer holds these very functions, so it cannot disagree with the run that wrote it. That is why they need only
+jax and NumPy, and say little when they fail: shards.py puts their verdicts into full words.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from shardcheck.meshes.devices import id_of
+from shardcheck.meshes.placement import Block, blocks_due
+
+from ..hlo.collectives import moves_data
+from .allowances import is_loop_vote
+
+
+def bits_of(value: Any) -> Any:
+    """Typed random keys are judged by their bits. Any other value stays as it is."""
+    is_key = jax.dtypes.issubdtype(getattr(value, "dtype", int), jax.dtypes.prng_key)
+    return jax.random.key_data(value) if is_key else value
+
+
+def differs(got: np.ndarray, want: np.ndarray, allowed: Any = 0) -> np.ndarray:
+    """Marks each element for which `|got - want| <= allowed` does not hold. A NaN equals a NaN, and nothing else.
+
+    With no allowance nothing is converted, so integers of any size are compared exactly.
+    """
+    unequal = (got != want) & ((got == got) | (want == want))
+    return unequal & ~(abs(got.astype(complex) - want) <= allowed) if np.any(allowed) else unequal
+
+
+def check_values(array: Any, want: np.ndarray, allowed: Any = 0) -> None:
+    """Raises unless every shard has the shape, dtype and values of its part of `want`.
+
+    Each replica is read, where `np.asarray(array)` would read one. `allowed` is a number, or one for each element.
+    """
+    for shard in array.addressable_shards:
+        held, due, slack = np.asarray(shard.data), want[shard.index], np.broadcast_to(allowed, want.shape)[shard.index]
+        types = (array.shape, held.shape, held.dtype), (want.shape, due.shape, jax.dtypes.canonicalize_dtype(due.dtype))
+        if types[0] != types[1] or differs(held, due, slack).any():
+            raise AssertionError(f"{shard.device} holds\n{held!r}\nbut should hold\n{due!r}")
+
+
+def block_of(index: Sequence[slice | int], shape: Sequence[int]) -> Block:
+    """A shard's `(start, stop)` in each dim. The old pmap indexes its mapped dim with a number."""
+    return tuple(at.indices(size)[:2] if isinstance(at, slice) else (at, at + 1) for at, size in zip(index, shape))
+
+
+def blocks_of(sharding: Any, shape: Sequence[int]) -> dict[int, Block]:
+    """The device-to-block map. Two shardings are the same layout when these agree, whatever `==` says."""
+    indices = sharding.devices_indices_map(tuple(shape))
+    return {id_of(device): block_of(index, shape) for device, index in indices.items()}
+
+
+def check_placement(sharding: Any, shape: Sequence[int], mesh: Any, spec: Iterable) -> None:
+    """Raises unless each device has the block that our model, which does not ask jax, gives it."""
+    held, due = blocks_of(sharding, shape), blocks_due(mesh, shape, spec)
+    if held != due:
+        raise AssertionError(f"the result is misplaced: the devices hold\n{held}\nbut should hold\n{due}")
+
+
+def check_collectives(compiled_text: str, some: bool = False, may_vote: bool = False) -> None:
+    """Raises unless devices exchange data in some collective, or in none."""
+    found = [line.partition(", metadata={")[0] for line in compiled_text.splitlines() if moves_data(line)]
+    found = [line for line in found if not (may_vote and is_loop_vote(line, compiled_text))]
+    if bool(found) != some:
+        raise AssertionError(f"the compiled program should have {'a' if some else 'no'} collective, but has {found}")
