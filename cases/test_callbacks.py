@@ -37,7 +37,7 @@ class Callbacks(StrictSuite):
         x = on.array(rank=2)
         with typed_mesh_context(on.mesh):
             result = on.run(lambda a: CALLS[name](np.negative, a), on.put(x, P()))
-        self.assertValues(result, -x)
+        self.assertValues(result, -x, exact=True)
 
     @on_two_meshes(modes=["jit"], each=("pure", "io"))
     def test_blocks(self, on, name):

@@ -54,8 +54,7 @@ class Partitioning(StrictSuite):
     @case(modes=["jit"], where=several_devices, each=("Auto", "Explicit"))
     def test_callback_sees_axis_types(self, on, kind):
         """The callback's mesh has the caller's axis types."""
-        on, x, spec = on.typed(kind), on.array(rank=2), on.spec(rank=2)
-        seen = {}
+        on, x, spec, seen = on.typed(kind), on.array(rank=2), on.spec(rank=2), {}
         self.assertValues(on.run(elementwise(lambda a: a + 1, seen), on.put(x, spec)), x + 1)
         self.assertTrue(seen["mesh"].axis_types == on.mesh.axis_types, "the callback's mesh has other axis types")
 

@@ -34,7 +34,7 @@ class Transfers(StrictSuite):
         source = aligned(x)
         placed = jax.block_until_ready(jax.device_put(source, on.sharding(spec), may_alias=False))
         source += 1
-        self.assertSharded(placed, x, spec)
+        self.assertSharded(placed, x, spec, exact=True)
 
     @on_two_meshes(modes=["eager"])
     @parameterized.product(target=("same", "other"), ending=("deleted", "donated"))

@@ -34,8 +34,9 @@ class Varying(StrictSuite):
     def test_gradient_through_branches(self, on, branch):
         """When devices take different branches, a replicated input's gradient sums all the branches taken."""
         body = lambda w: branch(lax.axis_index(on.axes), lambda v: 10 * v, lambda v: -v, w)
-        loss = lambda w: shard_map(body, on.mesh, P(), P(on.axes))(w).sum()
-        self.assertValues(on.run(jax.grad(loss), on.counting(2)), np.full(2, 11.0 - on.mesh.size, "float32"))
+        loss = lambda w: jax.shard_map(body, mesh=on.mesh, in_specs=P(), out_specs=P(on.axes))(w).sum()
+        want = np.full(2, 11.0 - on.mesh.size, "float32")
+        self.assertValues(on.run(jax.grad(loss), on.counting(2)), want, exact=True)
 
     @case(modes=["jit"], meshes=["3p"], where=lambda mesh: mesh.size > 1, each=("cond",), timeout=6)
     def test_gradient_of_shared_factor(self, on, name):
@@ -53,8 +54,9 @@ class Varying(StrictSuite):
             "while_loop": lambda me, w: lax.while_loop(lambda v: v.sum() < 9 * me, lambda v: v + 1, w),
             "where": lambda me, w: jnp.where(me < 1, 10 * w, -w),
         }[kind]
+        body = lambda w: by_index(lax.axis_index(on.axes), w)
         with self.assertRefused(Exception, "(?i)replicat|varying"):
-            on.run(shard_map(lambda w: by_index(lax.axis_index(on.axes), w), on.mesh, P(), P()), on.counting(2))
+            on.run(jax.shard_map(body, mesh=on.mesh, in_specs=P(), out_specs=P()), on.counting(2))
 
     @case(modes=["jit"], meshes=["3p"], where=lambda mesh: mesh.size > 1, each=list(SOLVERS))
     @parameterized.named_parameters(("shared_matrix", True), ("own_matrix", False))

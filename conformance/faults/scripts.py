@@ -20,7 +20,7 @@ def writer_for(
     lines += [f"The known fault {fault.name} shows on jax {releases_of(fault)}." for fault in faults]
     kinds = [outcome.kind] if outcome.failed else []
     if is_for_them or outcome.failed:
-        kinds += [fault.kind for fault in faults if fault.varies or not outcome.failed]
+        kinds += [fault.kind for fault in faults]
     checks = EVERY_CHECK if WHILE_JUDGED in outcome.facts else checks_for(*kinds)
     target = Target(environment.target, environment.processes)
     return ScriptWriter("\n".join(lines), checks, target, environment.asked_partitioner)

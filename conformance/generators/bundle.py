@@ -127,7 +127,7 @@ class Bundle:
         }
         self._mentioned: frozenset[str] = frozenset()
         while True:
-            self._imports: dict[str, set[str]] = {"": {"os"}}  # By the module that they are from, if any.
+            self._imports: dict[str, set[str]] = {"": {"jax", "os"}}  # By the module that they are from, if any.
             self._parts: list[_Code] = []
             self._seen: set[ast.stmt] = set()
             self._homes = dict.fromkeys(script.bound, "")

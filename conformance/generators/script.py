@@ -4,11 +4,15 @@ It has a header, the program, those functions of the judge that it calls, and th
 script of a failure leaves out the checks that this kind of failure does not need.
 """
 
+import math
+import re
 import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
+from packaging.version import Version
 
 from shardcheck.meshes import MeshSpec
 from shardcheck.meshes.placement import show_spec
@@ -27,10 +31,10 @@ _CHECKS_FOR = {
     "misplaced": frozenset({"placement"}),
     "communication": frozenset({"collectives"}),
 }
-# These three variables would silently change what a script does. Other settings are the reader's to choose.
-_FAKE_DEVICES = """\
-os.environ["XLA_FLAGS"] = os.getenv("XLA_FLAGS", "") + " --xla_force_host_platform_device_count={count}"
-os.environ.update(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="{count}", JAX_DISABLE_JIT="0"{more})"""
+# These variables would silently change what a script does. Other settings are the reader's to choose.
+_FAKE_DEVICES = 'os.environ.update(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="{count}", JAX_DISABLE_JIT="0"{more})'
+_OLD_FLAG = 'os.environ["XLA_FLAGS"] = os.getenv("XLA_FLAGS", "") + " --xla_force_host_platform_device_count={count}"'
+_FIRST_WITHOUT_OLD_FLAG = Version("0.5.3")
 # Starts the script once for each process, as backends.join_processes does for a worker.
 _JOIN_PROCESSES = """\
 import functools, socket, subprocess
@@ -52,9 +56,9 @@ _REFUSABLE = """\
 try:
 {stages}
 except Exception as error:
-    if not re.search({pattern}, f"{{type(error).__name__}}: {{error}}", re.DOTALL):
-        raise
+    if not re.search({pattern}, f"{{type(error).__name__}}: {{error}}", re.DOTALL): raise
     sys.exit(print("jax refuses it, as it may:", error))"""
+_KEYS = re.compile(r"(?i)key|rng|jax\.random")  # Only a program that says one of these can return a random key.
 _LONGEST_LITERAL = 100  # Characters.
 
 
@@ -66,7 +70,7 @@ def checks_for(*kinds: str) -> frozenset[str]:
 def _comments(text: str) -> str:
     """No text can become code."""
     printable = "".join(char if char.isprintable() or char == "\n" else " " for char in text)
-    return "\n".join(f"# {line}" for part in printable.split("\n") for line in textwrap.wrap(part, 140))
+    return "\n".join(f"# {line}" for line in printable.split("\n") if line)
 
 
 def _indented(lines: Sequence[str]) -> str:
@@ -75,6 +79,15 @@ def _indented(lines: Sequence[str]) -> str:
 
 def _literal(array: np.ndarray) -> str:
     return f"np.array({array.tolist()}, jnp.{array.dtype})"
+
+
+class Needs(NamedTuple):
+    """What a script asks of jax before its program starts."""
+
+    devices: int
+    mesh_size: int
+    first_release: str
+    jax_options: dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -97,28 +110,38 @@ class ScriptWriter:
         options = f", axis_types=({types})" if kinds else ""
         return f"mesh = Mesh({self.devices}{order}.reshape{mesh.shape}, {mesh.names}{options})"
 
-    def opening(self, mesh: MeshSpec, first_release: str, jax_options: dict[str, object]) -> list[str]:
-        """The lines between the imports and the program. They exit with 77 on a release that is too old."""
-        lines = [f"jax.config.update({name!r}, {value!r})" for name, value in jax_options.items()]
-        if first_release != "0":
-            lines.insert(0, f"if jax.__version_info__ < {tuple(map(int, first_release.split('.')))}: sys.exit(77)")
-        if self.target.processes > 1:
-            lines.append(_JOIN_PROCESSES.format(processes=self.target.processes))
-        if not self.target.runs:
-            lines.append(_TPU_DEVICES.format(*tpu_topology(self.target.generation, mesh.size)))
-        return lines
-
-    def assemble(self, devices: int, opening: list[str], program: str, ending: str, modules: Sequence[str] = ()) -> str:
-        """The whole script. `program` and `ending` may use the globals of `modules` and of stand_ins.py."""
+    def _settings(self, needs: Needs) -> str:
+        """The lines that come before jax is imported."""
         variables = {} if self.target.runs else dict(TPU_VARIABLES)
         if self.partitioner:
             variables["JAX_USE_SHARDY_PARTITIONER"] = str(self.partitioner == "shardy")
         more = "".join(f", {name}={value!r}" for name, value in variables.items())
-        settings = _FAKE_DEVICES.format(count=-(-devices // self.target.processes), more=more)
+        is_old = Version(needs.first_release) < _FIRST_WITHOUT_OLD_FLAG
+        lines = f"{_OLD_FLAG}\n{_FAKE_DEVICES}" if is_old else _FAKE_DEVICES
+        return lines.format(count=math.ceil(needs.devices / self.target.processes), more=more)
+
+    def _opening(self, needs: Needs) -> list[str]:
+        """The lines between the imports and the program. They exit with 77 on a release that is too old."""
+        lines = [f"jax.config.update({name!r}, {value!r})" for name, value in needs.jax_options.items()]
+        if needs.first_release != "0":
+            lines.insert(0, f"if jax.__version_info__ < {Version(needs.first_release).release}: sys.exit(77)")
+        if self.target.processes > 1:
+            lines.append(_JOIN_PROCESSES.format(processes=self.target.processes))
+        if not self.target.runs:
+            lines.append(_TPU_DEVICES.format(*tpu_topology(self.target.generation, needs.mesh_size)))
+        return lines
+
+    def assemble(self, needs: Needs, program: str, ending: str, modules: Sequence[str] = ()) -> str:
+        """The whole script. `program` and `ending` may use the globals of `modules` and of stand_ins.py."""
         verdict = "OK" if self.checks == EVERY_CHECK else "This fault does not show"
         ending += f'\nprint("{verdict} on jax", jax.__version__)'
-        bundle = Bundle(modules, "\n".join([*opening, program]), ending)
-        head = [_comments(self.title), bundle.imports(standard=True), settings, bundle.imports(standard=False)]
+        bundle = Bundle(modules, "\n".join([*self._opening(needs), program]), ending)
+        head = [
+            _comments(self.title),
+            bundle.imports(standard=True),
+            self._settings(needs),
+            bundle.imports(standard=False),
+        ]
         return "\n\n".join(["\n".join(head), *bundle.paragraphs]) + "\n"
 
     def write(self, *sources: Source) -> str:
@@ -126,8 +149,8 @@ class ScriptWriter:
         source, *others = sources
         parts = [self._run_and_check(source), *(f"{other.text}{self._run_and_check(other)}" for other in others)]
         program = f"{self.mesh_line(source.mesh, source.axis_kinds)}\n{source.text.rstrip()}"
-        opening = self.opening(source.mesh, source.first_release, source.jax_options)
-        return self.assemble(max(source.mesh.ids) + 1, opening, program, "\n\n".join(parts))
+        needs = Needs(max(source.mesh.ids) + 1, source.mesh.size, source.first_release, source.jax_options)
+        return self.assemble(needs, program, "\n\n".join(parts))
 
     def _run_and_check(self, source: Source) -> str:
         checks = set() if source.only_traced else set(self.checks)
@@ -158,6 +181,11 @@ class ScriptWriter:
             stages = [f"got = jax.block_until_ready({jitted}(*placed))"]
         elif source.only_traced:
             stages = [f"{jitted}.lower(*placed)"]
+        elif runs and not needs_compiled:
+            stages = [
+                f"traced = {jitted}.trace(*placed)",
+                "got = jax.block_until_ready(traced.lower().compile()(*placed))",
+            ]
         else:
             stages = [f"traced = {jitted}.trace(*placed)", "compiled = traced.lower().compile()"]
             stages += ["got = jax.block_until_ready(compiled(*placed))"] if runs else []
@@ -174,7 +202,8 @@ def _check_lines(source: Source, checks: set[str]) -> list[str]:
     lines = []
     allowed = "" if source.allowance is exactly else f", {source.allowance.__name__}(want)"
     if "values" in checks and source.returns_list:
-        lines.append("for got, want in zip(map(bits_of, got), map(np.asarray, map(bits_of, want)), strict=True):")
+        got, want = ("map(bits_of, got)", "map(bits_of, want)") if _KEYS.search(source.text) else ("got", "want")
+        lines.append(f"for got, want in zip({got}, map(np.asarray, {want}), strict=True):")
         lines.append(f"    check_values(got, want{allowed})")
     elif "values" in checks:
         lines.append(f"check_values(got, want := np.asarray(want){allowed})" if allowed else "check_values(got, want)")

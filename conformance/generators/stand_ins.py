@@ -84,8 +84,7 @@ class MeshSpec:
 
 
 def assert_values(tree, values, allowance=lambda want: 0, where=""):
-    for array, want in zip(jax.tree.leaves(tree), jax.tree.structure(tree).flatten_up_to(values)):
-        check_values(bits_of(array), want := np.asarray(bits_of(want)), allowance(want))
+    jax.tree.map(lambda a, b: check_values(bits_of(a), want := np.asarray(bits_of(b)), allowance(want)), tree, values)
 
 
 def assert_placed(sharding, shape, mesh, spec):

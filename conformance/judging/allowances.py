@@ -72,8 +72,9 @@ def library_rounding(want: np.ndarray) -> Any:
 
     They iterate, factorise and approximate, and a batched form may take another algorithm than a single one.
     """
-    size, share = magnitudes(want), max(1e-3, 4 * float(jnp.finfo(want.dtype).eps)) if is_float(want.dtype) else 0
-    return share * size + 2e-5 * size.max(initial=1) if share else 0.0
+    size = np.nan_to_num(abs(want.astype(complex)), posinf=0)
+    eps = float(jnp.finfo(want.dtype).eps) if jnp.issubdtype(want.dtype, jnp.inexact) else 0
+    return max(1e-3, 4 * eps) * size + 2e-5 * size.max(initial=1) if eps else 0.0
 
 
 def one_op_rounding(want: np.ndarray) -> Any:

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from shardcheck.meshes.devices import id_of
@@ -19,8 +20,7 @@ from .allowances import is_loop_vote
 
 def bits_of(value: Any) -> Any:
     """Typed random keys are judged by their bits. Any other value stays as it is."""
-    is_key = jax.dtypes.issubdtype(getattr(value, "dtype", int), jax.dtypes.prng_key)
-    return jax.random.key_data(value) if is_key else value
+    return jax.random.key_data(value) if jnp.issubdtype(getattr(value, "dtype", int), jax.dtypes.prng_key) else value
 
 
 def differs(got: np.ndarray, want: np.ndarray, allowed: Any = 0) -> np.ndarray:

@@ -25,8 +25,13 @@ def occurrences_on(fault: Fault, release: str) -> list[Occurrence]:
 
 
 def variants_showing(fault: Fault, release: str) -> list[tuple[Variant, str]]:
-    """Each with its setting. Those that fail on `release`, or if none does, on any."""
+    """Each with its setting. Those that fail on `release`, or if none does, on any.
+
+    A wrong value that is an error in some programs is shown by those that give the wrong value.
+    """
     occurrences = occurrences_on(fault, release) or occurrences_of(fault)
+    if fault.kind == "wrong-value":
+        occurrences = [each for each in occurrences if each.status == "fail"] or occurrences
     families = " or ".join({f"{occurrence.family}/" for occurrence in occurrences})
     measured = [variant for variant in collect(full=True, keyword=families).variants if not variant.beyond_default]
     return list(dict.fromkeys((v, s.setting) for s in occurrences for v in measured if matches(s.patterns, v.id)))

@@ -2,11 +2,14 @@
 
 import ast
 import copy
+import re
 import textwrap
 import unittest
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
+
+from packaging.version import Version
 
 from shardcheck.meshes import MeshSpec
 from shardcheck.meshes.catalogue import devices_needed
@@ -17,7 +20,7 @@ from ..faults.outcomes import describe_error
 from ..generators.bundle import module_tree
 from ..generators.library.trial import from_example
 from ..generators.programs.source import source_of
-from ..generators.script import ScriptWriter
+from ..generators.script import Needs, ScriptWriter
 from .asserts import Asserts
 from .cases import Suite
 from .examples import strategies_of
@@ -29,6 +32,7 @@ from .properties import MESH
 from .variants import RUN_COMMAND, Variant, as_written, is_property
 
 Example = Sequence[tuple[str, str]]
+_GUARD = re.compile(r"skip_before\('([\d.]+)'")
 _PLAIN_NAMES = {"mesh", "run", "program"}
 
 
@@ -102,14 +106,13 @@ class _HandWritten:
         tables = {name: table for name, table in tables.items() if name not in names_bound([method])}
         return WrittenOut(self.on, constants, tables, self.draws_from).rewritten(method)
 
-    def _assembled(self, first_release: str, opening: list[str], program: str, ending: list[str]) -> str:
-        mesh = self.on.mesh_spec
-        opening = [*self.writer.opening(mesh, first_release, dict(self.suite.jax_options)), *opening]
+    def _assembled(self, first_release: str, program: str, ending: list[str]) -> str:
         if self.draws_from:
             draws = [source for label, source in self.example if label.startswith("draw")]
             ending.insert(0, f"drawn = [{', '.join(draws)}]")
-        modules = self.module, __name__
-        return self.writer.assemble(devices_needed([mesh]), opening, program, "\n".join(ending), modules)
+        mesh, options = self.on.mesh_spec, dict(self.suite.jax_options)
+        needs = Needs(devices_needed([mesh]), mesh.size, first_release, options)
+        return self.writer.assemble(needs, program, "\n".join(ending), (self.module, __name__))
 
     def as_function(self) -> str | None:
         """None if the case needs more of `self` or of `on` than has a plain form."""
@@ -117,6 +120,8 @@ class _HandWritten:
         if "setUp" in self.methods:
             set_up = "\n".join(map(ast.unparse, self.methods["setUp"].body))
             method.body[:0] = ast.parse(set_up.replace("self.on.", "on.")).body
+        guards = {node: found[1] for node in method.body if (found := _GUARD.match(ast.unparse(node)))}
+        method.body = [node for node in method.body if node not in guards]
         own_names = {node.id for node in ast.walk(method) if isinstance(node, ast.Name)} | set(names_bound([method]))
         globals_bound = names_bound(node for node in module_tree(self.module).body if isinstance(node, ast.Assign))
         plain = PlainJax(self.on, self.writer.checks, method)
@@ -128,9 +133,10 @@ class _HandWritten:
             return None
         parts = [self.writer.mesh_line(self.on.mesh_spec, plain.kinds), ast.unparse(ast.fix_missing_locations(method))]
         parts += [plain.run_function()] if "run" in names else []
-        first_release = LIFETIMES["jax.sharding.AxisType"][0] if plain.kinds else "0"
+        oldest = LIFETIMES["jax.sharding.AxisType"][0] if plain.kinds else "0"
+        first_release = max([oldest, *guards.values()], key=Version)
         program = "\n".join(parts).replace("\n\n", "\n")
-        return self._assembled(first_release, [], program, [f"program({', '.join(self.arguments)})"])
+        return self._assembled(first_release, program, [f"program({', '.join(self.arguments)})"])
 
     def as_class(self) -> str:
         """With this one case, and the helpers that it reaches."""
@@ -154,7 +160,7 @@ class _HandWritten:
             "except SkipTest:",
             "    sys.exit(77)",
         ]
-        return self._assembled("0", opening, f"class Case:\n{body}", ending)
+        return self._assembled("0", "\n".join([*opening, "class Case:", body]), ending)
 
 
 def _script(variant: Variant, writer: ScriptWriter, example: Example) -> str:

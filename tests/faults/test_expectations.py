@@ -6,7 +6,7 @@ from shardcheck.errors import UsageError
 from shardcheck.faults.excusing import Excuses
 from shardcheck.faults.expectations import read_expectations
 from shardcheck.faults.outcomes import Outcome
-from shardcheck.faults.results import Environment
+from shardcheck.faults.results import Environment, Result
 
 ENTRY = (
     '[[expect]]\nid = "a/b[2x2-*]"\njax = ">=0.9,<0.11"\nstatus = "crash"\nmessage = "Check failed"\nreason = "Né"\n'
@@ -22,9 +22,13 @@ def on(release, **fields):
     return Environment(release, release, "3.12.1", 12, "shardy", **fields)
 
 
+def is_expected(excuses, case_id, outcome, beyond_default=False):
+    return excuses.judge(Result.of(case_id, outcome), beyond_default).expected
+
+
 def test_an_expectation_is_narrow(tmp_path):
     entries = read(tmp_path, ENTRY)
-    expected = lambda case_id, *outcome: Excuses(on("0.10.2"), entries).verdict(case_id, Outcome(*outcome)).expected
+    expected = lambda case_id, *outcome: is_expected(Excuses(on("0.10.2"), entries), case_id, Outcome(*outcome))
     assert expected("a/b[2x2-jit]", "crash", "SIGABRT: Check failed: x")
     assert not expected("a/b[2x3-jit]", "crash", "SIGABRT: Check failed: x")
     assert not expected("a/b[2x2-jit]", "error", "Check failed")
@@ -36,12 +40,12 @@ def test_an_expectation_is_narrow(tmp_path):
 def test_a_nightly_at_the_edge_of_a_range_may_go_either_way(tmp_path):
     judge = Excuses(on("0.11.0.dev20260101"), read(tmp_path, ENTRY))
     for outcome in (Outcome("pass"), Outcome("crash", "Check failed")):
-        assert judge.verdict("a/b[2x2-jit]", outcome).expected
+        assert is_expected(judge, "a/b[2x2-jit]", outcome)
 
 
 def test_may_also_counts_only_beyond_the_default_run(tmp_path):
     judge, crash = Excuses(on("0.10.2"), read(tmp_path, ENTRY + 'may_also = "a/*"')), Outcome("crash", "Check failed")
-    assert [judge.verdict("a/c[5-jit]", crash, beyond).expected for beyond in (False, True)] == [False, True]
+    assert [is_expected(judge, "a/c[5-jit]", crash, beyond) for beyond in (False, True)] == [False, True]
 
 
 def test_library_and_target(tmp_path):

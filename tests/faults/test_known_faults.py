@@ -9,19 +9,21 @@ from shardcheck.cases import test_workarounds as workarounds
 from shardcheck.faults.excusing import Excuses
 from shardcheck.faults.expectations import matches
 from shardcheck.faults.known import known_faults
-from shardcheck.faults.occurrences import Seen, shipped_occurrences
+from shardcheck.faults.matching import fitting
+from shardcheck.faults.occurrences import Seen, releases_of, shipped_occurrences
 from shardcheck.faults.outcomes import Outcome, outcome_of_call
 from shardcheck.faults.results import Environment, Result, RunResults, case_of
 from shardcheck.faults.triggers import program_traits, triggered
 from shardcheck.generators.programs.execute import check_program
 from shardcheck.generators.programs.model import Input, Program, Step, Transform
 from shardcheck.meshes import parse_mesh
-from shardcheck.suite.catalogue import Entry, count_causes, take_census
+from shardcheck.suite.catalogue import count_causes, occurrences_on, settings_of, take_census, variants_showing
 from shardcheck.suite.collect import collect
 from shardcheck.suite.surface import listed_names, sharding_names
 from shardcheck.workers.worker import Worker
 
-WRONG = Outcome("fail", "device 0 holds [1.0], but should hold [38.0] (wrong values on devices [0])", "WrongValue")
+PASS = Outcome("pass")
+WRONG = Outcome("fail", "device 0 holds [1.0], but should hold [38.0]", error_type="WrongValue", facts=["values"])
 ABORT = Outcome("crash", "SIGABRT: Check failed: sliced.has_value()")
 RESHARD = "reshard/two_constraints[3x2p-jit-x,_-to-_,x+y]"
 
@@ -52,9 +54,7 @@ def test_a_failure_is_known_only_if_its_program_has_the_trigger():
     einsum = Step("einsum", (0, 1), {"formula": "ij,jk->ik"})
     product = Program(parse_mesh("5"), (Input((5, 5), ("x",)), Input((5, 5))), (einsum,))
     with Worker() as worker:
-        fault_of = lambda program, outcome: triggered(
-            worker, program, outcome, live, [fault for fault in live if fault.has_symptom(outcome)]
-        )
+        fault_of = lambda program, outcome: triggered(worker, program, outcome, live, fitting(live, outcome))
         assert fault_of(sliced(2), WRONG).name == "strided-slice-wrong-value"
         assert fault_of(sliced(8), WRONG) is None
         assert fault_of(product, WRONG) is None
@@ -64,7 +64,9 @@ def test_a_failure_is_known_only_if_its_program_has_the_trigger():
 def test_a_fault_of_the_partitioner_is_not_triggered_in_a_fully_manual_body(shardcheck_devices):
     step = Step("slice", (0,), {"starts": (1,), "limits": (2,), "strides": (3,)})
     auto = Program(parse_mesh("2"), (Input((8,)),), (step,))
-    triggers = lambda program: known_faults()["strided-slice-wrong-value"].is_triggered_by(program_traits(program))
+    triggers = lambda program: bool(
+        fitting([known_faults()["strided-slice-wrong-value"]], operations=program_traits(program))
+    )
     assert triggers(auto) and not triggers(replace(auto, transforms=(Transform("manual"),)))
 
 
@@ -94,29 +96,29 @@ def test_a_grouped_convolution_has_the_trigger_exactly_where_it_is_wrong(shardch
     params = dict(zip(("strides", "padding", "base_dilation", "dilation"), settings), groups=2)
     inputs = Input((1, 4, *sizes)), Input((4, 2, *window), placed=("x",))
     program = Program(parse_mesh("2"), inputs, (Step("grouped_conv", (0, 1), params),))
-    has_trigger = known_faults()["pointwise-conv-wrong-value"].is_triggered_by(program_traits(program))
+    has_trigger = bool(fitting([known_faults()["pointwise-conv-wrong-value"]], operations=program_traits(program)))
     assert outcome_of_call(check_program, program).status == ("fail" if has_trigger else "pass")
 
 
 def test_the_shipped_faults_are_narrow_and_have_exact_ends():
-    verdict = lambda release, case_id, outcome: Excuses(on(release)).verdict(case_id, outcome).expected
-    assert verdict("0.12.1", RESHARD, ABORT) and not verdict("0.12.1", RESHARD, Outcome("pass"))
+    verdict = lambda release, case_id, outcome: Excuses(on(release)).judge(Result.of(case_id, outcome)).expected
+    assert verdict("0.12.1", RESHARD, ABORT) and not verdict("0.12.1", RESHARD, PASS)
     assert not verdict("0.12.1", RESHARD, WRONG) and not verdict("0.10.2", RESHARD, ABORT)
     assert not verdict("0.12.1", "reshard/two_constraints[2-jit-x,_-to-_,x]", ABORT)
 
 
 def test_between_two_releases_either_neighbours_outcome_is_expected():
-    first = Entry(known_faults()["reshard-slice-abort"]).releases().split()[0]
-    judge = Excuses(on(f"{first}.dev1"))
-    case_id = Entry(known_faults()["reshard-slice-abort"]).variants(first)[0][0].id
-    assert judge.verdict(case_id, ABORT).expected and judge.verdict(case_id, Outcome("pass")).expected
+    first = releases_of(known_faults()["reshard-slice-abort"]).split()[0]
+    excuses = Excuses(on(f"{first}.dev1"))
+    case_id = variants_showing(known_faults()["reshard-slice-abort"], first)[0][0].id
+    assert all(excuses.judge(Result.of(case_id, outcome)).expected for outcome in (ABORT, PASS))
 
 
 def test_a_target_that_was_measured_on_one_release_does_not_spread_a_fault_to_the_others():
-    entry = Entry(known_faults()["reshard-slice-abort"])
-    assert "cpu, 2 processes" in entry.settings and entry.occurrences_on("0.12.1")
-    assert not entry.occurrences_on("0.10.2") and not entry.occurrences_on("0.10.2.dev1")
-    assert Entry(known_faults()["gloo-reduce-scatter"]).occurrences_on("0.10.2")
+    fault = known_faults()["reshard-slice-abort"]
+    assert "cpu, 2 processes" in settings_of(fault) and occurrences_on(fault, "0.12.1")
+    assert not occurrences_on(fault, "0.10.2") and not occurrences_on(fault, "0.10.2.dev1")
+    assert occurrences_on(known_faults()["gloo-reduce-scatter"], "0.10.2")
 
 
 def test_the_recorder_files_a_failure_by_its_trigger_and_touches_only_what_ran(shardcheck_devices, recorder):
@@ -124,9 +126,7 @@ def test_the_recorder_files_a_failure_by_its_trigger_and_touches_only_what_ran(s
     read, inside = "ops/clamped_start[3p-jit-read-beyond-traced-3]", "ops/clamped_start[3p-jit-write-last-constant-1]"
 
     def run_with(release, *failing):
-        rows = [
-            Result(v.id, *(("fail", False, WRONG.message) if v.id in failing else ("pass", True, ""))) for v in variants
-        ]
+        rows = [Result.of(v.id, WRONG if v.id in failing else PASS) for v in variants]
         return RunResults(environment=on(release), results=rows)
 
     ledger = recorder.Ledger(Seen(), variants)
@@ -141,14 +141,14 @@ def test_the_recorder_files_a_failure_by_its_trigger_and_touches_only_what_ran(s
 
 def test_a_default_run_does_not_record_that_a_case_under_full_has_been_mended(shardcheck_devices, recorder):
     variants = [v for v in all_variants() if v.family == "equinox" and not v.beyond_default]
-    hung = [Result(v.id, "crash", False, "Termination timeout") for v in variants if v.full_only]
-    passed = [Result(v.id, "pass", True, "") for v in variants if not v.full_only]
+    hung = [Result.of(v.id, Outcome("crash", "Termination timeout")) for v in variants if v.full_only]
+    passed = [Result.of(v.id, PASS) for v in variants if not v.full_only]
     ledger = recorder.Ledger(Seen(), variants)
     ledger.add(RunResults(environment=on("0.9.0"), results=passed + hung))
     ledger.add(RunResults(environment=on("0.9.1"), results=passed))
     assert [(s.fault, s.span) for s in ledger.seen().occurrences] == [("equinox-error-if-hangs", "0.9.0-0.9.1")]
 
-    ledger.add(RunResults(environment=on("0.9.1"), results=[Result(r.id, "pass", False, "") for r in hung]))
+    ledger.add(RunResults(environment=on("0.9.1"), results=[Result.of(r.id, PASS) for r in hung]))
     ledger.add(RunResults(environment=on("0.9.1"), results=passed))
     assert [s.span for s in ledger.seen().occurrences] == ["0.9.0"]
 
@@ -156,8 +156,8 @@ def test_a_default_run_does_not_record_that_a_case_under_full_has_been_mended(sh
 def test_the_recorder_keeps_a_function_that_this_release_lacks(recorder):
     variants = [v for v in all_variants() if v.case == "library/in_body" and not v.beyond_default][:30]
     gone = "library/in_body[3p-jit-numpy_piecewise_of_old]"
-    rows = [Result(v.id, "pass", True, "") for v in variants[2:]]
-    rows.append(Result(gone, "error", False, "TypeError: switch branches must have equal output types"))
+    rows = [Result.of(v.id, PASS) for v in variants[2:]]
+    rows.append(Result.of(gone, Outcome("error", "TypeError: switch branches must have equal output types")))
     ledger = recorder.Ledger(Seen(), variants)
     assert ledger.add(RunResults(environment=on("0.9.0"), results=rows)) == []
     ledger = recorder.Ledger(ledger.seen(), variants)
@@ -178,21 +178,23 @@ def test_the_recorder_keeps_a_function_that_this_release_lacks(recorder):
 )
 def test_the_recorder_keeps_the_fault_that_the_run_named_if_it_fits(shardcheck_devices, recorder, named, filed):
     (variant,) = [v for v in all_variants() if v.id == "ops/conv_with_sharded_kernel[3x2p-jit-3-3]"]
-    assert recorder.fault_behind(variant, Result(variant.id, "fail", True, WRONG.message, fault=named)).name == filed
+    failure = Result.of(variant.id, WRONG)
+    failure.fault = named
+    assert recorder.fault_behind(variant, failure).name == filed
 
 
 def test_a_workaround_that_fails_is_never_recorded(shardcheck_devices, recorder):
     case_id = "workarounds/replicated[2-jit-pointwise-conv-wrong-value]"
     ledger = recorder.Ledger(Seen(), [variant for variant in all_variants() if variant.id == case_id])
-    failure = Result(case_id, "fail", False, WRONG.message)
+    failure = Result.of(case_id, WRONG)
     assert ledger.add(RunResults(environment=on("0.12.1"), results=[failure])) == [failure]
 
 
 def test_a_flaky_fault_covers_the_releases_on_which_it_was_missed(recorder):
     case_id = "multiprocess/large_blocks[6x2-jit-psum_scatter]"
     ledger = recorder.Ledger(Seen(), [variant for variant in all_variants() if variant.id == case_id])
-    for release, status in [("0.9.0", "fail"), ("0.9.1", "pass"), ("0.9.2", "fail"), ("0.9.2", "pass"), ("1", "pass")]:
-        ledger.add(RunResults(environment=on(release), results=[Result(case_id, status, False, WRONG.message)]))
+    for release, outcome in [("0.9.0", WRONG), ("0.9.1", PASS), ("0.9.2", WRONG), ("0.9.2", PASS), ("1", PASS)]:
+        ledger.add(RunResults(environment=on(release), results=[Result.of(case_id, outcome)]))
     assert [(s.fault, s.span) for s in ledger.seen().occurrences] == [("gloo-reduce-scatter", "0.9.0-0.9.2")]
 
 
@@ -219,12 +221,12 @@ def test_every_live_wrong_value_has_a_workaround_that_a_case_proves():
 
 def test_the_count_of_jaxs_bugs_has_only_those_seen_on_the_release():
     census = take_census("0.12.2")
-    group_of = {entry.fault.name: group for group, entries in vars(census).items() for entry in entries}
+    group_of = {fault.name: group for group, faults in vars(census).items() for fault in faults}
     assert group_of["pad-wrong-value"] == "jax_bugs" and "max-pool-gradient" not in group_of
     assert group_of["nnx-import-error"] == group_of["keras-rnn-explicit"] == "library_bugs"
     assert group_of["explicit-vmap-reshape"] == group_of["psum-index-groups"] == "limits"
     assert group_of["tpu-explicit-svd"] == group_of["device-put-nan"] == "unconfirmed"
-    sparse = [entry for entry in census.jax_bugs if entry.fault.name.startswith("sparse-")]
+    sparse = [fault for fault in census.jax_bugs if fault.name.startswith("sparse-")]
     assert (len(sparse), count_causes(sparse)) == (2, 1)
     assert take_census("0.13.0") == census
 
@@ -243,7 +245,7 @@ def test_faults_lists_limits_apart_and_gives_one_in_full():
 
 
 def test_a_release_on_which_one_cpu_process_does_not_show_a_fault_says_what_does():
-    releases = lambda name: Entry(known_faults()[name]).releases()
+    releases = lambda name: releases_of(known_faults()[name])
     assert releases("needless-gather-linalg") == "0.4.30 to 0.5.2, 0.7.1; 0.12.1 (seen only through the TPU compiler)"
     assert releases("tpu-explicit-svd") == "0.12.1 (seen only through the TPU compiler)"
     assert releases("device-put-nan") == "0.12.1 (seen only over several processes)"

@@ -19,7 +19,8 @@ from shardcheck.fuzzing.findings import Finding
 from shardcheck.fuzzing.triage import Triage
 from shardcheck.fuzzing.worth import kinds_of
 from shardcheck.generators.programs.model import Input, Program, Step, Transform
-from shardcheck.generators.programs.script import script
+from shardcheck.generators.programs.source import source_of
+from shardcheck.generators.script import ScriptWriter
 from shardcheck.meshes import parse_mesh
 from shardcheck.workers.target import Target
 from shardcheck.workers.worker import Worker
@@ -106,9 +107,9 @@ def test_a_refusal_may_come_as_late_as_lowering(tmp_path, worker, over):
     program = Program(parse_mesh("2x3"), (Input((1, 1)),), (permute,), (), (Transform("manual"),))
     outcome = outcome_in(worker, trial.try_sharded, program, answer=lambda question: True)
     assert outcome.answer == (trial.CHECKED if over == ("x", "y") else trial.REFUSED)
-    (tmp_path / "script.py").write_text(script(program, "A permutation."))
+    (tmp_path / "script.py").write_text(ScriptWriter("A permutation.").write(source_of(program)))
     done = run([sys.executable, tmp_path / "script.py"])
-    assert done.returncode == 0 and ("refused in words" in done.stdout) == (outcome.answer == trial.REFUSED)
+    assert done.returncode == 0 and ("jax refuses it" in done.stdout) == (outcome.answer == trial.REFUSED)
 
 
 def test_one_key_for_data_that_varies_is_refused_on_purpose(worker):
@@ -125,9 +126,9 @@ def test_a_rule_for_explicit_axes_may_refuse_while_lowering(tmp_path, worker):
     program = Program(parse_mesh("3"), inputs, steps, None, (Transform("grad"),), explicit=("x",))
     outcome = outcome_in(worker, trial.try_sharded, program, answer=lambda question: True)
     assert outcome.answer == trial.REFUSED and "padding on sharded dims" in outcome.message
-    (tmp_path / "script.py").write_text(script(program, "A pool."))
+    (tmp_path / "script.py").write_text(ScriptWriter("A pool.").write(source_of(program)))
     done = run([sys.executable, tmp_path / "script.py"])
-    assert done.returncode == 0 and "refused in words" in done.stdout
+    assert done.returncode == 0 and "jax refuses it" in done.stdout
 
 
 def test_code_is_generated_only_when_the_owner_wants_it(worker):
@@ -160,7 +161,7 @@ def test_a_planted_fault_is_new_and_is_replayed_once_mended(tmp_path):
 
 
 def test_a_wrong_reference_is_no_finding(tmp_path, worker):
-    gradient = Finding(replace(NEGATED, transforms=(Transform("grad"),)), Outcome("fail", "", "WrongValue"))
+    gradient = Finding(replace(NEGATED, transforms=(Transform("grad"),)), Outcome("fail", error_type="WrongValue"))
     gradient.save(tmp_path, Environment.of(worker))
     options = ["--programs", "1", "--seed", "1", "--jobs", "1", "--out", tmp_path, "--json", tmp_path / "f.json"]
     done = cli("fuzz", *options, **planting(tmp_path, WRONG_ON_ONE_DEVICE))

@@ -8,7 +8,9 @@ import jax
 import pytest
 from helpers import DATA, cli, cli_here, planting, run
 
+from shardcheck.faults.known import known_faults
 from shardcheck.faults.occurrences import faults_seen_in
+from shardcheck.suite.catalogue import take_census, variants_showing
 from shardcheck.suite.collect import collect, find_variant
 from shardcheck.suite.repro import reproducer
 
@@ -84,6 +86,20 @@ def test_a_faults_name_gives_a_script_that_shows_it(tmp_path):
     assert "pad-wrong-value shows on jax 0.4.30 to " in (tmp_path / "r.py").read_text()
 
 
+SERIOUS = [fault for fault in take_census(jax.__version__).jax_bugs if fault.kind in ("wrong-value", "crash", "error")]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", SERIOUS, ids=lambda fault: fault.name)
+def test_a_live_fault_has_a_script_that_fits_into_an_issue(tmp_path, fault):
+    (tmp_path / "r.py").write_text(script := cli_here("repro", fault.name).stdout)
+    assert len(script.splitlines()) <= 40
+    done = run([sys.executable, tmp_path / "r.py"])
+    status, first_word = re.search(r"# Seen on .*?\): (\w+): (\w+)", script).groups()
+    assert done.returncode not in (0, 77) and (done.returncode < 0) == (status == "crash"), done.output
+    assert {"fail": "AssertionError", "crash": "", "error": first_word}[status] in done.stderr
+
+
 def faults_named_in(script):
     return re.findall(r"^# The known fault (\S+)", script, re.MULTILINE)
 
@@ -91,8 +107,8 @@ def faults_named_in(script):
 @needs_fault("needless-gather-conv")
 def test_a_script_names_only_the_fault_that_it_shows():
     by_name = cli_here("repro", "needless-gather-conv").stdout
-    case_id = re.match(r"# (\S+\]):", by_name)[1]
-    assert len(faults_seen_in(case_id)) > 1
+    showing = variants_showing(known_faults()["needless-gather-conv"], jax.__version__)
+    case_id = next(variant.id for variant, _ in showing if len(faults_seen_in(variant.id)) > 1)
     assert faults_named_in(by_name) == faults_named_in(cli_here("repro", case_id).stdout) == ["needless-gather-conv"]
 
 

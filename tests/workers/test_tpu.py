@@ -12,8 +12,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from shardcheck import audit
-from shardcheck.generators.scripts import script_opening
-from shardcheck.meshes import parse_mesh
+from shardcheck.generators.script import Needs, ScriptWriter
 from shardcheck.workers.backends import tpu_topology, use_tpu_compiler
 from shardcheck.workers.target import Target
 from shardcheck.workers.worker import Worker
@@ -126,7 +125,7 @@ def test_workers_and_scripts_forbid_the_metadata_query_themselves(monkeypatch):
     monkeypatch.delenv("TPU_SKIP_MDS_QUERY")
     with Worker(flags=()) as worker:
         assert worker.call(eval, "__import__('os').environ['TPU_SKIP_MDS_QUERY']") == "1"
-    opening = script_opening("A fault", parse_mesh("x=2"), Target("tpu:v5e"))
+    opening = ScriptWriter("A fault", target=Target("tpu:v5e")).assemble(Needs(2, 2, "0", {}), "", "")
     before_jax = opening.partition("\nimport jax")[0]
     assert run([sys.executable, "-c", f"{before_jax}\nprint(os.environ['TPU_SKIP_MDS_QUERY'])"]).stdout == "1\n"
 

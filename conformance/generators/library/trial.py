@@ -96,11 +96,11 @@ class Trial:
             del names[self.shared]
         return names
 
-    def _specs(self, call: str) -> str:
-        axis = repr(self.mesh.names[0])
+    def _arguments(self, call: str) -> str:
+        axis, names = repr(self.mesh.names[0]), ", ".join(self._names(call))
         if self.setting is not Setting.DIRECT:
             specs = [f"P({axis})" if name in self._mapped(call) else "P()" for name in operands_of(call)]
-            return f"specs = ({', '.join(specs)},)\n"
+            return f"args, specs = ({names},), ({', '.join(specs)},)\n"
         features, space = (1, -1) if self.sample.channels_first else (-1, 1)
         dim = {"features": features, "space": space}.get(self.split, 0)
         specs = [f"split({name}, {dim})" for name in operands_of(call)]
@@ -111,7 +111,7 @@ class Trial:
             "def split(a, dim):\n"
             f"    divides = a.ndim > max(dim, 0) and a.shape[dim] % {self.mesh.size} == 0\n"
             f"    return P(*[None] * (dim % a.ndim), {axis}) if divides else P()\n"
-            f"specs = ({', '.join(specs)},)\n"
+            f"args, specs = ({names},), ({', '.join(specs)},)\n"
         )
 
     def _programs(self, call: str) -> str:
@@ -123,17 +123,18 @@ class Trial:
         everything, own = ", ".join(names), ", ".join(mapped)
         blocks = ", ".join(f"{name}[0]" if name in mapped else name for name in names)
         options = f"out_specs=P({self.mesh.names[0]!r})" + ("" if self.check_vma else ", check_vma=False")
+        body = f"lambda {everything}: [r[None] for r in f({blocks})]"
         return (
-            f"body = lambda {everything}: [r[None] for r in f({blocks})]\n"
-            f"sharded = jax.shard_map(body, mesh=mesh, in_specs=specs, {options})\n"
+            f"sharded = jax.shard_map({body}, mesh=mesh, in_specs=specs, {options})\n"
             f"unsharded = lambda {everything}: lax.map(lambda own: (lambda {own}: f({everything}))(*own), ({own},))\n"
         )
 
     def operands(self, call: str) -> str:
         """Defines the arrays, and what else the call needs."""
         batch = lambda name: f"{self.mesh.size}, " if name in self._mapped(call) else ""
-        lines = [f"{name} = {OPERANDS[name].format(batch=batch(name))}\n" for name in operands_of(call)]
-        return f"{NUMBERS}{''.join(lines)}{self.sample.setup}"
+        names = operands_of(call)
+        arrays = ", ".join(OPERANDS[name].format(batch=batch(name)) for name in names)
+        return f"{NUMBERS}{', '.join(names)} = {arrays}\n{self.sample.setup}"
 
     def _refusals(self) -> str:
         """A mapped call leaves jax nothing to guess, so only a direct one may be refused for its layout."""
@@ -146,7 +147,7 @@ class Trial:
         """Without its `operands`, it needs the names that they define. Making a layer's is slow."""
         call, names = attempt.call, ", ".join(self._names(attempt.call))
         text = f"f = lambda {names}: [jnp.asarray(r) for r in jax.tree.leaves({call})]\n"
-        text += f"args = ({names},)\n{self._specs(call)}{self._programs(call)}"
+        text += f"{self._arguments(call)}{self._programs(call)}"
         if attempt.gradient:
             text += _GRADIENT.format(floats=self._floats(call))
         # A mapped call needs no collective, but for the sum that the gradient of a replicated operand is.

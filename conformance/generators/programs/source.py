@@ -1,5 +1,6 @@
 """Writes a program as Python. Workers run this same text, so a reproducer is the code that failed."""
 
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -10,7 +11,7 @@ from ...compat.snippets import INNER_MESH, PER_DEVICE
 from ...judging import refusals
 from ...judging.allowances import derivative_rounding, exactly, inexact_op_rounding
 from ..runner import Source
-from .model import Index, Program, Step, Transform
+from .model import Index, Program, Step
 from .ops import OPS
 from .reference import OPERANDS, expected, peers
 
@@ -20,23 +21,21 @@ _EXPLICIT_REFUSALS = "^(ShardingTypeError|ValueError|NotImplementedError|TypeErr
 # A rule for Explicit axes also checks the ops that a lowering adds. Other errors at that stage are internal.
 _LATE_EXPLICIT_REFUSALS = "^ShardingTypeError"
 
-_ON_BLOCKS = """\
+# What a program may call, by name. Each may use those above it.
+# On one device, vmap stands in for shard_map. Its one collective is an all_gather of a batched value.
+_HELPERS = {
+    "shard": "shard = lambda x, *spec: lax.with_sharding_constraint(x, NamedSharding({home}, P(*spec))) "
+    "if sharded else x",
+    "reshard": "reshard = lambda x, *spec: jax.sharding.reshard(x, P(*spec)) if sharded else x",
+    "on_blocks": """\
 def on_blocks(f, axis, x):
     blocks = x.reshape(mesh.shape[axis], -1, *x.shape[1:])
-    return per_device(f, axis, sharded, set(mesh.axis_names))(blocks).reshape(-1, *x.shape[1:])"""
-
-# On one device, vmap stands in for shard_map. Its one collective is an all_gather of a batched value.
-_EVERY_DEVICE = """\
-device = lambda: lax.axis_index(mesh.axis_names if sharded else "all")
-varying = lambda x: x + (0 * device()).astype(x.dtype)
-mine = lambda table: jnp.array(table)[device()]
-stacked = lambda x, groups: lax.all_gather(varying(x), "all")[mine(groups)]
-def on_every_device(f, *in_axes):
-    if not sharded:
-        return jax.vmap(f, in_axes, axis_name="all", axis_size=mesh.size)
-    body = lambda *xs: f(*(x if axis is None else x[0] for x, axis in zip(xs, in_axes)))[None]
-    in_specs = tuple(P() if axis is None else P(mesh.axis_names) for axis in in_axes)
-    return jax.shard_map(body, mesh=mesh, in_specs=in_specs, out_specs=P(mesh.axis_names))"""
+    return per_device(f, axis, sharded, set(mesh.axis_names))(blocks).reshape(-1, *x.shape[1:])""",
+    "device": 'device = lambda: lax.axis_index(mesh.axis_names if sharded else "all")',
+    "varying": "varying = lambda x: x + (0 * device()).astype(x.dtype)",
+    "mine": "mine = lambda table: jnp.array(table)[device()]",
+    "stacked": 'stacked = lambda x, groups: lax.all_gather(varying(x), "all")[mine(groups)]',
+}
 
 
 def _literal(index: Index) -> str:
@@ -105,55 +104,66 @@ def _pull_back(program: Program, depth: int, call: str, wrt: str) -> list[str]:
             f"y, pull_back = jax.vjp(lambda {wrt}: {call}, {wrt})",
             f"return pull_back(({cotangent}).astype(y.dtype))[0]",
         ]
-    lines = [
-        f"y, pull_back = jax.vjp(lambda {wrt}: varying({call}), {wrt})",
-        f"gradient = pull_back(({cotangent} + device()).astype(y.dtype))[0]",
-    ]
+    traced = f"y, pull_back = jax.vjp(lambda {wrt}: varying({call}), {wrt})"
+    gradient = f"pull_back(({cotangent} + device()).astype(y.dtype))[0]"
     if program.inputs[program.transforms[depth].number].shared:  # shard_map sums this gradient by itself.
-        return [*lines, 'return gradient if sharded else lax.psum(varying(gradient), "all")']
-    return [*lines, "return gradient"]
+        return [traced, f"gradient = {gradient}", 'return gradient if sharded else lax.psum(varying(gradient), "all")']
+    return [traced, f"return {gradient}"]
 
 
-def _wrapper(program: Program, depth: int, transform: Transform, arguments: list[str]) -> list[str]:
-    inner, outer, listed = f"f{depth}", f"f{depth + 1}", ", ".join(arguments)
+def _on_every_device(program: Program, inner: str, arguments: list[str]) -> list[str]:
+    in_axes = tuple(None if item.shared else 0 for item in program.inputs)
+    blocks = ", ".join(name if axis is None else f"{name}[0]" for name, axis in zip(arguments, in_axes))
+    in_specs = "".join("P(), " if axis is None else "P(mesh.axis_names), " for axis in in_axes).rstrip()
+    listed, options = ", ".join(arguments), f"mesh=mesh, in_specs=({in_specs}), out_specs=P(mesh.axis_names)"
+    return [
+        f"mapped = jax.shard_map(lambda {listed}: {inner}({blocks})[None], {options})",
+        f'return (mapped if sharded else jax.vmap({inner}, {in_axes}, axis_name="all", axis_size=mesh.size))({listed})',
+    ]
+
+
+def _transformed(program: Program, depth: int, arguments: list[str]) -> list[str]:
+    """The body of a function that applies the transform at this depth to the function `f{depth}`."""
+    transform, inner, listed = program.transforms[depth], f"f{depth}", ", ".join(arguments)
+    if transform.kind == "manual":
+        return _on_every_device(program, inner, arguments)
     if transform.kind == "grad":
-        body = _pull_back(program, depth, f"{inner}({listed})", arguments[transform.number])
-        return [f"def {outer}({listed}):", *_indent(body)]
+        return _pull_back(program, depth, f"{inner}({listed})", arguments[transform.number])
     if transform.kind == "jvp":
         wrt = arguments[transform.number]
-        return [f"{outer} = lambda {listed}: jax.jvp(lambda {wrt}: {inner}({listed}), ({wrt},), ({wrt} % 7,))[1]"]
+        return [f"return jax.jvp(lambda {wrt}: {inner}({listed}), ({wrt},), ({wrt} % 7,))[1]"]
+    if transform.kind == "scan":
+        mapped = "".join(f"{name}, " for name, item in zip(arguments, program.inputs) if not item.shared)
+        body = f"lambda _, xs: (None, (lambda {mapped}: {inner}({listed}))(*xs))"
+        return [f"return lax.scan({body}, None, ({mapped}), {transform.number})[1]"]
     in_axes = tuple(None if item.shared else 0 for item in program.inputs)
-    mapped = "".join(f"{name}, " for name, item in zip(arguments, program.inputs) if not item.shared)
-    scan_body = f"lambda _, xs: (None, (lambda {mapped}: {inner}({listed}))(*xs))"
     forms = {
         "remat": f"jax.checkpoint({inner})",
         "vmap": f"jax.vmap({inner}, {in_axes}, axis_size={transform.number})",
-        "scan": f"lambda {listed}: lax.scan({scan_body}, None, ({mapped}), {transform.number})[1]",
         "shard_map": f"per_device({inner}, {transform.axis!r}, sharded, {{{transform.axis!r}}})",
-        "manual": f"on_every_device({inner}, *{in_axes})",
     }
-    return [f"{outer} = {forms[transform.kind]}"]
+    return [f"return {forms[transform.kind]}({listed})"]
+
+
+def _definition(name: str, parameters: list[str], body: list[str]) -> list[str]:
+    if len(body) == 1:
+        return [f"{name} = lambda {', '.join(parameters)}: {body[0].removeprefix('return ')}"]
+    return [f"def {name}({', '.join(parameters)}):", *_indent(body)]
 
 
 def _function(program: Program) -> str:
+    """The steps are `f0`, and each transform makes the next function of the last. `program` applies the outermost."""
     arguments = [f"v{number}" for number in range(len(program.inputs))]
     indices = [f"i{number}" for number in range(len(program.traced_indices))]
-    body = _statements(program)
-    if program.transforms:
-        body = [f"def f0({', '.join(arguments)}):", *_indent(body)]
-        for depth, transform in enumerate(program.transforms):
-            body += _wrapper(program, depth, transform, arguments)
-        body.append(f"return f{len(program.transforms)}({', '.join(arguments)})")
-    home = INNER_MESH if "shard_map" in program.kinds else "mesh"
-    helpers = {
-        " shard(": f"shard = lambda x, *spec: lax.with_sharding_constraint(x, NamedSharding({home}, P(*spec))) "
-        "if sharded else x",
-        "reshard(": "reshard = lambda x, *spec: jax.sharding.reshard(x, P(*spec)) if sharded else x",
-        "on_blocks(": _ON_BLOCKS,
-        "on_every_device(": _EVERY_DEVICE,
-    }
-    needed = [line for call, text in helpers.items() if call in "".join(body) for line in text.split("\n")]
-    return "\n".join([f"def program({', '.join(arguments + indices)}, sharded=True):", *_indent(needed + body)]) + "\n"
+    definitions, body = [], _statements(program)
+    for depth in range(len(program.transforms)):
+        definitions += _definition(f"f{depth}", arguments, body)
+        body = _transformed(program, depth, arguments)
+    lines = definitions + body
+    for name, text in reversed(_HELPERS.items()):
+        if re.search(rf"(?<![\w.]){name}\(", "\n".join(lines)):
+            lines[:0] = text.format(home=INNER_MESH if "shard_map" in program.kinds else "mesh").split("\n")
+    return "\n".join([f"def program({', '.join(arguments + indices)}, sharded=True):", *_indent(lines)]) + "\n"
 
 
 def first_release(program: Program) -> str:

@@ -14,7 +14,7 @@ from jax.sharding import PartitionSpec as P
 from shardcheck.checks.engine.call import Call
 from shardcheck.checks.engine.comparison import Reason, Verdict
 from shardcheck.checks.engine.trace import trace_of
-from shardcheck.checks.steps.trial import Step
+from shardcheck.checks.steps.trial import TracedStep
 from shardcheck.meshes import parse_mesh
 
 BOTH = pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -37,12 +37,12 @@ def put(mesh):
 
 
 def compared(step, *args):
-    comparison = Step(trace_of(Call(step, args, {}))).compare()
+    comparison = TracedStep(trace_of(Call(step, args, {}))).compare()
     assert comparison.leaves, comparison.outcome
     return comparison
 
 
-def standings(step, *args):
+def verdicts(step, *args):
     return {leaf.verdict for leaf in compared(step, *args).leaves}
 
 
@@ -57,8 +57,8 @@ def scaled_when_sharded(factor):
 def test_a_mask_excuses_nothing_beside_it(put, dtype, masking):
     step = lambda factor: lambda q: masking(scaled_when_sharded(factor)(q @ q.T), np.tri(16, k=-8, dtype=bool))
     q = put((16, 32), dtype, None, "x")
-    assert standings(step(1), q) == {Verdict.RIGHT}
-    assert standings(step(1.25), q) == {Verdict.WRONG}
+    assert verdicts(step(1), q) == {Verdict.RIGHT}
+    assert verdicts(step(1.25), q) == {Verdict.WRONG}
 
 
 @pytest.mark.parametrize(
@@ -68,8 +68,8 @@ def test_weights_do_not_hide_their_gradient(put, dtype, rate):
     gradient = jax.grad(lambda w, x: (jnp.tanh(x @ w / 8) ** 2).mean())
     step = lambda factor: lambda w, x: w - rate * scaled_when_sharded(factor)(gradient(w, x))
     arguments = put((64, 64), dtype), put((32, 64), dtype, "x")
-    assert standings(step(1), *arguments) == {Verdict.RIGHT}
-    assert standings(step(1.1), *arguments) == {Verdict.WRONG}
+    assert verdicts(step(1), *arguments) == {Verdict.RIGHT}
+    assert verdicts(step(1.1), *arguments) == {Verdict.WRONG}
 
 
 def test_replicas_must_agree_to_the_last_bit(mesh, put):
@@ -84,14 +84,14 @@ def test_what_cancellation_hides_is_judged_with_widened_floats(put):
     x = put(300 + np.random.default_rng(0).normal(size=(32, 16)) / 8, "float32", "x")
     (leaf,) = compared(lambda x: (x * x).mean(0) - x.mean(0) ** 2, x).leaves
     assert (leaf.verdict, leaf.widened) == (Verdict.RIGHT, "float64")
-    assert standings(variance(1 + 2e-6), x) != {Verdict.RIGHT}
+    assert verdicts(variance(1 + 2e-6), x) != {Verdict.RIGHT}
 
 
 @pytest.mark.parametrize(("dtype", "count"), [("float32", 65536), ("bfloat16", 4096)])
 def test_a_long_sum_may_be_nearer_the_truth_than_the_reference(put, dtype, count):
     ids = put(np.random.default_rng(0).integers(0, 4, count), "int32", "x")
     step = lambda values, ids: jax.ops.segment_sum(values, ids, 4)
-    assert standings(step, put(np.full(count, 0.1), dtype, "x"), ids) == {Verdict.RIGHT}
+    assert verdicts(step, put(np.full(count, 0.1), dtype, "x"), ids) == {Verdict.RIGHT}
 
 
 @BOTH
@@ -103,7 +103,7 @@ def test_flipped_comparisons_raise_no_alarm(put, dtype):
         return (jnp.einsum("be,bd,edf->bf", choice, hidden, experts) ** 2).mean()
 
     weights = put((64, 4), dtype, "x"), put((4, 64, 64), dtype, None, "x")
-    assert standings(jax.value_and_grad(loss), weights, put((2048, 64), dtype, None, "x")) == {Verdict.RIGHT}
+    assert verdicts(jax.value_and_grad(loss), weights, put((2048, 64), dtype, None, "x")) == {Verdict.RIGHT}
 
 
 @pytest.mark.parametrize("impl", ["rbg", "unsafe_rbg"])
@@ -112,7 +112,7 @@ def test_other_generators_in_a_manual_region(mesh, put, impl):
         return x + jax.random.normal(jax.random.split(jax.random.fold_in(key, lax.axis_index("x")))[1], x.shape)
 
     step = jax.shard_map(body, mesh=mesh, in_specs=(P(), P("x")), out_specs=P("x"))
-    assert standings(step, jax.random.key(0, impl=impl), put((8, 4), "float32", "x")) == {Verdict.RIGHT}
+    assert verdicts(step, jax.random.key(0, impl=impl), put((8, 4), "float32", "x")) == {Verdict.RIGHT}
 
 
 @BOTH
@@ -128,7 +128,7 @@ def test_the_gradient_of_a_manual_region_with_its_mesh_in_context(shardcheck_dev
     values = [jnp.asarray(np.random.default_rng(0).normal(size=shape), dtype) for shape in ((3, 3), (8, 3))]
     w, x = jax.device_put(values, [NamedSharding(mesh, P()), NamedSharding(mesh, P("x"))])
     with jax.set_mesh(mesh):
-        step = Step(trace_of(Call(lambda w, x: w - 1e-9 * jax.grad(loss)(w, x) * 1e4, (w, x), {})))
+        step = TracedStep(trace_of(Call(lambda w, x: w - 1e-9 * jax.grad(loss)(w, x) * 1e4, (w, x), {})))
     (leaf,) = step.compare().leaves
     assert leaf.verdict is Verdict.RIGHT and leaf.widened
 
@@ -143,7 +143,7 @@ def test_a_call_is_unsharded_inside_if_it_is_known_and_unclear_if_not(mesh, put)
     unknown.def_abstract_eval(lambda x, body: body.out_avals)
     mlir.register_lowering(unknown, mlir.lower_fun(lambda x, body: core.jaxpr_as_fun(body)(x)))
     x = put((8, 4), "float32", "x")
-    assert standings(lax.composite(update, name="my.op"), x) == {Verdict.WRONG}
+    assert verdicts(lax.composite(update, name="my.op"), x) == {Verdict.WRONG}
     leaves = compared(lambda x: (unknown.bind(x, body=jax.make_jaxpr(update)(x)), x + 1), x).leaves
     assert [leaf.reason for leaf in leaves] == [Reason.UNKNOWN_CALL, Reason.NONE]
 
@@ -166,4 +166,4 @@ def test_the_parts_of_an_unreduced_sum_are_no_replicas(shardcheck_devices):
 
     with jax.set_mesh(mesh):
         trace = trace_of(Call(step, (jax.device_put(np.arange(24.0).reshape(8, 3), P("x")),), {}), summed=True)
-    assert [leaf.verdict for leaf in Step(trace).compare().leaves] == [Verdict.RIGHT] * 2
+    assert [leaf.verdict for leaf in TracedStep(trace).compare().leaves] == [Verdict.RIGHT] * 2

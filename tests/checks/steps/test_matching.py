@@ -23,11 +23,12 @@ from language_model import transformer_step
 
 from shardcheck import assert_matches_unsharded, audit
 from shardcheck.cases.test_workarounds import FAULTY
-from shardcheck.checks.diagnosis.op_script import op_script
+from shardcheck.checks.diagnosis.op_script import op_source
 from shardcheck.compat import configured
 from shardcheck.faults.known import names_of
-from shardcheck.generators.programs.execute import loaded
-from shardcheck.generators.scripts import script_opening
+from shardcheck.generators.programs.source import source_of
+from shardcheck.generators.runner import loaded
+from shardcheck.generators.script import ScriptWriter
 from shardcheck.meshes import parse_mesh
 
 
@@ -106,10 +107,10 @@ SHOWS_AS = {name: name for name in FAULTY} | {"gather-scatter-wrong": "scatter-i
     "fault", [pytest.param(name, marks=pytest.mark.needs_fault(SHOWS_AS[name])) for name in FAULTY]
 )
 def test_each_known_wrong_value_between_other_layers(fault):
-    with loaded(FAULTY[fault]) as ready:
-        faulty, out = ready.names["program"], ready.names["options"].get("out_shardings")
-        shardings = ready.names["shardings"]
-        arguments = jax.device_put(ready.names["args"], shardings)
+    with loaded(source := source_of(FAULTY[fault])) as runner:
+        faulty, out = runner.names["program"], runner.evaluate(f"dict({source.jit_options})").get("out_shardings")
+        shardings = runner.shardings
+        arguments = jax.device_put(runner.args, shardings)
 
     def model(*inputs):
         hidden = lax.with_sharding_constraint([jnp.abs(x + 1) for x in inputs], shardings)
@@ -358,12 +359,10 @@ def test_a_script_holds_none_of_the_users_data():
 def test_data_that_a_fault_needs_go_into_a_file_of_their_own(tmp_path):
     secret = np.float32([76543.25, 2]).astype(jnp.bfloat16), np.float32([1, 1]).astype(jnp.bfloat16)
     (equation,) = jax.make_jaxpr(lax.add)(*secret).eqns
-    script = op_script(equation, ([None, None], [None]), secret, goes_wrong_on=lambda operands: False)
-    (tmp_path / "it.npz").write_bytes(script.users_data)
-    (tmp_path / "it.py").write_text(
-        f"{script_opening('', parse_mesh('2'))}mesh = Mesh(devices, 'x')\n{script.body}print(operands[0].tolist())"
-    )
-    assert "765" not in script.body and str(secret[0].tolist()) in run([sys.executable, "it.py"]).stdout
+    source, data = op_source(equation, parse_mesh("2"), ([None, None], [None]), secret, lambda operands: False)
+    (tmp_path / "it.npz").write_bytes(data)
+    (tmp_path / "it.py").write_text(f"{ScriptWriter('').write(source)}print(args[0].tolist())")
+    assert "765" not in source.text and str(secret[0].tolist()) in run([sys.executable, "it.py"]).stdout
 
 
 def test_the_verdict_stands_when_the_diagnosis_is_out_of_time(monkeypatch):

@@ -11,7 +11,7 @@ from shardcheck.generators.library.functions import function_samples, public_fun
 from shardcheck.generators.library.layers import LIBRARIES, layer_samples
 from shardcheck.generators.library.table import NOT_TRIED
 from shardcheck.generators.library.trial import Attempt, Setting, Trial
-from shardcheck.generators.scripts import IMPORTS
+from shardcheck.generators.runner import names_after
 from shardcheck.meshes import parse_mesh
 
 LAYERS_LEFT_OUT = {
@@ -31,9 +31,9 @@ LAYERS_LEFT_OUT = {
 
 
 def why_it_does_not_trace(sample):
-    trial, names = Trial(sample, parse_mesh("3"), Setting.DIRECT), {}
+    trial = Trial(sample, parse_mesh("3"), Setting.DIRECT)
     try:
-        exec(IMPORTS + trial.operands(sample.call) + trial.programs(Attempt(sample.call)), names)
+        names = names_after(trial.source(Attempt(sample.call)).text)
         jax.eval_shape(names["unsharded"], *names["args"])
     except Exception as error:
         return f"{type(error).__name__}: {error}"[:200]

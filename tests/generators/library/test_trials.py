@@ -6,10 +6,10 @@ from unittest import SkipTest
 import pytest
 from helpers import cli, cli_here, load, planting, results_file, run
 
-from shardcheck.generators.library.check import Progress, check_trial
+from shardcheck.generators.library.check import TrialLog, check_trial
 from shardcheck.generators.library.sample import Sample
-from shardcheck.generators.library.script import script
 from shardcheck.generators.library.trial import Setting, Trial
+from shardcheck.generators.script import ScriptWriter
 from shardcheck.judging.errors import Misplaced, WrongCommunication, WrongValue
 from shardcheck.meshes import parse_mesh
 
@@ -31,8 +31,8 @@ def trial(call, setting=Setting.BODY, others=(), **options):
 
 
 def checked(one):
-    check_trial(one, progress := Progress())
-    return progress
+    check_trial(one, log := TrialLog())
+    return log
 
 
 FAULTY = {
@@ -63,8 +63,8 @@ def test_a_fault_is_caught(name):
 def test_the_script_of_the_program_that_failed_fails(tmp_path, name):
     faulty, error = FAULTY[name]
     with pytest.raises(error):
-        check_trial(faulty, progress := Progress())
-    (tmp_path / "r.py").write_text(script(faulty, [progress.current], name))
+        check_trial(faulty, log := TrialLog())
+    (tmp_path / "r.py").write_text(ScriptWriter(name).write(faulty.source(log.current)))
     done = run([sys.executable, tmp_path / "r.py"])
     words = {TypeError: "carry input and carry output", WrongValue: "should hold", WrongCommunication: "all-gather"}
     words[Misplaced] = "is misplaced"
@@ -73,8 +73,8 @@ def test_the_script_of_the_program_that_failed_fails(tmp_path, name):
 
 @pytest.mark.parametrize("setting", Setting)
 def test_a_right_function_passes_with_its_gradient(setting):
-    progress = checked(trial("jnp.tanh(x) * y", setting, explicit=setting is not Setting.BODY, values=True))
-    assert [attempt.gradient for attempt in progress.passed] == [False, True] and not progress.unchecked
+    log = checked(trial("jnp.tanh(x) * y", setting, explicit=setting is not Setting.BODY, values=True))
+    assert [attempt.gradient for attempt in log.passed] == [False, True] and not log.unchecked
 
 
 @pytest.mark.parametrize("call", ["jnp.all(x, axis=0)", "jnp.linalg.norm(spd, axis=0)"])
@@ -84,7 +84,7 @@ def test_a_reduction_of_the_split_dim_may_communicate_whatever_the_data(call):
 
 def test_the_script_of_a_right_function_passes(tmp_path):
     right = trial("jax.random.normal(key, (6,)) * u", Setting.VMAP, explicit=True, values=True)
-    (tmp_path / "r.py").write_text(script(right, checked(right).passed, "right"))
+    (tmp_path / "r.py").write_text(ScriptWriter("right").write(*map(right.source, checked(right).passed)))
     assert run([sys.executable, tmp_path / "r.py"]).stdout.startswith("OK on jax")
 
 
@@ -95,8 +95,8 @@ def test_what_fails_unsharded_too_is_neither_a_fault_nor_a_pass(call, values):
 
 
 def test_a_gradient_that_does_not_exist_is_said_to_be_unchecked():
-    progress = checked(trial("lax.while_loop(lambda a: a.max() < 4, lambda a: a * 2, x)"))
-    assert len(progress.passed) == 1 and progress.unchecked == "the gradient gives ValueError unsharded too"
+    log = checked(trial("lax.while_loop(lambda a: a.max() < 4, lambda a: a * 2, x)"))
+    assert len(log.passed) == 1 and log.unchecked == "the gradient gives ValueError unsharded too"
 
 
 def test_only_a_direct_call_may_be_refused_for_its_layout():

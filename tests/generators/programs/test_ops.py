@@ -9,6 +9,7 @@ from shardcheck.generators.programs.execute import check_unsharded, loaded
 from shardcheck.generators.programs.generate import framed, with_one_op
 from shardcheck.generators.programs.model import Program, Transform
 from shardcheck.generators.programs.ops import OPS
+from shardcheck.generators.programs.source import source_of
 from shardcheck.generators.programs.validity import suits
 from shardcheck.jaxpr.reading import jaxpr_of, name_of, walk
 from shardcheck.meshes import parse_mesh
@@ -44,8 +45,8 @@ def test_reference_agrees_with_jax_on_one_device(shardcheck_devices, name):
 def test_each_primitive_is_reached_or_has_a_reason(shardcheck_devices):
     reached = set()
     for program in filter(None, (program_of(op, *kinds) for op in OPS.values() for kinds in ((), ("grad",), ("jvp",)))):
-        with loaded(program) as ready:
-            for trace in (ready.trace, lambda: ready.unsharded.trace(*ready.names["args"])):
+        with loaded(source_of(program)) as ready:
+            for trace in (ready.trace, lambda: ready.unsharded.trace(*ready.args)):
                 with contextlib.suppress(Exception):  # A known fault may keep one of the two from being traced.
                     reached |= {name_of(place[-1]) for place in walk(jaxpr_of(trace()))}
                     break
