@@ -82,8 +82,8 @@ def test_programs_are_valid_and_survive_json(program):
     ("make", "words"),
     [
         (lambda: strategies.partition_specs(strategies.meshes()), "draw"),
-        (lambda: strategies.invalid_specs({"x": 2}), "parse_mesh"),
-        (lambda: strategies.partition_specs("x=2"), "parse_mesh"),
+        (lambda: strategies.invalid_specs([2]), "MeshSpec"),
+        (lambda: strategies.partition_specs("x=two"), "x=two"),
         (lambda: strategies.sharded_shapes(MESH, P("ghost")), "ghost"),
     ],
 )

@@ -19,8 +19,8 @@ NOT_IMPLEMENTED = "^NotImplementedError: ."
 # On Explicit axes jax will not guess a layout, and says so with several kinds of error.
 NO_GUESS = "^[\\w.]*ShardingTypeError|out_sharding|[Ss]pecify the output sharding"
 OF_THE_CALLERS_LAYOUT = (
-    f"{NO_GUESS}|should be replicated|cannot be sharded|Cannot apply \\w+ over sharded|sharded ref .array reference. can"
-    "|requires all mesh axes to be Manual|Incompatible types for broadcasting"
+    f"{NO_GUESS}|should be replicated|cannot be sharded|Cannot apply \\w+ over sharded"
+    "|sharded ref .array reference. can|requires all mesh axes to be Manual|Incompatible types for broadcasting"
     "|does not evenly divide the dimension size (?!1\\b)"  # Size 1 is the function's own broadcast.
 )
 UNEVEN_BLOCKS = "shard_map.*not evenly divisible"

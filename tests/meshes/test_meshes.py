@@ -43,7 +43,7 @@ def test_malformed_mesh(text):
 
 def test_devices_keep_the_users_flags_and_beat_their_count():
     code = (
-        "import os, jax; from shardcheck.compat.backends import use_fake_devices; use_fake_devices(12);"
+        "import os, jax; from shardcheck.workers.backends import use_fake_devices; use_fake_devices(12);"
         "print(jax.device_count(), os.environ['XLA_FLAGS'])"
     )
     flags = "--xla_force_host_platform_device_count=2 --xla_cpu_enable_fast_math=false"
@@ -52,5 +52,5 @@ def test_devices_keep_the_users_flags_and_beat_their_count():
 
 
 def test_too_few_devices_is_an_error():
-    code = "import jax; jax.devices(); from shardcheck.compat.backends import use_fake_devices; use_fake_devices(12)"
+    code = "import jax; jax.devices(); from shardcheck.workers.backends import use_fake_devices; use_fake_devices(12)"
     assert "should have 12 CPU devices" in run([sys.executable, "-c", code]).stderr

@@ -44,29 +44,29 @@ def worker():
         yield worker
 
 
-def ruling_on(worker, case_id, plant=""):
+def result_on(worker, case_id, plant=""):
     worker.prepare = exec, (PLANTING + DOUBLING + plant, {})
     worker.restart()
     unrecorded = msgspec.structs.replace(Environment.of(worker), jax=f"{jax.__version__}.post1")
-    return Dispatcher(Excuses(unrecorded)).rule(worker, find_variant(case_id))
+    return Dispatcher(Excuses(unrecorded)).result_of(worker, find_variant(case_id))
 
 
 @pytest.mark.parametrize("fault", EACH_FAULT)
 def test_the_fault_itself_is_known(worker, fault):
-    ruling = ruling_on(worker, CASES[fault][0])
-    assert ruling.outcome.is_wrong_value and ruling.verdict.cause.name == fault
+    result = result_on(worker, CASES[fault][0])
+    assert result.is_wrong_value and result.fault == fault
 
 
 @pytest.mark.needs_fault("sparse-gradient-summed")
 def test_it_is_known_in_a_variant_that_was_never_recorded(worker):
-    ruling = ruling_on(worker, "library/in_body[3p-jit-sparse_linalg_spsolve-values]")
-    assert ruling.outcome.is_wrong_value and ruling.verdict.cause.name == "sparse-gradient-summed"
+    result = result_on(worker, "library/in_body[3p-jit-sparse_linalg_spsolve-values]")
+    assert result.is_wrong_value and result.fault == "sparse-gradient-summed"
 
 
 @pytest.mark.parametrize("fault", CASES)
 def test_another_wrong_value_in_the_same_variant_is_not(worker, fault):
-    ruling = ruling_on(worker, *CASES[fault])
-    assert ruling.outcome.is_wrong_value and not ruling.verdict.expected
+    result = result_on(worker, *CASES[fault])
+    assert result.is_wrong_value and not result.expected
 
 
 @pytest.mark.parametrize(
@@ -78,19 +78,19 @@ def test_another_wrong_value_in_the_same_variant_is_not(worker, fault):
     ],
 )
 def test_nor_is_one_in_the_scope_of_a_fault_or_with_its_trigger(worker, case_id, plant):
-    ruling = ruling_on(worker, case_id, plant)
-    assert ruling.outcome.is_wrong_value and not ruling.verdict.expected
+    result = result_on(worker, case_id, plant)
+    assert result.is_wrong_value and not result.expected
 
 
 @pytest.mark.slow
 def test_nor_is_one_that_a_flaky_fault_could_have_given_over_two_processes():
     with Worker(Target(processes=2), preload=["shardcheck.suite"]) as worker:
-        ruling = ruling_on(worker, "multiprocess/large_blocks[6x2-jit-psum_scatter]", "double(jax.lax, 'psum_scatter')")
-    assert ruling.outcome.is_wrong_value and not ruling.verdict.expected
+        result = result_on(worker, "multiprocess/large_blocks[6x2-jit-psum_scatter]", "double(jax.lax, 'psum_scatter')")
+    assert result.is_wrong_value and not result.expected
 
 
 def test_each_hand_written_case_that_may_be_excused_a_wrong_value_has_a_control():
     variants = [v for v in collect().variants if not v.trial() and not hasattr(v.function(), "returns_program")]
-    faults = [f for f in known_faults().values() if ("fail", "wrong values on devices") in f.symptoms]
+    faults = [f for f in known_faults().values() if ("fail", "values") in f.symptoms]
     in_scope = [(fault, variant) for fault in faults for variant in variants if matches(fault.scope, variant.id)]
     assert in_scope and [variant.id for fault, variant in in_scope if not any(controls_of(fault, variant))] == []

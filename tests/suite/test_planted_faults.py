@@ -86,7 +86,7 @@ def failures(worker, constraint, chosen):
     worker.restart()
     dispatcher = Dispatcher(Excuses(Environment.of(worker)), effort=Effort())
     assert chosen
-    return (ruling.outcome for variant in chosen if not (ruling := dispatcher.rule(worker, variant)).verdict.expected)
+    return (result for variant in chosen if not (result := dispatcher.result_of(worker, variant)).expected)
 
 
 @pytest.mark.parametrize("name", PLANTS)

@@ -21,7 +21,7 @@ TARGET = "--target", "tpu:v5e"
 CPU_AS_TOPOLOGY = """
 import math
 from jax.experimental import topologies
-from shardcheck.isolation.target import Target
+from shardcheck.workers.target import Target
 
 def topology(name, platform, **options):
     count = math.prod(map(int, name.partition(":")[2].split("x")))

@@ -43,5 +43,5 @@ def test_unreduced_and_reduced_arguments(shardcheck_devices):
 
 def test_a_step_is_moved(shardcheck_devices):
     assert "x=4; x=3" in assert_same_on_meshes(*training(lax.pmean, "float32")).text
-    with pytest.raises(AssertionError, match=r"test_steps\.py:\d+(.|\n)*4 times too large"):
+    with pytest.raises(AssertionError, match=r"test_insides\.py:\d+(.|\n)*4 times too large"):
         assert_same_on_meshes(*training(lax.psum, "float32"))
