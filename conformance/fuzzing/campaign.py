@@ -144,13 +144,13 @@ class Campaign:
         if answer == trial.REFUSED:
             self.refusals[symptom(Outcome("error", outcome.message))] += 1
         if answer in (trial.CHECKED, trial.COMPILED):
-            names: tuple[Iterable[str], ...] = (
+            names: list[Iterable[str]] = [
                 program.ops,
                 [program.mode],
                 program.kinds,
                 [program.dtype],
                 features(program),
-            )
+            ]
             for counter, present in zip(self.exercised.values(), names):
                 counter.update(set(present))
 

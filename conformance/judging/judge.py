@@ -38,9 +38,9 @@ def check_values(array: Any, want: np.ndarray, allowed: Any = 0) -> None:
     Each replica is read, where `np.asarray(array)` would read one. `allowed` is a number, or one for each element.
     """
     for shard in array.addressable_shards:
-        held, due, slack = np.asarray(shard.data), want[shard.index], np.broadcast_to(allowed, want.shape)[shard.index]
+        held, due = np.asarray(shard.data), want[shard.index[: want.ndim]]
         types = (array.shape, held.shape, held.dtype), (want.shape, due.shape, jax.dtypes.canonicalize_dtype(due.dtype))
-        if types[0] != types[1] or differs(held, due, slack).any():
+        if types[0] != types[1] or differs(held, due, np.broadcast_to(allowed, want.shape)[shard.index]).any():
             raise AssertionError(f"{shard.device} holds\n{held!r}\nbut should hold\n{due!r}")
 
 

@@ -1,5 +1,6 @@
 """All in some runs and campaigns that decides an exit status, for the terminal, Markdown and the page."""
 
+import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
@@ -58,15 +59,11 @@ class Review:
     def comparison(self, old: RunResults, new: RunResults, among: Iterable[str] | None = None) -> RunPair:
         changes, accepted = [], []
         for change in compare(old, new, among):
-            taken = [change.is_alarming and self.accepts(after) for _, after in change.pairs]
-            if any(taken):
-                accepted.append(
-                    replace(change, pairs=[pair for pair, is_taken in zip(change.pairs, taken) if is_taken])
-                )
-            if not all(taken):
-                changes.append(
-                    replace(change, pairs=[pair for pair, is_taken in zip(change.pairs, taken) if not is_taken])
-                )
+            is_taken = [change.is_alarming and self.accepts(after) for _, after in change.pairs]
+            if taken := list(itertools.compress(change.pairs, is_taken)):
+                accepted.append(replace(change, pairs=taken))
+            if left := [pair for pair, is_accepted in zip(change.pairs, is_taken) if not is_accepted]:
+                changes.append(replace(change, pairs=left))
         return RunPair(old, new, changes, accepted)
 
     @property

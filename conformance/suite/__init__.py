@@ -4,7 +4,8 @@ from shardcheck.meshes import CATALOGUE, MeshSpec, parse_mesh
 
 from .cases import BARE, EAGER, JIT, NAMED, StrictSuite, Suite, case, program_case, several_axes, several_devices
 from .on import On
-from .variants import MODES
+from .runners import run_for_test_runner, selection
+from .variants import MODES, CaseOptions, Variant
 
 __all__ = [
     "BARE",
@@ -13,13 +14,17 @@ __all__ = [
     "JIT",
     "MODES",
     "NAMED",
+    "CaseOptions",
     "MeshSpec",
     "On",
     "StrictSuite",
     "Suite",
+    "Variant",
     "case",
     "parse_mesh",
     "program_case",
+    "run_for_test_runner",
+    "selection",
     "several_axes",
     "several_devices",
 ]

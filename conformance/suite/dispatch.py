@@ -53,11 +53,8 @@ class Dispatcher:
             return self._result_of_property(worker, variant, seconds)
         run = functools.partial(outcome_in, worker, execute, variant, tuple(map(str, sys.path)), timeout=seconds)
         first = self.judged(worker, variant, run())
-        if (
-            first.expected
-            or first.status in ("crash", "timeout")
-            or self._confirmed[cause_of(first)] >= ENOUGH_CONFIRMED
-        ):
+        is_believed = first.status in ("crash", "timeout") or self._confirmed[cause_of(first)] >= ENOUGH_CONFIRMED
+        if first.expected or is_believed:
             return first
         worker.restart()
         result = self.judged(worker, variant, run())

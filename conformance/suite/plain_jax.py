@@ -138,11 +138,7 @@ class PlainJax(ast.NodeTransformer):
         if ast.unparse(node) == "on.mesh":
             self._has_used_mesh = True
             return _parsed("mesh")
-        if (
-            ast.unparse(node.value) == "self"
-            and node.attr.startswith("assert")
-            and hasattr(unittest.TestCase, node.attr)
-        ):
+        if ast.unparse(node).startswith("self.assert") and hasattr(unittest.TestCase, node.attr):
             return _parsed(f"TestCase().{node.attr}")
         return self.generic_visit(node)
 
@@ -172,9 +168,8 @@ class PlainJax(ast.NodeTransformer):
         if name == "constrain" and self.on.bare:
             return "lax.with_sharding_constraint({}, {})".format(*arguments)
         if name == "constrain" and not (arguments[1] in self._specs or arguments[1].startswith("P(")):
-            return "lax.with_sharding_constraint({}, jax.tree.map(lambda s: NamedSharding(mesh, s), {}))".format(
-                *arguments
-            )
+            shardings = f"jax.tree.map(lambda s: NamedSharding(mesh, s), {arguments[1]})"
+            return f"lax.with_sharding_constraint({arguments[0]}, {shardings})"
         forms = {
             "constrain": "lax.with_sharding_constraint({}, NamedSharding(mesh, {}))",
             "context": self._context or "contextlib.nullcontext()",

@@ -1,10 +1,10 @@
 """Starts jax on fake CPU devices, across processes, or on the TPU compiler; and says what it started on."""
 
 import functools
+import itertools
 import math
 import os
 import platform
-import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 from unittest import SkipTest
@@ -17,8 +17,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from shardcheck.meshes.devices import Devices
 
 from ..compat.features import need, since
+from .variables import COUNT_FLAG, less_device_count
 
-_COUNT_FLAG = "--xla_force_host_platform_device_count"
 # These cut the cost of code generation and leave partitioning alone. A release aborts on a flag that it lacks.
 FAST_FLAGS = (
     "--xla_backend_optimization_level=0",
@@ -43,9 +43,9 @@ LACKS_AN_OP = "the target's compiler lacks one of its ops, with or without shard
 
 
 def _ask_for_fake_devices(count: int, extra_flags: Iterable[str]) -> None:
-    kept = re.sub(rf"{_COUNT_FLAG}(=\S*)?", "", os.environ.get("XLA_FLAGS", "")).strip()
+    kept = less_device_count()
     extras = [flag for flag in extra_flags if flag.partition("=")[0] not in kept]
-    os.environ["XLA_FLAGS"] = " ".join([f"{_COUNT_FLAG}={count}", *extras, kept]).strip()
+    os.environ["XLA_FLAGS"] = " ".join([f"{COUNT_FLAG}={count}", *extras, kept]).strip()
     os.environ["JAX_PLATFORMS"] = "cpu"
     jax.config.update("jax_platforms", "cpu")
     if getattr(jax.config, "jax_num_cpu_devices", -1) not in (-1, count):  # It beats XLA_FLAGS without a word.
@@ -67,11 +67,9 @@ class _DealtOut(Devices):
     """Ids are dealt to the processes in turn, so that even a mesh of two devices crosses them."""
 
     def __init__(self) -> None:
-        local_number = lambda device: [d for d in jax.devices() if d.process_index == device.process_index].index(
-            device
-        )
-        order = sorted(jax.devices(), key=lambda device: (local_number(device), device.process_index))
-        self._ids = {device.id: number for number, device in enumerate(order)}
+        by_process = [jax.local_devices(process_index=index) for index in range(jax.process_count())]
+        in_turn = itertools.chain.from_iterable(zip(*by_process, strict=True))
+        self._ids = {device.id: number for number, device in enumerate(in_turn)}
 
     def id_of(self, device: Any) -> int:
         return self._ids[device.id]

@@ -201,14 +201,8 @@ class Pickler(cloudpickle.Pickler):
         if kind.__name__ == "AbstractMesh" and value.axis_names:  # So that moving.py can step in.
             return rebuild_abstract_mesh, (pickle.dumps(value),)
         if base := _keras_base(kind):
-            return (
-                _new,
-                (kind, base),
-                (base, base(value) if base is not object else None, vars(value)),
-                None,
-                None,
-                _fill,
-            )
+            items = None if base is object else base(value)
+            return _new, (kind, base), (base, items, vars(value)), None, None, _fill
         if kind.__name__ == "PjitFunction":  # Its own rule drops the attributes that `trace` needs.
             kept = {name: member for name, member in vars(value).items() if name not in ("lower", "eval_shape")}
             return _new, (kind, kind), (value.__getstate__(), kept), None, None, _fill_jit

@@ -6,6 +6,7 @@ A verdict is about the release, so settings that change what jax does are droppe
 import os
 import re
 
+COUNT_FLAG = "--xla_force_host_platform_device_count"
 KEPT = ("XLA_FLAGS", "JAX_USE_SHARDY_PARTITIONER")
 WATCH_ORDERS = "SHARDCHECK_WATCH"  # Empty, it keeps a worker from being watched along with its owner.
 _DROPPED = re.compile(r"JAX_.*|PYTHONWARNINGS|PYTHONOPTIMIZE|PYTHONDEVMODE|TF_CPP_MIN_LOG_LEVEL")
@@ -16,7 +17,11 @@ def neutral_variables() -> dict[str, str]:
     return {**users, "JAX_PLATFORMS": "cpu", "KERAS_BACKEND": "jax", WATCH_ORDERS: ""}
 
 
+def less_device_count(variable: str = "XLA_FLAGS") -> str:
+    """Its value in this process, without the flag that counts fake devices."""
+    return re.sub(rf"{COUNT_FLAG}\S*", "", os.environ.get(variable, "")).strip()
+
+
 def kept_settings() -> dict[str, str]:
     """The device count is no setting of the user's: workers choose their own."""
-    values = {name: re.sub(r"--xla_force_host_platform_device_count\S*", "", os.environ.get(name, "")) for name in KEPT}
-    return {name: value.strip() for name, value in values.items() if value.strip()}
+    return {name: value for name in KEPT if (value := less_device_count(name))}

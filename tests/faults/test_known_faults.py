@@ -1,7 +1,10 @@
 import functools
 import importlib.util
+import re
+import typing
 from dataclasses import replace
 
+import msgspec
 import pytest
 from helpers import ROOT, cli, cli_here, planting, results_file
 
@@ -16,6 +19,7 @@ from shardcheck.faults.results import Environment, Result, RunResults, case_of
 from shardcheck.faults.triggers import program_traits, triggered
 from shardcheck.generators.programs.execute import check_program
 from shardcheck.generators.programs.model import Input, Program, Step, Transform
+from shardcheck.judging.errors import Fact
 from shardcheck.meshes import parse_mesh
 from shardcheck.suite.catalogue import count_causes, occurrences_on, settings_of, take_census, variants_showing
 from shardcheck.suite.collect import collect
@@ -105,6 +109,20 @@ def test_the_shipped_faults_are_narrow_and_have_exact_ends():
     assert verdict("0.12.1", RESHARD, ABORT) and not verdict("0.12.1", RESHARD, PASS)
     assert not verdict("0.12.1", RESHARD, WRONG) and not verdict("0.10.2", RESHARD, ABORT)
     assert not verdict("0.12.1", "reshard/two_constraints[2-jit-x,_-to-_,x]", ABORT)
+
+
+def test_a_failed_check_is_known_by_its_facts_and_not_by_our_words():
+    is_known = lambda outcome: (
+        Excuses(on("0.12.2")).judge(Result.of("ops/strided_slice[2-jit-1-1-3]", outcome)).expected
+    )
+    assert is_known(msgspec.structs.replace(WRONG, message="in other words"))
+    assert not is_known(msgspec.structs.replace(WRONG, message="wrong values on devices [0]", facts=["dtype"]))
+
+
+def test_every_symptom_of_a_failed_check_is_a_fact():
+    signs = {sign for fault in known_faults().values() for status, sign in fault.symptoms if status == "fail"}
+    others = signs - set(typing.get_args(Fact))
+    assert others and all(re.fullmatch(r"raised-\w+Error|all-(gather|reduce|to-all)", sign) for sign in others)
 
 
 def test_between_two_releases_either_neighbours_outcome_is_expected():

@@ -50,6 +50,32 @@ def test_rounding_passes_unless_exact(mesh):
         assert_sharded(put(mesh, P("x")), X + 1e-5, P("x"), exact=True)
 
 
+@pytest.mark.parametrize("mask", [-1e9, -np.inf, np.finfo("float32").min, 1e6])
+@pytest.mark.parametrize("masked", [1, 18, 35])
+@pytest.mark.parametrize("error", [100, 1e-2])
+def test_a_mask_excuses_nothing_beside_it(mesh, mask, masked, error):
+    want = np.where(masked > X, mask, X / 7 + 0.25).astype("float32")
+    assert_sharded(put(mesh, P("x"), want * np.float32(1 - 1e-6)), want, P("x"))
+    with pytest.raises(AssertionError, match=r"from index \[5, 5\]"):
+        assert_sharded(put(mesh, P("x"), np.where(X == 35, want + error, want)), want, P("x"))
+
+
+@pytest.mark.parametrize("scale", [1e-6, 1, 1e4])
+@pytest.mark.parametrize("terms", [12, 1536])
+def test_sums_that_cancel_are_no_alarm(mesh, scale, terms):
+    rng = np.random.default_rng(0)
+    a, b = (rng.normal(size=shape).astype("float32") for shape in [(48, terms), (terms, 48)])
+    product = jax.jit(lambda a, b: scale * a @ b, out_shardings=NamedSharding(mesh, P("x")))
+    got = product(put(mesh, P(None, ("x", "y")), a), put(mesh, P(("x", "y")), b))
+    assert_sharded(got, (scale * a.astype(float) @ b).astype("float32"), P("x"))
+
+
+def test_a_tolerance_is_a_share_of_the_largest_value(mesh):
+    assert_sharded(put(mesh, P("x"), X + 0.3), X, P("x"), tolerance=0.01)
+    with pytest.raises(AssertionError):
+        assert_sharded(put(mesh, P("x"), X + 0.4), X, P("x"), tolerance=0.01)
+
+
 def test_device_order_counts(mesh):
     with pytest.raises(AssertionError, match="misplaced"):
         assert_sharded(put(mesh, P("x")), X, P("x"), mesh=parse_mesh("2x3p"))

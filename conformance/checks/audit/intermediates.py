@@ -126,16 +126,14 @@ class Intermediates:
                 needed = max(needed * FAR_LARGER, largest_argument)
             if math.prod(gather.shape) > FAR_LARGER * needed:
                 shape, spec = max(values, key=lambda laid: math.prod(laid[0]))
-                lines = [line for line in dict.fromkeys(map(self._line, near)) if line != UNKNOWN_LINE] or [
-                    UNKNOWN_LINE
-                ]
+                known_lines = [line for line in dict.fromkeys(map(self._line, near)) if line != UNKNOWN_LINE]
+                line, *others = known_lines or [UNKNOWN_LINE]
                 detail = (
                     f"{show_bytes(gather.bytes)} of a {list(shape)} as {_shown(spec)} are gathered over "
                     f"{'+'.join(gather.axes)}, {math.prod(gather.shape) / needed:.0f} times what the op needs"
                 )
-                yield AuditFinding(
-                    "large-gather", lines[0], f"{detail}; see also {', '.join(lines[1:4])}" if lines[1:] else detail
-                )
+                see_also = f"; see also {', '.join(others[:3])}" if others else ""
+                yield AuditFinding("large-gather", line, detail + see_also)
 
     def rematerialization(self, warning: str, sources: HloSources) -> AuditFinding:
         line, move = sources.line(warning), read_rematerialization(warning, self.mesh)

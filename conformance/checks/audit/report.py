@@ -123,17 +123,7 @@ class Audit:
             counted = [[*row, count] for row, count in Counter(rows).items()]
             return f"{title}\n{table([[*header, 'count'], *counted], [len(header)])}" if counted else f"{title}: none"
 
-        constraints = (
-            (
-                c.source,
-                next(iter(c.callers), ""),
-                _across_layers(c.path),
-                str(list(c.shape)),
-                c.spec,
-                "NO" if c.problem else "yes",
-            )
-            for c in self.constraints
-        )
+        constraints = map(_row_of, self.constraints)
         by_size = sorted(self.collectives, key=lambda pair: -pair[0].bytes)
         collectives = (
             (c.kind, "+".join(c.axes), show_bytes(c.bytes), "yes" if c.in_loop else "", line) for c, line in by_size
@@ -154,6 +144,18 @@ class Audit:
                 *self.notes,
             ]
         )
+
+
+def _row_of(constraint: Constraint) -> tuple[str, ...]:
+    caller, even = next(iter(constraint.callers), ""), "NO" if constraint.problem else "yes"
+    return (
+        constraint.source,
+        caller,
+        _across_layers(constraint.path),
+        str(list(constraint.shape)),
+        constraint.spec,
+        even,
+    )
 
 
 def _across_layers(path: str) -> str:

@@ -134,14 +134,12 @@ def assert_state_follows(params: Any, state: Any) -> None:
             unmatched.append(leaf)
             continue
         closest = max(rank for rank, _ in related)
-        differences = [text for rank, p in related if rank == closest for text in _differences(p, leaf)]
+        owners = [parameter for rank, parameter in related if rank == closest]
+        differences = [text for parameter in owners for text in _differences(parameter, leaf)]
         if all(differences):
             problems.append(differences[0])
-            facts |= {
-                "one-device"
-                for rank, parameter in related
-                if rank == closest and _is_left_on_one_device(parameter, leaf)
-            }
+            if any(_is_left_on_one_device(parameter, leaf) for parameter in owners):
+                facts.add("one-device")
     if problems:
         heading = f"{len(problems)} state leaves do not follow their parameters:"
         raise Misplaced("\n  ".join([heading, *problems]), *sorted(facts))

@@ -62,11 +62,8 @@ class Matching:
         """Raises if it is wrong."""
         comparison = compared(self.session, layout)
         is_programs = layout is ResultsFrom.PROGRAMS_OWN and self.prepared.has_own_results
-        if (
-            comparison.outcome.failed
-            and is_programs
-            and not compared(self.session, ResultsFrom.IN_THE_WORKER).outcome.failed
-        ):
+        program_is_wrong = is_programs and comparison.outcome.failed
+        if program_is_wrong and not compared(self.session, ResultsFrom.IN_THE_WORKER).outcome.failed:
             # The program was compiled without our flags. So must the reference be, and the ops that are tried.
             self.session.worker.restart(flags=())
             comparison = compared(self.session, layout)
@@ -153,11 +150,8 @@ class Matching:
         """
         self.require_equal_replicas()
         try:
-            real = (
-                self._judged(ResultsFrom.PROGRAMS_OWN, self.name)
-                if prepare(self.session, TracedStep.is_defined)
-                else None
-            )
+            is_defined = prepare(self.session, TracedStep.is_defined)
+            real = self._judged(ResultsFrom.PROGRAMS_OWN, self.name) if is_defined else None
         except StepIsWrong as error:
             raise self._with_what_zeros_hide(error) from None
         found = self._judged_on_other_data()

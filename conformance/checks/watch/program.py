@@ -3,7 +3,6 @@
 import contextlib
 import math
 import os
-import re
 import signal
 import subprocess
 import sys
@@ -13,6 +12,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from ...support.signals import ENDINGS
+from ...workers.variables import COUNT_FLAG, less_device_count
 from .inside import STOP
 from .orders import Orders
 
@@ -37,8 +37,7 @@ class Ending:
 def variables_for(orders: Orders, devices: int | None) -> dict[str, str]:
     variables = orders.added_to(os.environ)
     if devices:
-        flags = re.sub(r"--xla_force_host_platform_device_count\S*", "", os.environ.get("XLA_FLAGS", ""))
-        variables["XLA_FLAGS"] = f"{flags} --xla_force_host_platform_device_count={devices}".strip()
+        variables["XLA_FLAGS"] = f"{less_device_count()} {COUNT_FLAG}={devices}".strip()
         variables["JAX_NUM_CPU_DEVICES"] = str(devices)  # In case the program replaces XLA_FLAGS.
     return variables
 

@@ -12,6 +12,8 @@ from shardcheck.generators.library.layers import LIBRARIES, layer_samples
 from shardcheck.generators.library.table import NOT_TRIED
 from shardcheck.generators.library.trial import Attempt, Setting, Trial
 from shardcheck.generators.runner import names_after
+from shardcheck.generators.script import ScriptWriter
+from shardcheck.jaxpr.reading import is_key
 from shardcheck.meshes import parse_mesh
 
 LAYERS_LEFT_OUT = {
@@ -31,12 +33,14 @@ LAYERS_LEFT_OUT = {
 
 
 def why_it_does_not_trace(sample):
-    trial = Trial(sample, parse_mesh("3"), Setting.DIRECT)
+    trial = Trial(sample, parse_mesh("3"), Setting.DIRECT, values=True)
     try:
-        names = names_after(trial.source(Attempt(sample.call)).text)
-        jax.eval_shape(names["unsharded"], *names["args"])
+        names = names_after((source := trial.source(Attempt(sample.call))).text)
+        results = jax.eval_shape(names["unsharded"], *names["args"])
     except Exception as error:
         return f"{type(error).__name__}: {error}"[:200]
+    if any(map(is_key, results)) and "bits_of" not in ScriptWriter("").write(source):
+        return "it returns a key, which its script cannot read"
     return ""
 
 
