@@ -60,6 +60,14 @@ def test_a_mask_excuses_nothing_beside_it(mesh, mask, masked, error):
         assert_sharded(put(mesh, P("x"), np.where(X == 35, want + error, want)), want, P("x"))
 
 
+@pytest.mark.parametrize("mask", [-1e4, -1e9, np.finfo("float32").min])
+def test_a_mask_excuses_nothing_among_tiny_values(mesh, mask):
+    want = np.where(X < 18, mask, X * 1e-8).astype("float32")
+    assert_sharded(put(mesh, P("x"), want * np.float32(1 - 1e-6)), want, P("x"))
+    with pytest.raises(AssertionError, match=r"from index \[5, 5\]"):
+        assert_sharded(put(mesh, P("x"), np.where(X == 35, want / 2, want)), want, P("x"))
+
+
 @pytest.mark.parametrize("scale", [1e-6, 1, 1e4])
 @pytest.mark.parametrize("terms", [12, 1536])
 def test_sums_that_cancel_are_no_alarm(mesh, scale, terms):
