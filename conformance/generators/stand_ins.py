@@ -51,7 +51,7 @@ def find(*paths):
 
 
 def need(*paths):
-    return find(*paths) or sys.exit(77)
+    return sys.exit(77) if find(*paths) is None else find(*paths)
 
 
 def library(name, oldest="0", must_import=False):

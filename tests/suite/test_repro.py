@@ -54,6 +54,7 @@ def test_every_case_has_a_script_that_needs_only_jax_and_numpy():
         ),
         pytest.param("ops/strided_slice[2-jit-1-1-3]", 1, marks=needs_fault("strided-slice-wrong-value")),
         ("manual/xmap_axis_refused[2-eager]", 77),
+        ("options/no_collectives[3x2p-jit-bare]", 0),  # What it needs is an option, which has no truth value.
         ("troubles/d_wrong[2-jit]", 1),
     ],
 )
