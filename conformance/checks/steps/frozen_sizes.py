@@ -76,7 +76,9 @@ def _variables(objects: Sequence[Any]) -> Iterator[_Variable]:
         elif isinstance(thing, functools.partial):
             yield from _in_mapping(thing.keywords)
         elif not isinstance(thing, type | types.ModuleType) and not type(thing).__module__.startswith("jax"):
-            yield from _in_mapping(getattr(thing, "__dict__", {}))
+            attributes = getattr(thing, "__dict__", None)
+            if isinstance(attributes, dict):  # A hint such as `list[int]` gives those of its class, read-only.
+                yield from _in_mapping(attributes)
 
 
 @functools.cache
