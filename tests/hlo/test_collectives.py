@@ -45,7 +45,8 @@ def test_start_and_done_are_one():
 
 def test_real_collectives_on_every_mesh(shardcheck_mesh):
     axis = shardcheck_mesh.axis_names[-1]
-    body = lambda a: lax.fori_loop(0, a.sum().astype(int), lambda _, b: lax.psum(b, axis), a)
+    # No `fori_loop`: jax 0.4.30 fails to compile this one with a counter that starts at a constant.
+    body = lambda a: lax.while_loop(lambda b: b.sum() < 100, lambda b: lax.psum(b, axis), a)
     mapped = shard_map(body, shardcheck_mesh, P(), P(), check=False)
     text = jax.jit(mapped).lower(np.ones(5, "float32")).compile().as_text()
     (found,) = read_collectives(text, type(MESH).of(shardcheck_mesh))
