@@ -258,5 +258,5 @@ def test_a_script_copied_from_the_page_tells_the_two_releases_apart(browser, tmp
     (tmp_path / "copied.py").write_text(page.evaluate("navigator.clipboard.readText()"))
     pythons = tmp_path.glob("cache/environments/*/bin/python")
     before, after = sorted((run([python, tmp_path / "copied.py"]) for python in pythons), key=lambda d: d.returncode)
-    assert (before.returncode, before.stdout) == (0, "OK on jax 0.9.2\n")
+    assert (before.returncode, before.stdout) == (0, "This fault does not show on jax 0.9.2\n")
     assert after.returncode == 1 and "but should hold" in after.stderr

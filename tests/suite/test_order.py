@@ -23,7 +23,7 @@ def test_each_case_is_as_expected_in_a_fresh_worker(part):
         dispatcher = Dispatcher(Excuses(Environment.of(worker)), effort=Effort(examples=2))
         for variant in chosen:
             worker.restart()
-            ruling = dispatcher.rule(worker, variant)
-            if not ruling.verdict.expected:
-                surprises[variant.id] = ruling.outcome.message
+            result = dispatcher.result_of(worker, variant)
+            if not result.expected:
+                surprises[variant.id] = result.message
     assert chosen and surprises == {}

@@ -10,7 +10,8 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from shardcheck import assert_matches_unsharded, check
-from shardcheck.generators.programs.execute import loaded
+from shardcheck.generators.programs.source import source_of
+from shardcheck.generators.runner import loaded
 from shardcheck.meshes import parse_mesh
 from shardcheck.suite.collect import find_variant
 
@@ -105,6 +106,6 @@ def test_a_callbacks_answer_that_reaches_one_device_is_named(mesh, callback):
     ],
 )
 def test_a_fault_that_shows_only_at_a_later_op_is_named(mesh, case_id, fault):
-    with loaded(find_variant(case_id).program()) as ready:
-        step = jax.jit(ready.names["program"], **ready.names["options"])
-        assert failure_of(step, *jax.device_put(ready.names["args"], ready.names["shardings"])).fault == fault
+    with loaded(source := source_of(find_variant(case_id).program())) as runner:
+        step = runner.evaluate(f"jax.jit({source.sharded}, {source.jit_options})")
+        assert failure_of(step, *jax.device_put(runner.args, runner.shardings)).fault == fault
