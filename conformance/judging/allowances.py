@@ -37,16 +37,18 @@ def ordinary_rounding(want: np.ndarray) -> Any:
 
     A sum that cancels is off by a share of its terms, and not of itself. Those terms are taken to be as large as
     `ordinary`: the largest value that is at most 100 times the tenth percentile of the distinct values. Where many
-    sums have cancelled that is too small, so it is at least `min(1, unmasked)`, the largest value below 1e4. Thus a
-    mask of -1e9 excuses nothing beside it. Whole numbers must be right to within 0.5.
+    sums have cancelled that is too small, so it is at least `min(1, unmasked)`, the largest value below 9e3. Thus a
+    mask of -1e9 excuses nothing beside it. A mask that was added to logits gives many values close together, which
+    count as one. Whole numbers must be right to within 0.5.
     """
     dtype = jax.dtypes.canonicalize_dtype(want.dtype)
     if not is_float(dtype) or not want.size:
         return 0.0
-    distinct = np.unique(magnitudes(want))
-    unmasked = distinct[distinct < 1e4].max(initial=0) or distinct[-1]
+    sizes, top = magnitudes(want), largest(want)
+    distinct = np.unique(np.where(sizes > max(9e3, 0.99 * top), top, sizes))
+    unmasked = distinct[distinct < 9e3].max(initial=0) or distinct[-1]
     ordinary = max(distinct[distinct <= 100 * distinct[distinct.size // 10]][-1], min(1, unmasked))
-    allowed = _ulps(dtype) * np.maximum(magnitudes(want), ordinary)
+    allowed = _ulps(dtype) * np.maximum(sizes, ordinary)
     return np.minimum(allowed, 0.5) if is_whole(want, dtype) else allowed
 
 

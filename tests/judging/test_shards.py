@@ -68,6 +68,14 @@ def test_a_mask_excuses_nothing_among_tiny_values(mesh, mask):
         assert_sharded(put(mesh, P("x"), np.where(X == 35, want / 2, want)), want, P("x"))
 
 
+@pytest.mark.parametrize("mask", [-1e4, -3e4, -1e6])
+def test_a_mask_that_is_added_to_most_logits_excuses_nothing(mesh, mask):
+    want = (X / 7 + 0.25 + np.where(X < 34, mask, 0)).astype("float32")
+    assert_sharded(put(mesh, P("x"), want * np.float32(1 - 1e-6)), want, P("x"))
+    with pytest.raises(AssertionError, match=r"from index \[5, 5\]"):
+        assert_sharded(put(mesh, P("x"), np.where(X == 35, want + 0.01, want)), want, P("x"))
+
+
 @pytest.mark.parametrize("scale", [1e-6, 1, 1e4])
 @pytest.mark.parametrize("terms", [12, 1536])
 def test_sums_that_cancel_are_no_alarm(mesh, scale, terms):
