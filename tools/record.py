@@ -32,6 +32,7 @@ from shardcheck.faults.occurrences import (
     shipped_occurrences,
 )
 from shardcheck.faults.results import FOUND_AT_RUN_TIME, Result, RunResults, case_of, family_of, read_results
+from shardcheck.faults.stacks import stack_traits
 from shardcheck.faults.triggers import program_traits
 from shardcheck.suite.collect import collect
 from shardcheck.suite.dispatch import UNREPEATED
@@ -41,9 +42,14 @@ from shardcheck.workers.backends import use_fake_devices
 
 
 @functools.cache
-def _traits(variant: Variant) -> list[Traits] | None:
+def _traits_of_program(variant: Variant) -> list[Traits] | None:
     program = variant.program()
     return None if program is None else program_traits(program)
+
+
+def _traits(variant: Variant, result: Result) -> list[Traits] | None:
+    stack = variant.stack()
+    return [stack_traits(stack, result)] if stack else _traits_of_program(variant)
 
 
 def fault_behind(variant: Variant, result: Result) -> Fault | None:
@@ -55,13 +61,13 @@ def fault_behind(variant: Variant, result: Result) -> Fault | None:
         return None
     faults = sorted(known_faults().values(), key=lambda fault: fault.name != result.fault)
     alike = [fault for fault in fitting(faults, result) if not fault.when_retried]
-    operations = _traits(variant) if alike else None
+    operations = _traits(variant, result) if alike else None
     return first(fitting(alike, case_id=result.id) if operations is None else fitting(alike, operations=operations))
 
 
 def patterns_for(ids: set[str], siblings: Sequence[str]) -> Iterator[str]:
     """Covers some ids of one case with patterns that match none of its other ids, widest first."""
-    if family_of(min(ids)) == FOUND_AT_RUN_TIME:  # A pattern might match an id of another release.
+    if family_of(min(ids)) in (FOUND_AT_RUN_TIME, "stacks"):  # A pattern might match an id that comes later.
         yield from sorted(ids)
         return
     left, others = set(ids), [other for other in siblings if other not in ids]
@@ -113,6 +119,8 @@ class Ledger:
 
     def _ids_matching(self, pattern: str) -> list[str]:
         if family_of(pattern) == FOUND_AT_RUN_TIME:
+            return [pattern]
+        if pattern in self.variants:
             return [pattern]
         return [case_id for case_id in self.ids_of_case[case_of(pattern)] if matches(pattern, case_id)]
 

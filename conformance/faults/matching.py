@@ -16,6 +16,7 @@ from .known import Fault, Traits
 from .outcomes import Outcome
 
 ANYTHING = "anything"  # A trait of every op, and so the trigger of a fault that its message alone identifies.
+OF_A_STACK = "stacks"  # A trait of every stack: see stacks.py.
 NO_OPS = (frozenset({ANYTHING}),)
 
 _VARYING_WORDS = re.compile(r"varying|pvary|\{V:")
@@ -68,12 +69,17 @@ def _is_of_a_running_function(fault: Fault, raised: Outcome) -> bool:
     return any(map(wildcard(patterns).fullmatch, raised.facts))
 
 
+def _needs_a_stack(fault: Fault) -> bool:
+    """Then nothing tells it from a mistake with the same message in other code."""
+    return bool(fault.trigger) and not fault.scope and all(OF_A_STACK in each.split() for each in fault.trigger)
+
+
 def fault_while_tracing(faults: Iterable[Fault], raised: Outcome) -> Fault | None:
     """For an error in a user's call, before there were ops to look at. See `sites.outcome_in_users_code`.
 
     Users' own mistakes share many of the faults' messages, so a message alone must be long, and that of just one.
     """
-    alike = fitting(faults, raised)
+    alike = [fault for fault in fitting(faults, raised) if not _needs_a_stack(fault)]
     for fault in alike:
         if ANYTHING in fault.trigger or _is_of_a_running_function(fault, raised):
             return fault

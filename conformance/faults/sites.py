@@ -29,13 +29,24 @@ def _is_cause(file: str, function: str) -> bool:
     return bool(_COMBINING.match(file) or (_RULE_FILES.match(file) and _TRANSFORMING.search(function)))
 
 
-def site_of(error: BaseException) -> str:
-    """Like `jax/_src/scipy/special.py:12 in gammaln`. It needs the frames that jax hides by default."""
-    frames = [
+def _frames_in_packages(error: BaseException) -> list[tuple[str, int, str]]:
+    """It needs the frames that jax hides by default."""
+    return [
         (found[1].replace("\\", "/"), line, frame.f_code.co_name)
         for frame, line in traceback.walk_tb(error.__traceback__)
         if (found := _PACKAGE_FILE.search(frame.f_code.co_filename.rpartition("site-packages")[2]))
     ]
+
+
+def last_line_in_jax(error: BaseException) -> str:
+    """Like `jax/_src/core.py:12 in bind`."""
+    frames = _frames_in_packages(error)
+    return "{}:{} in {}".format(*frames[-1]) if frames else ""
+
+
+def site_of(error: BaseException) -> str:
+    """The line in a library function that is to blame, in the same form."""
+    frames = _frames_in_packages(error)
     causes = [frame for frame in frames if _is_cause(frame[0], frame[2])] or frames
     return "{}:{} in {}".format(*causes[-1]) if causes else ""
 

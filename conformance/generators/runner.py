@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 from unittest import SkipTest
@@ -36,9 +36,11 @@ class Source:
         jit_options: Source for the keywords of `jax.jit`.
         want: The result by NumPy, which is trusted over that of one device.
         result_spec: Where each result must be. `"typed"` means where its type says, and None anywhere.
+        result_specs: In place of that, a spec or None for each result.
         collectives: Which the compiled program may have. `"votes"` are those of a mapped loop.
         refusals, late_refusals: Patterns for the errors with which jax may decline to trace it, and to compile it.
         only_traced: It is not compiled, and no values are compared.
+        is_eager: It is called outside any jit.
     """
 
     mesh: MeshSpec
@@ -53,10 +55,12 @@ class Source:
     want: np.ndarray | None = None
     allowance: Allowance = exactly
     result_spec: Spec | Literal["typed"] | None = None
+    result_specs: tuple[Spec | None, ...] = ()
     collectives: Literal["any", "votes", "none"] = "any"
     refusals: str = ""
     late_refusals: str = ""
     only_traced: bool = False
+    is_eager: bool = False
 
 
 class Refused(Exception):
@@ -161,18 +165,27 @@ class Runner:
             want = self.reference(args) if want is None else want
             with self._sharded_stage(refusals=""):
                 got = compiled(*jax.device_put(args, self.shardings))
+        self._judge(got, want, result_specs(traced) if source.result_spec == "typed" else source.result_specs)
+        if source.collectives != "any":
+            assert_collectives(compiled.as_text(), source.mesh, may_vote=source.collectives == "votes")
+
+    def verify_eagerly(self, want: Any) -> None:
+        with self._sharded_stage(self.source.refusals):
+            got = self.evaluate(self.source.sharded)(*jax.device_put(self.args, self.shardings))
+        self._judge(jax.block_until_ready(got), want, self.source.result_specs)
+
+    def _judge(self, got: Any, want: Any, specs: Sequence[Any]) -> None:
+        source = self.source
         results, wanted = (got, want) if source.returns_list else ([got], [want])
         if len(results) != len(wanted):
             raise WrongValue(f"there are {len(results)} results, but should be {len(wanted)}")
-        specs = result_specs(traced) if source.result_spec == "typed" else [source.result_spec] * len(results)
+        specs = specs or [source.result_spec] * len(results)
         for number, (result, due, spec) in enumerate(zip(results, wanted, specs)):
             label = f"result {number}: " if source.returns_list else ""
             if spec is None:
                 assert_array_values(result, due, source.allowance, label)
             else:
                 assert_array(result, due, source.allowance, source.mesh, spec, label)
-        if source.collectives != "any":
-            assert_collectives(compiled.as_text(), source.mesh, may_vote=source.collectives == "votes")
 
     def check(self, function: Callable | None = None) -> None:
         """All the stages. Raises an `AssertionError` if the result is wrong, and may raise `Refused`."""

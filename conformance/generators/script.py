@@ -35,6 +35,8 @@ _CHECKS_FOR = {
 _FAKE_DEVICES = 'os.environ.update(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="{count}", JAX_DISABLE_JIT="0"{more})'
 _OLD_FLAG = 'os.environ["XLA_FLAGS"] = os.getenv("XLA_FLAGS", "") + " --xla_force_host_platform_device_count={count}"'
 _FIRST_WITHOUT_OLD_FLAG = Version("0.5.3")
+_FIRST_WITH_SET_MESH = Version("0.7.1")
+_ANY_SET_MESH = '(getattr(jax, "set_mesh", None) or jax.sharding.use_mesh)'
 # Starts the script once for each process, as backends.join_processes does for a worker.
 _JOIN_PROCESSES = """\
 import functools, socket, subprocess
@@ -156,7 +158,7 @@ class ScriptWriter:
         checks = set() if source.only_traced else set(self.checks)
         checks -= {
             "values" if not self.target.runs else "",
-            "placement" if source.result_spec is None else "",
+            "placement" if source.result_spec is None and set(source.result_specs) <= {None} else "",
             "collectives" if source.collectives == "any" else "",
         }
         place = "jax.device_put(a, {})" if self.target.runs else "jax.ShapeDtypeStruct(a.shape, a.dtype, sharding={})"
@@ -167,13 +169,15 @@ class ScriptWriter:
             lines.append(f"want = jax.jit({source.unsharded})(*args)")
         elif source.want is None:
             lines.append(f"jax.jit({source.unsharded}).lower(*args)  # It works on one device.")
-        stages = self._stages(source, needs_compiled=bool(checks - {"values"}))
-        lines += ["with jax.set_mesh(mesh):", _indented(stages)] if source.axis_kinds else stages
+        stages = self._stages(source, needs_compiled=bool(checks - {"values"}) and not source.result_specs)
+        context = _ANY_SET_MESH if Version(source.first_release) < _FIRST_WITH_SET_MESH else "jax.set_mesh"
+        lines += [f"with {context}(mesh):", _indented(stages)] if source.axis_kinds else stages
         return "\n".join([*lines, *_check_lines(source, checks)])
 
     def _stages(self, source: Source, needs_compiled: bool) -> list[str]:
         """Leaves the results in `got`. A failed check has got past every refusal, so its script allows none."""
         jitted = f"jax.jit({', '.join(filter(None, [source.sharded, source.jit_options]))})"
+        jitted = source.sharded if source.is_eager else jitted
         may_be_refused = source.refusals and self.checks in (EVERY_CHECK, frozenset())
         has_two_patterns = may_be_refused and source.refusals != source.late_refusals
         runs = self.target.runs and not source.only_traced
@@ -201,13 +205,16 @@ def _check_lines(source: Source, checks: set[str]) -> list[str]:
     """The calls of the judge that `Runner.verify` makes."""
     lines = []
     allowed = "" if source.allowance is exactly else f", {source.allowance.__name__}(want)"
+    if "placement" in checks:
+        known = [(number, spec) for number, spec in enumerate(source.result_specs) if spec is not None]
+        lines += [f"check_placement(got[{n}].sharding, got[{n}].shape, mesh, {show_spec(spec)})" for n, spec in known]
     if "values" in checks and source.returns_list:
         got, want = ("map(bits_of, got)", "map(bits_of, want)") if _KEYS.search(source.text) else ("got", "want")
         lines.append(f"for got, want in zip({got}, map(np.asarray, {want}), strict=True):")
         lines.append(f"    check_values(got, want{allowed})")
     elif "values" in checks:
         lines.append(f"check_values(got, want := np.asarray(want){allowed})" if allowed else "check_values(got, want)")
-    if "placement" in checks:
+    if "placement" in checks and not source.result_specs:
         spec = "result.sharding.spec" if source.result_spec == "typed" else show_spec(source.result_spec or ())
         lines.append("for sharding, result in zip(jax.tree.leaves(compiled.output_shardings), traced.jaxpr.out_avals):")
         lines.append(f"    check_placement(sharding, result.shape, mesh, {spec})")

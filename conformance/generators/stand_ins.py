@@ -26,6 +26,7 @@ from jax.sharding import PartitionSpec as P
 
 from ..compat.spellings import mesh_context
 from ..judging.allowances import (
+    bfloat16_rounding,
     derivative_rounding,
     exactly,
     inexact_op_rounding,

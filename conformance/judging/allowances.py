@@ -81,6 +81,14 @@ def library_rounding(want: np.ndarray) -> Any:
     return max(1e-3, 4 * eps) * size + 2e-5 * size.max(initial=1) if eps else 0.0
 
 
+def bfloat16_rounding(want: np.ndarray) -> float:
+    """`2**-4 * max(1, largest)`. For a stack that rounds to bfloat16 on its way, in up to four passes.
+
+    Each device rounds its own part of a gradient, and the compiler may drop a rounding in one program only.
+    """
+    return 2.0**-4 * float(abs(want).max(initial=1))
+
+
 def one_op_rounding(want: np.ndarray) -> Any:
     """`128 eps * (|x| + typical)`, with 2 for 128 in 16-bit floats. For one op of a diagnosis, and for its script."""
     return _ulps(want.dtype) * (magnitudes(want) + typical(want)) if is_float(want.dtype) else 0.0

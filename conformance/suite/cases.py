@@ -86,6 +86,16 @@ def program_case(**options: Any) -> Callable:
     return mark
 
 
+def stack_case(modes: Sequence[str] = ("jit",), **options: Any) -> Callable:
+    """A case whose method takes only its value, and returns the `Stack` to check."""
+
+    def mark(method: Any) -> Any:
+        method.returns_stack = True
+        return case(method, modes=modes, **options)
+
+    return mark
+
+
 def trial_case(each: Callable[[MeshSpec, bool], Any]) -> Callable:
     """A case whose method is only its promise: each value is a `Trial` to check."""
     return case(modes=["jit"], meshes=["3p"], each=each, timeout=300)

@@ -4,6 +4,7 @@ An error or an abort brings a message that tells its cause. All wrong values rea
 only if it goes away when that fault's cause is taken out:
 
 - A program must have the fault's trigger, and be right once the triggering ops are not partitioned.
+- A stack must have the trigger, and be right without the levels that it names.
 - A trial of a library function must have the trigger too, and be right without shard_map's replication check.
 - For a hand-written case, the fault's `control` must pass: a case that does the same, but avoids the cause.
 """
@@ -16,6 +17,7 @@ from ..faults.known import Fault, Traits
 from ..faults.matching import first, fitting
 from ..faults.outcomes import Outcome, outcome_in
 from ..faults.results import family_of
+from ..faults.stacks import fault_in_stack
 from ..faults.traits import Describer
 from ..faults.triggers import triggered
 from ..generators.library.trial import Trial, from_example
@@ -33,6 +35,8 @@ def fault_shown(
     """The first of the faults `alike`, which have the outcome's symptom, for which there is evidence."""
     if program := variant.program():
         return triggered(worker, program, outcome, live, alike)
+    if stack := variant.stack():
+        return fault_in_stack(worker, stack, outcome, alike)
     in_scope = fitting(alike, case_id=variant.id)
     if not outcome.is_wrong_value or not in_scope:
         return first(in_scope)

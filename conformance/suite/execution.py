@@ -12,6 +12,7 @@ from shardcheck.meshes import MeshSpec
 from ..compat.features import configured
 from ..faults.outcomes import Outcome, outcome_of
 from ..faults.sites import site_of
+from ..faults.stacks import outcome_of_stack
 from ..generators.library.check import TrialLog, check_trial
 from ..generators.library.trial import Trial, as_example
 from ..generators.programs.execute import check_program
@@ -66,6 +67,8 @@ def outcome_of_trial(trial: Trial) -> Outcome:
 def _run(variant: Variant, mesh: MeshSpec, drawn: Mapping[str, Any]) -> Outcome:
     if trial := variant.trial():
         return outcome_of_trial(trial)
+    if stack := variant.stack():
+        return outcome_of_stack(stack)
     suite, function, row = variant.suite_class(), variant.function(), variant.row()
     test = suite()
     if getattr(suite, "__unittest_skip__", False):

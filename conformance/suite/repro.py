@@ -21,6 +21,7 @@ from ..generators.bundle import module_tree
 from ..generators.library.trial import from_example
 from ..generators.programs.source import source_of
 from ..generators.script import Needs, ScriptWriter
+from ..generators.stacks.source import stack_script
 from .asserts import Asserts
 from .cases import Suite
 from .examples import strategies_of
@@ -166,6 +167,8 @@ class _HandWritten:
 def _script(variant: Variant, writer: ScriptWriter, example: Example) -> str:
     if program := variant.program():
         return writer.write(source_of(program))
+    if stack := variant.stack():
+        return stack_script(stack, writer)
     if trial := variant.trial():
         # An abort leaves no word of which program it was.
         attempts = from_example(example) or [each for each in trial.attempts() if each.call == trial.sample.call]

@@ -19,6 +19,7 @@ from shardcheck.meshes import CATALOGUE, MeshSpec
 
 from ..generators.library.trial import Trial
 from ..generators.programs.model import Program
+from ..generators.stacks.model import Stack
 from .labels import Arguments, rows_of_each
 
 MODES = ("jit", "eager", "jit-bare", "eager-bare")
@@ -135,6 +136,12 @@ class Variant:
         if not getattr(self.function(), "returns_program", False):
             return None
         return self.function()(self.suite_class()(), self.mesh, *self.row().args, **self.row().kwargs)
+
+    def stack(self) -> Stack | None:
+        """What a `stack_case` returns."""
+        if not getattr(self.function(), "returns_stack", False):
+            return None
+        return self.function()(self.suite_class()(), *self.row().args)
 
     def trial(self) -> Trial | None:
         """The value of a `trial_case`."""

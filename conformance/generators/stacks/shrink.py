@@ -1,0 +1,45 @@
+"""Makes a failing stack smaller."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+from .model import LAYERS, Level, Stack
+
+_PLAINEST = Stack(())
+
+
+def _with_levels_changed(stack: Stack) -> Iterator[Stack]:
+    for at, level in enumerate(stack.levels):
+        yield replace(stack, levels=stack.levels[:at] + stack.levels[at + 1 :])
+    for at, level in enumerate(stack.levels):
+        first_of_kind = next(layer.name for layer in LAYERS.values() if layer.kind == level.layer.kind)
+        for plainer in (Level(level.name), Level(first_of_kind, level.operands)):
+            yield replace(stack, levels=(*stack.levels[:at], plainer, *stack.levels[at + 1 :]))
+
+
+def _simpler(stack: Stack) -> Iterator[Stack]:
+    """Each has one choice nearer to the first of its table, so no chain of them goes round in a circle."""
+    yield replace(stack, top=_PLAINEST.top)
+    yield from _with_levels_changed(stack)
+    for field in ("core", "option", "mesh", "types"):
+        yield replace(stack, **{field: getattr(_PLAINEST, field)})
+    if stack.top != _PLAINEST.top:
+        yield replace(stack, top="grad")
+    if stack.types in ("mixed", "mixed_tuple", "reduced_w", "reduced_both"):
+        yield replace(stack, types="explicit")
+    if stack.stage == "eager":
+        yield replace(stack, stage="run")
+
+
+def shrink(stack: Stack, still_fails: Callable[[Stack], bool]) -> Stack:
+    """Takes the first simpler stack that is valid and still fails, until there is none."""
+    tried = {stack}
+    while True:
+        for candidate in _simpler(stack):
+            if candidate not in tried and candidate.is_valid():
+                tried.add(candidate)
+                if still_fails(candidate):
+                    stack = candidate
+                    break
+        else:
+            return stack
