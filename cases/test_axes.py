@@ -5,6 +5,8 @@ import jax.numpy as jnp
 from absl.testing import absltest
 from jax.sharding import PartitionSpec as P
 
+from shardcheck.cases.common import on_one_mesh
+from shardcheck.cases.constructs import CONSTRUCTS
 from shardcheck.compat import since
 from shardcheck.suite import BARE, NAMED, StrictSuite, case
 
@@ -87,6 +89,17 @@ class Axes(StrictSuite):
                 attempt(P(axis, axis))
         else:
             self.assertSharded(attempt(P(axis, axis)), x + 1, P())
+
+    @on_one_mesh(modes=["jit"], each=list(CONSTRUCTS))
+    def test_every_construct(self, on, name):
+        """Whatever takes a spec refuses an axis that the mesh lacks, and one that is used twice, by name."""
+        construct = CONSTRUCTS[name]
+        on, x, axis = construct.on(on), on.array(rank=2), on.widest
+        self.assertSharded(construct.apply(on, x, P(axis)), x, P(axis))
+        with self.assertRefused(duplicate_error(), f"duplicate entries for `{axis}`"):
+            construct.apply(on, x, P(axis, axis))
+        with self.assertRefused(ValueError, "ghost"):
+            construct.apply(on, x, P("ghost"))
 
 
 if __name__ == "__main__":

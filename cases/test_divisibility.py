@@ -8,10 +8,13 @@ import numpy as np
 from absl.testing import absltest
 from jax.sharding import PartitionSpec as P
 
-from shardcheck.compat import since
+from shardcheck.cases.common import on_one_mesh
+from shardcheck.cases.constructs import CONSTRUCTS
+from shardcheck.compat import shard_map, since
 from shardcheck.suite import (
     EAGER,
     JIT,
+    NAMED,
     StrictSuite,
     case,
     several_axes,
@@ -100,6 +103,25 @@ class Divisibility(StrictSuite):
         x = on.counting(on.mesh.size + 1, on.mesh.size - 1 or 1)
         total = lambda a: [on.constrain(a + 1, spec).sum(1) for spec in (on.spec(2), P(on.axes))]
         self.assertSharded(on.run(total, x, out_shardings=on.sharding(P())), [(x + 1).sum(1)] * 2, P())
+
+    @on_one_mesh(modes=["jit"], each=[name for name in CONSTRUCTS if name != "out_specs"])
+    def test_every_construct(self, on, name):
+        """Only a constraint takes an uneven layout. Whatever else splits an array by a spec refuses one."""
+        construct = CONSTRUCTS[name]
+        on, size, spec = construct.on(on), on.sizes[on.widest], P(on.widest)
+        x = on.counting(2 * size, 2)
+        self.assertSharded(construct.apply(on, x, spec), x, spec)
+        with self.assertRefused(ValueError, rf"divisible by {size}\b|partitioned {size} times|{size} does not evenly"):
+            construct.apply(on, on.counting(size + 1, 2), spec)
+
+    @on_one_mesh(modes=NAMED)
+    def test_shard_map_names_the_operand(self, on):
+        """Of several operands, shard_map says which is uneven, and over which axes."""
+        x, spec = on.array(rank=1), P(on.axes)
+        total = shard_map(lambda *blocks: sum(blocks), on.mesh, spec, spec)
+        self.assertSharded(on.run(total, x, x), 2 * x, spec)
+        with self.assertRefused(ValueError, r"args\[1\]", rf"size {on.mesh.size}\b"):
+            on.run(total, x, x[1:])
 
 
 if __name__ == "__main__":

@@ -4,6 +4,9 @@ import jax
 from absl.testing import absltest
 from jax.sharding import PartitionSpec as P
 
+from shardcheck.cases.common import on_one_mesh
+from shardcheck.cases.constructs import CONSTRUCTS
+from shardcheck.compat import shard_map
 from shardcheck.suite import NAMED, StrictSuite, case
 
 
@@ -61,6 +64,25 @@ class Rank(StrictSuite):
         self.assertEqual(jax.eval_shape(lambda a: on.constrain(a, P(on.widest)), x).shape, x.shape)
         with self.assertRefused(ValueError, *too_low(2, 1)):
             jax.eval_shape(lambda a: (on.constrain(a, P(None, on.widest)), a)[1], x)
+
+    @on_one_mesh(modes=["jit"], each=list(CONSTRUCTS))
+    def test_every_construct(self, on, name):
+        """Whatever takes a spec refuses one that is too long, and the message speaks of the rank or the length."""
+        construct = CONSTRUCTS[name]
+        on, x, spec = construct.on(on), on.array(rank=2), P(on.widest)
+        self.assertSharded(construct.apply(on, x, spec), x, spec)
+        with self.assertRefused(ValueError, r"rank at least 3|has length 3|spec \(3\).*ndim \(2\)"):
+            construct.apply(on, x, P(None, None, on.widest))
+
+    @on_one_mesh(modes=NAMED, each=("operand", "result"))
+    def test_scalar_in_shard_map(self, on, side):
+        """shard_map cannot split a scalar operand, or join scalar results, and says which it is."""
+        x, spec = on.array(rank=1), P(on.widest)
+        doubled = lambda *blocks: 2 * blocks[0]
+        self.assertSharded(on.run(shard_map(doubled, on.mesh, spec, spec), x), 2 * x, spec)
+        body, operand = (doubled, x[0]) if side == "operand" else (lambda block: block[0], x)
+        with self.assertRefused(ValueError, "in_specs" if side == "operand" else "out_specs", "rank 0"):
+            on.run(shard_map(body, on.mesh, spec, spec), jax.numpy.asarray(operand))
 
 
 if __name__ == "__main__":

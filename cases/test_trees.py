@@ -7,6 +7,8 @@ import jax
 from absl.testing import absltest
 from jax.sharding import PartitionSpec as P
 
+from shardcheck.cases.common import on_one_mesh
+from shardcheck.cases.constructs import CONSTRUCTS
 from shardcheck.suite import NAMED, StrictSuite, case
 
 Pair = collections.namedtuple("Pair", "left right")
@@ -91,6 +93,16 @@ class Trees(StrictSuite):
         self.check_tree(on, [x, x + 1], [spec, spec])
         with self.assertRefused(ValueError, "None"):
             on.run(lambda t: on.constrain(t, None if place == "whole" else [spec, None]), [x, x + 1])
+
+    @on_one_mesh(modes=["jit"], each=[name for name, construct in CONSTRUCTS.items() if construct.takes_trees])
+    def test_every_construct(self, on, name):
+        """Whatever takes a tree of specs spreads a prefix over the values, and refuses a tree that is no prefix."""
+        construct = CONSTRUCTS[name]
+        on, x, spec = construct.on(on), on.array(rank=2), P(on.widest)
+        tree = [x, {"a": x + 1, "b": x + 2}]
+        self.assertSharded(construct.apply(on, tree, [spec, spec]), tree, spec)
+        with self.assertRefused(ValueError, "prefix"):
+            construct.apply(on, tree, [spec, spec, spec])
 
 
 if __name__ == "__main__":
