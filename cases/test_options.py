@@ -7,6 +7,7 @@ import numpy as np
 from absl.testing import absltest
 from jax import lax
 from jax.experimental import mesh_utils
+from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from shardcheck.cases.common import on_one_mesh
@@ -140,6 +141,33 @@ class Options(StrictSuite):
         self.assertSharded(guarded(lambda a: a + 1), x + 1, spec)
         with self.assertRefused(Exception, "(?i)collective"):
             guarded(lambda a: reshard(a, P()))
+
+    @on_one_mesh(modes=["jit"])
+    def test_compiled_shardings(self, on):
+        """A compiled function says where it wants each argument, also behind an unused one, and takes it there."""
+        x, spec = on.array(rank=2), on.spec(rank=2)
+        args = on.put(x, P()), on.put(x, spec)
+        compiled = jax.jit(lambda unused, a: on.constrain(a + 1, spec)).lower(*args).compile()
+        self.assertPlaced(compiled.input_shardings[0][-1:], x.shape, spec)
+        on.require_values()
+        self.assertSharded(compiled(*args), x + 1, spec)
+
+    @on_one_mesh(modes=["jit"])
+    def test_token_argument(self, on):
+        """A token passes through jit beside a sharded array."""
+        on.require_values()
+        on.require_one_process("a token lives on one device")
+        x, spec = on.array(rank=2), on.spec(rank=2)
+        _, result = jax.jit(lambda token, a: (token, on.constrain(a + 1, spec)))(lax.create_token(), on.put(x, spec))
+        self.assertSharded(result, x + 1, spec)
+
+    @on_one_mesh(modes=["jit-bare"])
+    def test_updated_mesh(self, on):
+        """Mesh.update changes the axis types, and keeps each device in its place."""
+        skip_before("0.7.1", "Mesh.update")
+        typed, x, spec = on.typed("Explicit"), on.array(rank=2), on.spec(rank=2)
+        updated = on.mesh.update(axis_types=typed.mesh.axis_types)
+        self.assertSharded(typed.run(lambda a: reshard(a + 1, NamedSharding(updated, spec)), x), x + 1, spec)
 
 
 if __name__ == "__main__":

@@ -123,6 +123,16 @@ class Transfers(StrictSuite):
         stacked = need("jax.device_put_replicated")(x, list(on.mesh.devices.flat))
         self.assertValues(jax.jit(lambda a: a + 1)(stacked), np.tile(x + 1, (on.mesh.size, 1)))
 
+    @on_one_mesh(modes=["eager"])
+    def test_shard_to_other_device(self, on):
+        """One shard of an array can go to another device, and keeps its values."""
+        on.require_values()
+        x, device = on.array(rank=2), jax.local_devices()[-1]
+        shard = on.put(x, on.spec(rank=2)).addressable_shards[0]
+        moved = jax.device_put(shard.data, device)
+        self.assertValues(moved, x[shard.index])
+        self.assertEqual(moved.devices(), {device})
+
 
 if __name__ == "__main__":
     absltest.main()

@@ -99,6 +99,15 @@ class Varying(StrictSuite):
         got = on.run(shard_map(body, on.mesh, P(axis), P(axis)), x)
         self.assertSharded(got, (x[order], x.T, x.mean(0, keepdims=True) + 0 * x), P(axis))
 
+    @on_one_mesh(modes=["eager"])
+    def test_printed_eagerly(self, on):
+        """Outside jit, printing a value in a body shows the block of each device."""
+        on.require_values()
+        on.require_one_process("it prints every device's block")
+        x, spec, printed = on.counting(on.mesh.size) * 111, P(on.axes), []
+        on.run(shard_map(lambda block: printed.append(str(block)) or block, on.mesh, spec, spec), on.put(x, spec))
+        self.assertEqual([line for line in printed[0].splitlines() if line.startswith("[")], [f"[{v:g}.]" for v in x])
+
 
 if __name__ == "__main__":
     absltest.main()

@@ -110,6 +110,10 @@ _OUT_SHARDINGS = (
         "out_reshape",
         text="jnp.reshape(jnp.reshape(f(x, w), (2, -1), out_sharding=P(None, $split)), x.shape, out_sharding=$rows)",
     ),
+    _out_sharding(
+        "out_einsum_batched",
+        text="jnp.einsum('ij,kj->kij', f(x, w), jnp.ones((2, 6)), out_sharding=P(None, $split))[1]",
+    ),
     _out_sharding("out_gather", text="f(x, w).at[np.arange(len(x))].get(out_sharding=$rows)"),
     _out_sharding(
         "out_scatter",
@@ -245,6 +249,14 @@ _SHARD_MAPS = (
         takes="arrays",
     ),
     _full(
+        "shard_map_resharded",
+        text="reshard(jax.shard_map(f, in_specs=($other, P()), out_specs=$other)(reshard(x, $other), w), $rows)",
+        fits=lambda context: (
+            context.spare_explicit and not (context.manual or context.auto) and context.weights == "replicated"
+        ),
+        enter=lambda context: _all_manual(replace(context, split=context.spare_explicit)),
+    ),
+    _full(
         "shard_map_unchecked",
         kind="unchecked_shard_map",
         text=f"$shard_map(f, {_SPECS}, check_vma=False)(x, w)",
@@ -362,6 +374,12 @@ _REDUCED = (
     _reduced("pcast_reduced", text="f(x, lax.pcast(w, 'x', to='reduced'))"),
     _reduced(
         "gathered_reduced", text=f"f(x, lax.all_gather(w.reshape($size, -1, 6){_OWN}, 'x', tiled=True, to='reduced'))"
+    ),
+    _reduced(
+        "reduced_elsewhere",
+        text="lax.pmean(lax.pcast(f(*lax.pcast((x, w), 'y', to='reduced')), 'y', to='varying'), 'y')",
+        fits=lambda context: _can_be_reduced_in_body(context) and "y" in context.manual and not context.has_reduced_rows,
+        enter=lambda context: replace(context, weights="varying", has_reduced_rows=True, by_row=True),
     ),
     _reduced(
         "pcast_varying",

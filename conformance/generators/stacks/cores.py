@@ -47,6 +47,7 @@ CORES = by_name(
     _core("dynamic_update", text="lax.dynamic_update_slice(x, lax.dynamic_slice_in_dim(x @ w, jnp.int32(1), 2, 1), (0, 3))"),
     _core("pad", text="sum(jnp.pad(x, ((0, 0), (1, 1)), mode)[:, 2:] for mode in ('constant', 'reflect', 'edge')) @ w"),
     _core("split", text="jnp.concatenate(jnp.split(jnp.sin(x @ w), 2, 1)[::-1], 1)"),
+    _core("constants", text="jnp.sin(x @ w + sum(jnp.split(np.arange(12, dtype='f'), 2)) * jnp.tril(jnp.ones((6, 6)))[2])"),
     _core("reshape", text="jnp.sin(x.reshape(-1, 2, 3).swapaxes(1, 2).reshape(x.shape) @ w.ravel().reshape(6, 6))"),
     _core("cumsum", text="jnp.sin(jnp.cumsum(x[:, ::-1] * w[0], 1))"),
     _core("sort", text="jnp.sort(jnp.tanh(x) - 3 * jnp.arange(6), 1) @ w / 9"),

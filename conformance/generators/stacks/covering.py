@@ -54,6 +54,8 @@ def _central_pairs(stack: Stack) -> Iterator[Pair]:
     for outer, inner in itertools.pairwise(stack.levels):
         yield "next", outer.layer.kind, inner.layer.kind
     for outer, inner in itertools.combinations(stack.levels, 2):
+        if outer.operands == "unused_call" and inner.name in CONSTRUCTS:  # Its rules then meet symbolic zeros.
+            yield "unused", inner.name
         if meeting := _construct_and_transform(outer, inner):
             yield "meets", *meeting
             if is_old:
@@ -84,8 +86,10 @@ def _placed_pairs(stack: Stack) -> Iterator[Pair]:
 def _eager_pairs(stack: Stack) -> Iterator[Pair]:
     yield "eager", stack.top, stack.types
     for level in stack.levels:
-        yield from (("eager", level.name), ("eager", level.layer.kind, stack.top), ("eager", level.operands))
-    if stack.levels and stack.levels[0].layer.kind in _SHARD_MAPS:  # It has an interpreter of its own.
+        yield from (("eager", level.layer.kind), ("eager", level.operands))
+        if level.name in CONSTRUCTS:
+            yield "eager", level.layer.kind, stack.top
+    if stack.levels and stack.levels[0].layer.kind in _SHARD_MAPS and stack.top == "forward":  # It has its own tracer.
         inner = [level.layer.kind for level in stack.levels[1:]]
         yield from (("eager", "body", kind) for kind in inner)
         if not inner and stack.levels[0].name == "shard_map" and stack.types == "auto":

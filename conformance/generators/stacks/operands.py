@@ -46,7 +46,12 @@ OPERANDS = by_name(
     Layer("unused_operand", "unused", "wrap(lambda x, w: f(x[1], w))((-x, x), w)", takes="tuples"),
     _result("unused_result", "unused", "wrap(lambda x, w: (jnp.exp(-x), f(x, w)))(x, w)[1]"),
     _result("unused_call", "unused", "wrap(lambda x, w: (f(-x, w), f(x, w)))(x, w)[1]"),
-    _result("constant_result", "constant", "sum(wrap(lambda x, w: (f(x, w), jnp.full(x.shape, 0.25)))(x, w))"),
+    _result(
+        "constant_result",
+        "constant",
+        "sum(wrap(lambda x, w: (f(x, w), jnp.full(x.shape, 0.25)))(x, w))",
+        lambda context: len(context.split) < 2,  # Else the two results may have types that cannot be added.
+    ),
     _result("passed_through", "passed_through", "sum(wrap(lambda x, w: (x, f(x, w)))(x, w)) / 2"),
     Layer("ref", "ref_operand", "wrap(lambda x, w: f(x[...], w))(jax.new_ref(x), w)", since="0.7.2", takes="refs"),
 )
