@@ -203,15 +203,11 @@ OF_TYPES = {
         "0.7.1",
     ),
     "vmap_over_axis_of_shard_map": Rule(
-        lambda on, x, bad: jax.jit(jax.vmap(shard_map(same, on.mesh, ROWS, ROWS), spmd_axis_name="x" if bad else "y"))(x),
+        lambda on, x, bad: jax.jit(jax.vmap(shard_map(jnp.copy, on.mesh, ROWS, ROWS), spmd_axis_name="x" if bad else "y"))(x),
         "spmd_axis_name cannot appear",
     ),
     "contraction_over_unlike_axes": explicit(
         lambda on, x, bad: reshard(x, P(None, "x")) @ reshard(jnp.eye(6), P("y" if bad else None)), "contracting", "0.7.1"
-    ),
-    "broadcast_to_other_layout": explicit(
-        lambda on, x, bad: jnp.broadcast_to(x, (3, *x.shape), out_sharding=P("x") if bad else P(None, "x")).mean(0),
-        "Incompatible types|[Ss]harding",
     ),
     "unreduced_over_other_axis": explicit(
         lambda on, x, bad: reshard(

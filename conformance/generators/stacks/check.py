@@ -8,6 +8,8 @@ import numpy as np
 from shardcheck.meshes.placement import placement
 
 from ...jaxpr.reading import result_specs
+from ...judging.errors import WrongValue
+from ...judging.shards import assert_values
 from ..runner import FailsUnsharded, Runner, loaded, on_one_device
 from .model import Stack
 from .source import source_of
@@ -41,6 +43,19 @@ def _check(runner: Runner) -> None:
         runner.verify(traced, runner.compile(traced), runner.args, _reference(runner))
 
 
+def _check_control(runner: Runner, is_eager: bool, error: Exception) -> None:
+    """Raises unless the stack gets as far without its constructs.
+
+    One device is the reference, and it has faults too. Few of those give the same without jit.
+    """
+    if not is_eager and not isinstance(error, WrongValue):
+        runner.unsharded.lower(*runner.args)
+        return
+    op_by_op = runner.evaluate(runner.source.unsharded)(*jax.device_put(runner.args))
+    if isinstance(error, WrongValue):
+        assert_values(list(op_by_op), list(runner.unsharded(*runner.args)), runner.source.allowance)
+
+
 def check_stack(stack: Stack) -> None:
     """Raises what jax raises, or an `AssertionError` for a wrong result, or `FailsUnsharded`.
 
@@ -51,10 +66,7 @@ def check_stack(stack: Stack) -> None:
             _check(runner)
         except FailsUnsharded:
             raise
-        except Exception:
+        except Exception as error:
             with on_one_device():
-                if stack.stage == "eager":
-                    runner.evaluate(runner.source.unsharded)(*jax.device_put(runner.args))
-                else:
-                    runner.unsharded.lower(*runner.args)
+                _check_control(runner, stack.stage == "eager", error)
             raise

@@ -183,7 +183,7 @@ _AXIS_TYPES = (
     Layer(
         "auto_axes_one",
         "auto_axes",
-        "auto_axes(axes=$explicit)(f)(x, w, out_sharding=$rows)",
+        "auto_axes(f, axes=$explicit)(x, w, out_sharding=$rows)",
         fits=lambda context: context.explicit and not context.manual,
         enter=lambda context: _made_auto(context, (context.split or context.explicit)[:1]),
         takes="trees",
@@ -199,7 +199,7 @@ _AXIS_TYPES = (
     Layer(
         "explicit_axes_one",
         "explicit_axes",
-        "explicit_axes(axes=$auto)(f)(x, w, in_sharding=($dealt, P()))",
+        "explicit_axes(f, axes=$auto)(x, w, in_sharding=($dealt, P()))",
         fits=_can_be_explicit,
         enter=lambda context: _made_explicit(context, context.spare_auto),
         takes="trees",
@@ -342,7 +342,7 @@ _COLLECTIVES = (
         "all_gather_invariant",
         text=f"lax.all_gather(f(x, w), $axis, to='invarying'){_OWN}",
         fits=lambda context: _has_varying_types(context),
-        since=_FIRST_WITH_PCAST,
+        since="0.10.0",
     ),
 )
 

@@ -121,7 +121,7 @@ class Context:
             "groups": str(self.groups),
             "checked": str(self.checked),
             "on": "" if self.is_set else "on_inner_mesh" if self.manual else "on_mesh",
-            "shard_map": "jax.shard_map" if self.is_set else "any_shard_map",
+            "shard_map": "jax.shard_map" if self.is_set else "inner_shard_map" if self.manual else "any_shard_map",
             "summed": summing if self.weights == "reduced" else "",
         }
 

@@ -1,5 +1,7 @@
 """The definitions that the texts of layers may use. A stack's source has only those that it mentions."""
 
+from ...compat.snippets import INNER_MESH
+
 # Their first home was in jax.experimental.
 _MOVED = '{0} = getattr(jax.sharding, "{0}", None) or pkgutil.resolve_name("jax.experimental.shard.{0}")'
 
@@ -8,7 +10,7 @@ HELPERS = {
     "checkpoint_name": "from jax.ad_checkpoint import checkpoint_name",
     "key_bits": "key_bits = jax.random.key_data",
     "on_mesh": "on_mesh = lambda spec: NamedSharding(mesh, spec)",
-    "on_inner_mesh": 'on_inner_mesh = lambda spec: spec if hasattr(jax, "shard_map") else NamedSharding(mesh, spec)',
+    "on_inner_mesh": f"on_inner_mesh = lambda spec: NamedSharding({INNER_MESH}, spec)",
     "on_flat_mesh": """\
 def on_flat_mesh(y):
     flat = jax.sharding.AbstractMesh((mesh.size,), ("all",), (jax.sharding.AxisType.Explicit,))
@@ -17,10 +19,15 @@ def on_flat_mesh(y):
     "any_shard_map": """\
 def any_shard_map(f, axis_names=frozenset(mesh.axis_names), check_vma=True, **specs):
     if hasattr(jax, "shard_map"):
-        inner = None if jax.sharding.get_abstract_mesh().manual_axes else mesh
-        return jax.shard_map(f, mesh=inner, axis_names=axis_names, check_vma=check_vma, **specs)
+        return jax.shard_map(f, mesh=mesh, axis_names=axis_names, check_vma=check_vma, **specs)
     from jax.experimental.shard_map import shard_map
     return shard_map(f, mesh, check_rep=check_vma, auto=frozenset(mesh.axis_names) - axis_names, **specs)""",
+    "inner_shard_map": """\
+def inner_shard_map(f, axis_names, check_vma, **specs):
+    if hasattr(jax, "shard_map"):
+        return jax.shard_map(f, axis_names=axis_names, check_vma=check_vma, **specs)
+    from jax.experimental.shard_map import shard_map
+    return shard_map(f, mesh, check_rep=check_vma, **specs)""",
     # Outside any trace, jit refuses an argument that is committed to another sharding.
     "dealt_out": "dealt_out = lambda x, where: jax.jit(lambda x: x, out_shardings=where)(x)",
     "summed": "summed = lambda gradient: reshard(gradient, P())",

@@ -38,7 +38,7 @@ TYPES = {
     "auto_context": Types(("Auto", "Auto")),
     "explicit": Types(("Explicit", "Explicit")),
     "mixed": Types(("Explicit", "Auto")),
-    "mixed_tuple": Types(("Auto", "Explicit"), rows=("y", "x")),
+    "mixed_tuple": Types(("Auto", "Explicit"), rows=("y", "x"), since="0.7.0"),
     "reduced_w": Types(("Explicit", "Explicit"), since=FIRST_WITH_REDUCED, reduced="w"),
     "reduced_both": Types(("Explicit", "Explicit"), rows=(), since=FIRST_WITH_REDUCED, reduced="both"),
 }
