@@ -24,6 +24,8 @@ def constrain_or_keep(on, value, spec):
 
 
 class Axes(StrictSuite):
+    one_mesh_in = 4
+
     def check_refused(self, on, valid, invalid, kind, culprit):
         x = on.array(rank=2)
         self.assertSharded(on.run(lambda a: on.constrain(a + 1, valid), x), x + 1, valid)

@@ -13,6 +13,8 @@ def colocated(devices_or_mesh):
 
 
 class Colocated(StrictSuite):
+    one_mesh_in = 4
+
     def setUp(self):
         skip_before("0.6.2", "colocated devices on CPU")
         self.on.require_values()

@@ -19,6 +19,8 @@ def in_reverse(on):
 
 
 class Context(StrictSuite):
+    one_mesh_in = 4
+
     @case(modes=BARE)
     def test_with_mesh(self, on):
         """`with mesh` gives a bare spec its mesh."""

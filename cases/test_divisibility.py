@@ -31,6 +31,8 @@ def uneven_rows(mesh, full):
 
 
 class Divisibility(StrictSuite):
+    one_mesh_in = 4
+
     def check_boundary(self, on, send):
         """`send(x, spec)` must take an even array and refuse an uneven one."""
         size, spec = on.sizes[on.widest], P(None, on.widest)

@@ -33,6 +33,8 @@ def shard_doubled(on, eqx, model, target):
 
 
 class Equinox(StrictSuite):
+    one_mesh_in = 4
+
     def setUp(self):
         self.on.require_values()
 

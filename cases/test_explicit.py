@@ -15,6 +15,8 @@ from shardcheck.suite import BARE, JIT, NAMED, StrictSuite, case, several_axes, 
 
 
 class Explicit(StrictSuite):
+    one_mesh_in = 4
+
     @case
     def test_reshard(self, on):
         """reshard places a value on Explicit axes, and its type says so."""

@@ -16,6 +16,8 @@ def round_trip(on, fn, *args, vjp_order=0):
 
 
 class Export(StrictSuite):
+    one_mesh_in = 4
+
     @case(modes=JIT)
     def test_constraint_survives(self, on):
         """The function that is read back computes the same values in the same layout."""

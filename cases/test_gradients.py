@@ -11,6 +11,8 @@ from shardcheck.suite import NAMED, StrictSuite, case
 
 
 class Gradients(StrictSuite):
+    one_mesh_in = 4
+
     @case
     def test_grad_of_sin(self, on):
         """The gradient of sin through a constraint is cos."""

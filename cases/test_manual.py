@@ -44,6 +44,8 @@ COLLECTIVES = {
 
 
 class Manual(StrictSuite):
+    one_mesh_in = 4
+
     @case(modes=["eager"])
     def test_xmap_axis_refused(self, on):
         """A constraint may not use a mesh axis that an enclosing xmap has taken."""

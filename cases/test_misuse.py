@@ -165,10 +165,14 @@ OF_JIT = {
         lambda on, x, bad: compiled_for(on.put(x, P()) if bad else x)(x), r"sharding.* (does not match|disagree)"
     ),
     "lowered_with_no_platform": Rule(
-        lambda on, x, bad: in_abstract_mesh(
-            on.mesh.abstract_mesh, lambda x: lowered_abstractly(on, x, lowering_platforms=None if bad else ("cpu",)), x
-        )
-        and x,
+        lambda on, x, bad: (
+            in_abstract_mesh(
+                on.mesh.abstract_mesh,
+                lambda x: lowered_abstractly(on, x, lowering_platforms=None if bad else ("cpu",)),
+                x,
+            )
+            and x
+        ),
         "lowering_platforms",
         "0.9.0",
     ),
@@ -180,9 +184,11 @@ OF_JIT = {
         "0.7.1",
     ),
     "compiled_for_other_devices": Rule(
-        lambda on, x, bad: jax.jit(same)
-        .lower(x)
-        .compile(device_assignment=tuple((reversed_mesh(on) if bad else on.mesh).devices.flat))(x),
+        lambda on, x, bad: (
+            jax.jit(same)
+            .lower(x)
+            .compile(device_assignment=tuple((reversed_mesh(on) if bad else on.mesh).devices.flat))(x)
+        ),
         "device_assignment",
         "0.7.1",
     ),
@@ -203,11 +209,15 @@ OF_TYPES = {
         "0.7.1",
     ),
     "vmap_over_axis_of_shard_map": Rule(
-        lambda on, x, bad: jax.jit(jax.vmap(shard_map(jnp.copy, on.mesh, ROWS, ROWS), spmd_axis_name="x" if bad else "y"))(x),
+        lambda on, x, bad: jax.jit(
+            jax.vmap(shard_map(jnp.copy, on.mesh, ROWS, ROWS), spmd_axis_name="x" if bad else "y")
+        )(x),
         "spmd_axis_name cannot appear",
     ),
     "contraction_over_unlike_axes": explicit(
-        lambda on, x, bad: reshard(x, P(None, "x")) @ reshard(jnp.eye(6), P("y" if bad else None)), "contracting", "0.7.1"
+        lambda on, x, bad: reshard(x, P(None, "x")) @ reshard(jnp.eye(6), P("y" if bad else None)),
+        "contracting",
+        "0.7.1",
     ),
     "unreduced_over_other_axis": explicit(
         lambda on, x, bad: reshard(
@@ -235,7 +245,9 @@ OF_TYPES = {
     ),
     "unreduced_sum_over_other_axis": explicit(
         lambda on, x, bad: reshard(
-            lax.reduce_sum(reshard(jnp.stack([x / 3] * 3), ROWS), (0,), out_sharding=P(unreduced={"y" if bad else "x"})),
+            lax.reduce_sum(
+                reshard(jnp.stack([x / 3] * 3), ROWS), (0,), out_sharding=P(unreduced={"y" if bad else "x"})
+            ),
             ROWS,
         ),
         "unreduced axes",
@@ -293,7 +305,9 @@ OF_BODIES = {
         "Manual",
     ),
     "device_put_in_eager_body": Rule(
-        lambda on, x, bad: shard_map(lambda a: jax.device_put(a, jax.devices()[0] if bad else None), on.mesh, ROWS, ROWS)(x),
+        lambda on, x, bad: shard_map(
+            lambda a: jax.device_put(a, jax.devices()[0] if bad else None), on.mesh, ROWS, ROWS
+        )(x),
         "device_put",
     ),
 }

@@ -28,6 +28,8 @@ def make(name):
 
 
 class Optax(StrictSuite):
+    one_mesh_in = 4
+
     def setUp(self):
         self.on.require_values()
 

@@ -29,6 +29,8 @@ def elementwise(body, seen):
 
 
 class Partitioning(StrictSuite):
+    one_mesh_in = 4
+
     @case(modes=JIT)
     def test_callback_sees_constraint(self, on):
         """partition gets global shapes and the constrained layout, and its lowering gets one block."""

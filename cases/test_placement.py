@@ -25,6 +25,8 @@ def axis_orders(mesh, full):
 
 
 class Placement(StrictSuite):
+    one_mesh_in = 4
+
     @case
     def test_add_constrain_double(self, on):
         """The layout of a constrained value carries through to what is computed from it."""

@@ -21,6 +21,8 @@ def one_row_each(on):
 
 
 class Pmap(StrictSuite):
+    one_mesh_in = 4
+
     def setUp(self):
         self.on.require_values()
         self.on.require_one_process("pmap takes each process's own rows")

@@ -15,6 +15,8 @@ def too_low(needed, rank):
 
 
 class Rank(StrictSuite):
+    one_mesh_in = 4
+
     @case(each=(1, 2))
     def test_spec_too_long(self, on, rank):
         """A spec that shards a dim beyond the last is refused, and the message gives both ranks."""

@@ -30,6 +30,8 @@ def shape_for(mesh, source, target):
 
 
 class Reshard(StrictSuite):
+    one_mesh_in = 4
+
     @program_case(each=spec_pairs)
     def test_two_constraints(self, mesh, pair):
         """After two constraints in a row, the value is unchanged and laid out as the second says."""

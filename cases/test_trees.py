@@ -34,6 +34,8 @@ def incremented(tree):
 
 
 class Trees(StrictSuite):
+    one_mesh_in = 4
+
     def check_tree(self, on, tree, specs):
         self.assertSharded(on.run(lambda t: on.constrain(incremented(t), specs), tree), incremented(tree), specs)
 

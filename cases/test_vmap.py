@@ -10,6 +10,8 @@ from shardcheck.suite import JIT, NAMED, StrictSuite, case, several_axes
 
 
 class Vmap(StrictSuite):
+    one_mesh_in = 4
+
     @case(modes=JIT)
     def test_batch_dim_free_in_jaxpr(self, on):
         """In the jaxpr the batch dim is UNCONSTRAINED, and the other dims keep their entries."""

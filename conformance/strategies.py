@@ -1,4 +1,4 @@
-"""Hypothesis strategies for meshes, specs, shapes and programs. All are valid by construction.
+"""Hypothesis strategies for meshes, specs, shapes, programs and stacks. All are valid by construction.
 
 A `mesh` argument is a `MeshSpec`, a `jax.sharding.Mesh` or a text such as `"x=2,y=3"`.
 Drawing starts no jax backend.
@@ -7,6 +7,7 @@ Drawing starts no jax backend.
 from typing import Any, NamedTuple
 
 import jax
+from hypothesis import reject
 from hypothesis import strategies as st
 from jax import ShapeDtypeStruct
 from jax.sharding import PartitionSpec
@@ -20,10 +21,15 @@ from .generators.programs.execute import check_program
 from .generators.programs.generate import random_program
 from .generators.programs.model import Program
 from .generators.programs.source import source_of
+from .generators.runner import FailsUnsharded
 from .generators.script import ScriptWriter
+from .generators.stacks.check import check_stack
+from .generators.stacks.generate import random_stack_for
+from .generators.stacks.model import Stack
+from .generators.stacks.source import stack_script
 
-__all__ = ["invalid_specs", "meshes", "partition_specs", "programs", "sharded_shapes", "spec_trees"]
-__all__ += ["InvalidSpec", "RunnableProgram", "SpecTree"]
+__all__ = ["invalid_specs", "meshes", "partition_specs", "programs", "sharded_shapes", "spec_trees", "stacks"]
+__all__ += ["InvalidSpec", "RunnableProgram", "RunnableStack", "SpecTree"]
 
 
 class SpecTree(NamedTuple):
@@ -51,6 +57,24 @@ class RunnableProgram(Program):
     def script(self) -> str:
         """A standalone script that exits non-zero where the program goes wrong."""
         return ScriptWriter("A sharded program, compared with the same program on one device.").write(source_of(self))
+
+
+class RunnableStack(Stack):
+    """What `stacks` draws. It is plain data, and `str` gives it in one line, from the outside in."""
+
+    def check(self) -> None:
+        """Runs on this process's devices, and raises unless values, gradients and placement are right.
+
+        A stack that fails without its constructs too says nothing about sharding, so Hypothesis draws another.
+        """
+        try:
+            check_stack(self)
+        except FailsUnsharded:
+            reject()
+
+    def script(self) -> str:
+        """A standalone script that exits non-zero where the stack goes wrong."""
+        return stack_script(self, ScriptWriter("Sharding constructs under transforms, compared with no sharding."))
 
 
 def _choices(draw: st.DrawFn) -> Choices:
@@ -235,5 +259,27 @@ def programs(mesh: Any = None, *, max_ops: int = 5) -> st.SearchStrategy[Runnabl
     @st.composite
     def runnable(draw: st.DrawFn) -> RunnableProgram:
         return RunnableProgram(**vars(random_program(_choices(draw), mesh, max_ops, release=jax.__version__)))
+
+    return runnable()
+
+
+def stacks(*, max_levels: int = 3) -> st.SearchStrategy[RunnableStack]:
+    """Sharding constructs under transforms; `.check()` runs one and `.script()` prints it. Shrinks to one constraint.
+
+    Args:
+        max_levels: The most constructs and transforms in a stack, beside its outermost derivative.
+
+    Raises:
+        ValueError: `max_levels` is less than 1.
+
+    Example:
+        >>> data.draw(strategies.stacks(max_levels=2), label="stack").check()
+    """
+    _require(max_levels >= 1, "stacks() needs max_levels >= 1")
+
+    @st.composite
+    def runnable(draw: st.DrawFn) -> RunnableStack:
+        stack = random_stack_for(jax.__version__, _choices(draw), max_levels)
+        return RunnableStack(**{**vars(stack), "stage": "eager" if stack.stage == "eager" else "run"})
 
     return runnable()

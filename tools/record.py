@@ -94,7 +94,8 @@ def span_of(chosen: Iterable[str], among: Sequence[str]) -> str:
 class Ledger:
     """What seen.json says, one id and release at a time."""
 
-    def __init__(self, seen: Seen, variants: Sequence[Variant]):
+    def __init__(self, seen: Seen, variants: Sequence[Variant], spare: Iterable[Variant] = ()):
+        self.spare = {variant.id for variant in spare}
         self.variants = {variant.id: variant for variant in variants if not variant.beyond_default}
         self.known_ids = {variant.id for variant in variants}
         self.ids_of_case: dict[str, list[str]] = defaultdict(list)
@@ -132,7 +133,7 @@ class Ledger:
         return self.variants[siblings[0]]
 
     def _families_run_whole(self, ran: set[str]) -> set[str]:
-        usual = [variant for variant in self.variants.values() if not variant.full_only]
+        usual = [each for each in self.variants.values() if not each.full_only and each.id not in self.spare]
         missing = Counter(variant.family for variant in usual if variant.id not in ran)
         # An older release has fewer functions, but never so few as a selection leaves.
         missing[FOUND_AT_RUN_TIME] -= sum(variant.family == FOUND_AT_RUN_TIME for variant in usual) // 3
@@ -210,7 +211,7 @@ def as_text(seen: Seen) -> str:
 
 def main(paths: list[str]) -> int:
     use_fake_devices(12)  # Programs are traced, to look for triggers.
-    ledger, status = Ledger(shipped_occurrences(), collect(full=True).variants), 0
+    ledger, status = Ledger(shipped_occurrences(), collect(full=True).variants, collect().spare), 0
     for run in map(read_results, paths):
         for result in ledger.add(run):
             print(run.environment.jax, run.environment.setting, result.id, result.status, repr(result.message[:300]))

@@ -23,7 +23,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     bound.add_argument(
         "--seconds", type=options.seconds, metavar="N", help=f"how long to search (default: {DEFAULT_SECONDS})"
     )
-    bound.add_argument("--programs", type=options.count, metavar="N", help="stop after this many programs instead")
+    bound.add_argument(
+        "--programs",
+        type=options.count,
+        metavar="N",
+        help="stop after this many programs (and half as many stacks) instead",
+    )
     parser.add_argument("--seed", type=int, metavar="S", help="default: a fresh one, which is printed")
     options.add_jobs(parser)
     options.add_partitioner(parser)
@@ -41,7 +46,7 @@ def _describe(finding: FindingRecord) -> str:
     program = " ".join([*finding.ops, *(f"under {kind}" for kind in finding.transforms)])
     if finding.mode in ("explicit", "mixed"):
         program += f" on a mesh with {finding.mode} axes"
-    message = first_line(finding.message, 200)
+    message = first_line(finding.message, 200) + (f"\n    at: {finding.site}" if finding.site else "")
     return f"{label} {finding.kind}, {finding.hits} hit(s): {program}\n    {message}\n    {finding.reproducer}"
 
 
@@ -61,6 +66,7 @@ def _summary(results: FuzzResults, folder: str) -> str:
         f"{results.programs} programs in {results.seconds:.0f} s with seed {results.seed}: "
         f"{results.on_several_devices} had their values checked, {results.only_compiled} were only compiled, "
         f"{results.refused} refused by jax, {results.avoided} avoided as known hangs; "
+        f"{results.stacks} stacks, of which {results.stacks_run} had their values checked; "
         f"{results.replayed} saved findings replayed",
         f"{new} new and {len(findings) - new} known finding(s)",
     ]

@@ -24,7 +24,9 @@ def add_selection(parser: argparse.ArgumentParser) -> None:
 def select(arguments: argparse.Namespace, may_be_empty: bool = False) -> Collection:
     matches = parse_keywords(arguments.keyword)
     found = collect(arguments.mesh or (), arguments.full, arguments.suite, not arguments.no_suite, arguments.keyword)
-    found.variants = [variant for variant in found.variants if matches(variant.id)]
+    usual, spare = ([variant for variant in each if matches(variant.id)] for each in (found.variants, found.spare))
+    # A spare variant runs if it is named in full, or if only such variants are selected.
+    found.variants = usual + [variant for variant in spare if not usual or variant.id in arguments.keyword]
     if arguments.quick:
         found.variants = quick_sample(found.variants)
     for name in found.idle:

@@ -71,9 +71,14 @@ def shipped_occurrences() -> Seen:
     return msgspec.json.decode(PATH.read_bytes(), type=Seen)
 
 
+@functools.cache
+def _occurrences_in(family: str) -> list[Occurrence]:
+    return [each for each in shipped_occurrences().occurrences if each.family == family]
+
+
 def faults_seen_in(case_id: str) -> list[str]:
     """On any release and target."""
-    own_family = [each for each in shipped_occurrences().occurrences if each.family == family_of(case_id)]
+    own_family = _occurrences_in(family_of(case_id))
     return sorted({occurrence.fault for occurrence in own_family if matches(occurrence.patterns, case_id)} - {REFUSED})
 
 

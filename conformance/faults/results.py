@@ -117,6 +117,7 @@ class FindingRecord(Struct):
     shrink_seconds: float = 0.0
     found_after_cpu_seconds: float = 0.0
     script: str = ""
+    site: str = ""
 
 
 class Dismissal(Struct):
@@ -135,6 +136,8 @@ class FuzzResults(Struct, kw_only=True):
     only_compiled: int = 0
     refused: int = 0
     avoided: int = 0
+    stacks: int = 0
+    stacks_run: int = 0
     refusals: dict[str, int] = {}
     dismissed: dict[str, int] = {}
     dismissals: list[Dismissal] = []

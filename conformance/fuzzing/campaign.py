@@ -1,18 +1,20 @@
-"""A fuzzing campaign: replays saved findings, then tries random programs on every worker."""
+"""A fuzzing campaign: replays saved findings, then tries random programs and stacks on every worker."""
 
 import itertools
 import time
 from collections import Counter
-from collections.abc import Generator, Iterable
-from dataclasses import dataclass, field
+from collections.abc import Generator, Iterable, Iterator
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from ..faults.excusing import Excuses
 from ..faults.outcomes import Outcome, outcome_in, symptom
 from ..faults.results import Environment, FuzzResults
+from ..faults.stacks import outcome_of_stack
 from ..generators.programs.model import Program
 from ..generators.programs.ops import OPS
+from ..generators.stacks.model import Stack
 from ..workers.backends import FAST_FLAGS, IMPATIENT_FLAGS
 from ..workers.pool import Pool
 from ..workers.target import Target
@@ -20,11 +22,13 @@ from ..workers.worker import Worker
 from . import trial
 from .coverage import features
 from .explorer import Explorer, Generation
-from .findings import Finding, saved_programs
-from .triage import PROGRAM_SECONDS, Triage
+from .findings import PROGRAM_SECONDS, Finding
+from .subjects import ProgramFinding, StackFinding, saved_programs
+from .triage import Triage
 from .worth import Form, forms_of
 
 RERUNS = 2
+PROGRAMS_A_STACK = 2
 HANGS_TRIED = 4  # With --include-known, how many programs may run that have the trigger of a known hang.
 
 
@@ -43,9 +47,9 @@ def worker_options(target: Target) -> dict[str, Any]:
 
 @dataclass
 class _Candidate:
-    """One program's way through a worker. `number` is None for a saved finding."""
+    """One program's way through a worker. `number` is None for a stack, and for a saved finding."""
 
-    program: Program
+    program: Program | Stack
     number: int | None = None
     saved_as: Path | None = None
     partitioned: bool = False
@@ -74,6 +78,7 @@ class Campaign:
         self.refusals: Counter[str] = Counter()
         self.no_longer_failing: list[Path] = []
         self.exercised = {key: Counter[str]() for key in ("ops", "modes", "transforms", "dtypes", "features")}
+        self.stacks: Counter[str] = Counter()  # By their stage.
         self.peak_bytes = 0
 
     @property
@@ -89,16 +94,23 @@ class Campaign:
             alone = self.target == Target()  # Across processes, what goes wrong goes wrong at run time.
             explorer = Explorer(Generation(self.seed, environment.jax, calls_back=alone), self.selective and alone)
             replayed = (_Candidate(program, saved_as=path) for path, program in self.saved.items())
-            explored = (
-                _Candidate(program, number) for number, program in itertools.islice(explorer.programs(), programs)
-            )
+            explored = self._drawn(explorer, programs, with_stacks=alone)
             for items in (replayed, itertools.takewhile(lambda _: not past(0), explored)):
                 for done in pool.map(lambda worker, item: self._try(worker, explorer, triage, item), items):
                     self._count(done)
                     self.peak_bytes = max(worker.peak_bytes for worker in pool.workers)
                     yield done.finding
 
+    def _drawn(self, explorer: Explorer, count: int | None, with_stacks: bool) -> Iterator[_Candidate]:
+        """The stacks come on top of the `count` of programs."""
+        for number, program in itertools.islice(explorer.programs(), count):
+            yield _Candidate(program, number)
+            if with_stacks and (number + 1) % PROGRAMS_A_STACK == 0:
+                stack = explorer.generation.stack(number)
+                yield _Candidate(stack if self.selective or stack.stage != "lowered" else replace(stack, stage="run"))
+
     def _answer(self, explorer: Explorer, item: _Candidate, question: Any) -> bool:
+        assert isinstance(item.program, Program)
         if isinstance(question, trial.Rerunning):
             item.program = question.program
             return True
@@ -117,20 +129,31 @@ class Campaign:
         return wanted
 
     def _try(self, worker: Worker, explorer: Explorer, triage: Triage, item: _Candidate) -> _Candidate:
+        finding: Finding
+        if isinstance(item.program, Stack):
+            finding = StackFinding(
+                item.program, outcome_in(worker, outcome_of_stack, item.program, timeout=PROGRAM_SECONDS)
+            )
+        else:
+            finding = self._try_program(worker, explorer, triage, item)
+        item.outcome = finding.outcome
+        if item.outcome.failed:
+            finding.replayed, finding.reproducer = bool(item.saved_as), item.saved_as
+            item.finding = triage.examine(worker, finding)
+        return item
+
+    def _try_program(self, worker: Worker, explorer: Explorer, triage: Triage, item: _Candidate) -> ProgramFinding:
+        assert isinstance(item.program, Program)
         hanging = [fault for fault in triage.known if fault.hangs]
         arguments = item.program, hanging, RERUNS if self.selective and item.number is not None else 0
         answer = lambda question: self._answer(explorer, item, question)
         try:
-            item.outcome = outcome_in(worker, trial.try_sharded, *arguments, timeout=PROGRAM_SECONDS, answer=answer)
+            outcome = outcome_in(worker, trial.try_sharded, *arguments, timeout=PROGRAM_SECONDS, answer=answer)
         finally:
             if item.number is not None:
                 explorer.settle(item.number, item.program, item.forms_run)
-        if item.outcome.failed:
-            needs_code = item.partitioned or item.outcome.status in ("fail", "timeout") or not self.selective
-            failure = Finding(item.program, item.outcome, None, needs_code)
-            failure.replayed, failure.reproducer = bool(item.saved_as), item.saved_as
-            item.finding = triage.examine(worker, failure)
-        return item
+        needs_code = item.partitioned or outcome.status in ("fail", "timeout") or not self.selective
+        return ProgramFinding(item.program, outcome, None, needs_code)
 
     def _count(self, item: _Candidate) -> None:
         outcome, program = item.outcome, item.program
@@ -138,6 +161,9 @@ class Campaign:
         if item.saved_as:
             if outcome.status == "pass":
                 self.no_longer_failing.append(item.saved_as)
+            return
+        if isinstance(program, Stack):
+            self.stacks[program.stage if outcome.status in ("pass", "fail") else outcome.status] += 1
             return
         answer = trial.CHECKED if outcome.status == "fail" and self.target.runs else outcome.answer or outcome.status
         self.answers[answer] += 1
@@ -167,6 +193,8 @@ class Campaign:
             only_compiled=self.answers[trial.COMPILED],
             refused=self.answers[trial.REFUSED],
             avoided=self.answers[trial.AVOIDED],
+            stacks=self.stacks.total(),
+            stacks_run=self.stacks["run"] + self.stacks["eager"],
             refusals=dict(self.refusals.most_common()),
             dismissed=dict(Counter(dismissal.reason for dismissal in dismissals)),
             dismissals=dismissals,

@@ -16,6 +16,8 @@ from packaging.version import Version
 from ..generators.programs.choices import Choices
 from ..generators.programs.generate import pointed_program, random_program
 from ..generators.programs.model import Program
+from ..generators.stacks.generate import random_stack_for
+from ..generators.stacks.model import Stack
 from .coverage import is_split
 from .mutation import varied
 from .worth import Form, Worth, kinds_of
@@ -47,6 +49,9 @@ class Generation:
                 program = random_program(choices, mode=mode, release=self.release, calls_back=self.calls_back)
             if program and is_split(program):
                 return program
+
+    def stack(self, number: int) -> Stack:
+        return random_stack_for(self.release, Choices.seeded(self.seed, number, "stack"))
 
     def worth_compiling(self) -> Iterator[Program]:
         """Making a program costs a twentieth of compiling it, so most are made and passed over."""

@@ -1,32 +1,38 @@
 """Findings on disk: a script to paste into a bug report, and beside it the program as data."""
 
+import abc
 import hashlib
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, NamedTuple, Self, TypeVar
 
-import msgspec
-
-from ..errors import UsageError
 from ..faults.known import Fault
 from ..faults.outcomes import Outcome, symptom
 from ..faults.results import Environment, FindingRecord
 from ..faults.scripts import writer_for
-from ..generators.programs.model import Program
-from ..generators.programs.ops import OPS
-from ..generators.programs.source import source_of
-from ..generators.programs.validity import is_valid
-from ..support.files import json_text, read_json, write_text
-from ..support.text import first_line
+from ..generators.script import ScriptWriter
+from ..support.files import json_text, write_text
+from ..workers.worker import Worker
 
-_SUFFIX = ".finding.json"
+SUFFIX = ".finding.json"
+PROGRAM_SECONDS = 30.0
+Drawn = TypeVar("Drawn")
+
+
+class Outline(NamedTuple):
+    """A program in a few words, for its file's name and for reports."""
+
+    ops: list[str]
+    transforms: list[str]
+    mode: str
 
 
 @dataclass
-class Finding:
-    """`needs_code`: it shows only once code has been generated."""
+class Finding(abc.ABC, Generic[Drawn]):
+    """A failure of something drawn: subjects.py has each kind. `needs_code`: it shows only once code is generated."""
 
-    program: Program
+    program: Drawn
     outcome: Outcome
     known: Fault | None = None
     needs_code: bool = True
@@ -36,52 +42,71 @@ class Finding:
     replayed: bool = False
     reproducer: Path | None = None
 
+    @abc.abstractmethod
+    def outline(self) -> Outline: ...
+
+    @abc.abstractmethod
+    def as_json(self) -> dict[str, Any]: ...
+
+    @abc.abstractmethod
+    def written_by(self, writer: ScriptWriter) -> str: ...
+
+    @abc.abstractmethod
+    def outcome_of(self, worker: Worker, program: Drawn) -> Outcome:
+        """Takes another program of this kind as far as this one had to go."""
+
+    @abc.abstractmethod
+    def fault_among(self, worker: Worker, live: Sequence[Fault]) -> Fault | None:
+        """A known fault needs its symptom and its trigger."""
+
+    @abc.abstractmethod
+    def shrink(self, still_fails: Callable[[Drawn], bool], in_detail: bool) -> None:
+        """Offers smaller programs, until there are none or `still_fails` raises `GiveUp`."""
+
+    @abc.abstractmethod
+    def doubt(self, worker: Worker) -> str:
+        """Why this may have nothing to do with sharding, if there is a reason."""
+
+    @abc.abstractmethod
+    def is_made_like(self, other: Self) -> bool:
+        """For shrunk failures whose messages do not point at a cause."""
+
     @property
     def kind(self) -> str:
         return self.outcome.kind
 
     @property
-    def instructions(self) -> frozenset[str]:
-        """The kinds of op that the program is made of, less the plain ones."""
-        kinds = (name if OPS[name].kind is None else OPS[name].kind for name in self.program.ops)
-        return frozenset(filter(None, kinds))
+    def signature(self) -> tuple[str, str]:
+        """The kind, and what points at a cause. Only a stack's error has a site."""
+        return self.kind, self.outcome.site or symptom(self.outcome)
 
     def has_cause_of(self, other: "Finding") -> bool:
-        """A guess: by the message where it points at a cause, else by the ops that shrinking has left."""
+        """A guess: by the line or the message where those point at a cause, else by what shrinking has left."""
         if self.known or other.known:
             return self.known == other.known
-        if (self.kind, symptom(self.outcome)) != (other.kind, symptom(other.outcome)):
+        if self.signature != other.signature:
             return False
-        if symptom(self.outcome):
-            return True
-        if (self.program.mode == "manual") != (other.program.mode == "manual"):
-            return False
-        ours, theirs = self.instructions, other.instructions
-        return ours == theirs or bool(ours and theirs and (ours < theirs or theirs < ours))
+        return bool(self.signature[1]) or (isinstance(other, type(self)) and self.is_made_like(other))
 
     def script(self, environment: Environment) -> str:
-        return writer_for(self.outcome, environment, [self.known] if self.known else []).write(source_of(self.program))
+        return self.written_by(writer_for(self.outcome, environment, [self.known] if self.known else []))
 
     def save(self, folder: Path, environment: Environment) -> None:
         digest = hashlib.sha256(repr(self.program).encode()).hexdigest()[:8]
-        name = "-".join([self.kind, *dict.fromkeys(self.program.ops), digest])
+        name = "-".join([self.kind, *dict.fromkeys(self.outline().ops), digest])
         self.reproducer = self.reproducer or folder.resolve() / f"{name}.py"
         if not self.reproducer.exists():
             write_text(self.reproducer, self.script(environment))
-        path = self.reproducer.with_suffix(_SUFFIX)
+        path = self.reproducer.with_suffix(SUFFIX)
         if not path.exists():
-            saved = {"environment": environment, "kind": self.kind, "program": self.program.to_json()}
-            write_text(path, json_text(saved))
+            write_text(path, json_text({"environment": environment, "kind": self.kind, "program": self.as_json()}))
 
     def record(self, environment: Environment) -> FindingRecord:
         return FindingRecord(
             kind=self.kind,
             known=self.known is not None,
             hits=self.hits,
-            ops=self.program.ops,
             reproducer=str(self.reproducer),
-            transforms=self.program.kinds,
-            mode=self.program.mode,
             message=self.outcome.message,
             picture=self.outcome.picture,
             fault=self.known.name if self.known else None,
@@ -90,24 +115,6 @@ class Finding:
             shrink_seconds=round(self.shrink_seconds, 1),
             found_after_cpu_seconds=round(self.found_after_cpu_seconds, 1),
             script=self.script(environment),
+            site=self.outcome.site,
+            **self.outline()._asdict(),
         )
-
-
-class _Saved(msgspec.Struct):
-    program: dict[str, Any]
-
-
-def saved_programs(folder: Path) -> dict[Path, Program]:
-    """Maps each saved finding's script to its program."""
-    programs = {}
-    for path in sorted(folder.resolve().glob(f"*{_SUFFIX}")):
-        document = read_json(path, "finding")
-        try:
-            program = Program.from_json(msgspec.convert(document, _Saved).program)
-            problem = "" if is_valid(program) else "its ops, shapes and specs do not fit each other"
-        except (ValueError, msgspec.ValidationError, RecursionError) as error:
-            problem = first_line(str(error), 200)
-        if problem:
-            raise UsageError(f"{path} holds no valid program ({problem}): restore it, or move it out of the folder")
-        programs[path.with_name(path.name.removesuffix(_SUFFIX) + ".py")] = program
-    return programs

@@ -8,28 +8,21 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import psutil
 
 from ..faults.excusing import Excuses
-from ..faults.known import Fault
-from ..faults.matching import fitting
-from ..faults.outcomes import Outcome, outcome_in, outcome_of_call, symptom
 from ..faults.results import Dismissal
-from ..faults.triggers import triggered
-from ..generators.programs.execute import check_op_by_op, check_unsharded
-from ..generators.programs.model import Program
-from ..generators.programs.shrink import EVERYTHING, STRUCTURE, GiveUp, Pass, shrink
+from ..generators.programs.shrink import GiveUp
 from ..support.files import make_folder
 from ..support.text import first_line
 from ..workers.backends import IMPATIENT_FLAGS
 from ..workers.commands import Finished, run_command
 from ..workers.variables import neutral_variables
 from ..workers.worker import Worker
-from . import trial
-from .findings import Finding
+from .findings import PROGRAM_SECONDS, Finding
 
-PROGRAM_SECONDS = 30.0
 # Shrinking is limited by tries and not by time, so that it ends at the same program on every machine.
 MOST_TRIES = {"timeout": 10, "crash": 60}
 USUAL_TRIES = 90
@@ -56,24 +49,20 @@ class Triage:
         self.dismissals: list[Dismissal] = []
         self._lock = threading.RLock()
 
-    def recognise(self, worker: Worker, program: Program, outcome: Outcome) -> Fault | None:
-        """A known fault needs its symptom and its trigger."""
-        return triggered(worker, program, outcome, self.known, fitting(self.known, outcome))
-
     def examine(self, worker: Worker, failure: Finding) -> Finding | None:
         """Returns the finding if its cause is new to this campaign."""
-        failure.known = self.recognise(worker, failure.program, failure.outcome)
+        failure.known = failure.fault_among(worker, self.known)
         if failure.replayed:
             return self._admit(worker, [failure])
-        is_told_apart = failure.known or symptom(failure.outcome)
+        is_told_apart = failure.known or failure.signature[1]
         if is_told_apart and self._counted_as_hit(failure):
             return None
         started, candidates = time.monotonic(), [failure]
-        candidates.insert(0, self._shrunk(worker, failure, STRUCTURE))
+        candidates.insert(0, self._shrunk(worker, failure, in_detail=False))
         if self._counted_as_hit(candidates[0]):
             return None
         if not candidates[0].known:
-            candidates.insert(0, self._shrunk(worker, candidates[0], EVERYTHING))
+            candidates.insert(0, self._shrunk(worker, candidates[0], in_detail=True))
         for candidate in candidates:
             candidate.shrink_seconds = time.monotonic() - started
         return self._admit(worker, candidates)
@@ -86,31 +75,29 @@ class Triage:
                     return True
         return False
 
-    def _try(self, worker: Worker, like: Finding, program: Program) -> Finding | None:
+    def _try(self, worker: Worker, like: Finding, program: Any) -> Finding | None:
         """The program's failure, if it fails as `like` does."""
-        answer = lambda question: like.needs_code
-        outcome = outcome_in(worker, trial.try_sharded, program, timeout=PROGRAM_SECONDS / 3, answer=answer)
-        is_alike = (outcome.kind, symptom(outcome)) == (like.kind, symptom(like.outcome))
-        return replace(like, program=program, outcome=outcome) if is_alike else None
+        again = replace(like, program=program, outcome=like.outcome_of(worker, program))
+        return again if again.signature == like.signature else None
 
-    def _shrunk(self, worker: Worker, failure: Finding, passes: tuple[Pass, ...]) -> Finding:
+    def _shrunk(self, worker: Worker, failure: Finding, in_detail: bool) -> Finding:
         best = failure
         tries = iter(range(KNOWN_TRIES if failure.known else MOST_TRIES.get(failure.kind, USUAL_TRIES)))
 
-        def still_fails(program: Program) -> bool:
+        def still_fails(program: Any) -> bool:
             nonlocal best
             if next(tries, None) is None or self.out_of_time():
                 raise GiveUp
             again = self._try(worker, failure, program)
             if again is None:
                 return False
-            again.known = self.recognise(worker, program, again.outcome)
+            again.known = again.fault_among(worker, self.known)
             if again.known != best.known:  # A new fault must not slip into a known one, nor one into another.
                 return False
             best = again
             return True
 
-        shrink(failure.program, still_fails, passes)
+        failure.shrink(still_fails, in_detail)
         return best
 
     def _admit(self, worker: Worker, candidates: list[Finding]) -> Finding | None:
@@ -133,16 +120,13 @@ class Triage:
 
     def _dismiss(self, failure: Finding, reason: str) -> None:
         with self._lock:
-            self.dismissals.append(Dismissal(reason, first_line(failure.outcome.message), failure.program.to_json()))
+            self.dismissals.append(Dismissal(reason, first_line(failure.outcome.message), failure.as_json()))
             if len(self.dismissals) <= SAVED_DISMISSALS and not failure.replayed:
                 failure.save(make_folder(self.folder / "dismissed"), self.environment)
 
     def _doubt(self, worker: Worker, finding: Finding) -> str:
-        if outcome_in(worker, outcome_of_call, check_unsharded, finding.program, timeout=PROGRAM_SECONDS).failed:
-            return "also fails on one device"
-        rests_on_one_device = finding.kind == "wrong-value" and finding.program.differentiates
-        if rests_on_one_device and outcome_in(worker, outcome_of_call, check_op_by_op, finding.program).failed:
-            return "gives two answers on one device"
+        if doubt := finding.doubt(worker):
+            return doubt
         return "" if self._fails_alone(worker, finding) else "does not fail alone at default flags"
 
     def _fails_alone(self, worker: Worker, finding: Finding) -> bool:

@@ -6,6 +6,7 @@ import dataclasses
 import inspect
 import re
 import unittest
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
@@ -15,6 +16,7 @@ from absl.testing import parameterized
 from shardcheck.meshes import CATALOGUE, MeshSpec
 from shardcheck.meshes.spec import listed_meshes
 
+from ..faults.occurrences import faults_seen_in
 from .asserts import Asserts
 from .labels import Parameterized, method_under, rows_of_parameters
 from .runners import run_for_test_runner, selection
@@ -143,6 +145,8 @@ class Suite(Asserts, parameterized.TestCase, metaclass=_CasesApart):
         family: The first part of its ids. Default: the file's name, less `test_` or `_test`.
         jax_options: Options of `jax.config` for its cases.
         processes: Its cases run over at least this many processes.
+        one_mesh_in: The default run takes each mode and row of a case on only one of so many meshes, in rotation, and
+            wherever it has shown a known fault. `--full`, `--mesh` and a variant's id bring back the others.
 
     Example:
         >>> class Mine(Suite):
@@ -155,6 +159,7 @@ class Suite(Asserts, parameterized.TestCase, metaclass=_CasesApart):
     family: ClassVar[str] = ""
     jax_options: ClassVar[Mapping[str, Any]] = {}
     processes: ClassVar[int] = 1
+    one_mesh_in: ClassVar[int] = 1
     reached_a_check = False
     _own_cases: ClassVar[dict[str, Callable]]
     _cases: ClassVar[dict[str, Any]] = {}
@@ -173,7 +178,8 @@ class Suite(Asserts, parameterized.TestCase, metaclass=_CasesApart):
         example = next(iter(cls._own_cases.values()), None)
         cls._file = str(Path(inspect.getfile(inspect.unwrap(as_written(example)) if example else cls)).resolve())
         for variant in cls._variants(*selection()):
-            setattr(cls, f"test_{variant.name}[{variant.tag}]", _test_method(variant, cls._cases[variant.method]))
+            if not variant.is_spare:
+                setattr(cls, f"test_{variant.name}[{variant.tag}]", _test_method(variant, cls._cases[variant.method]))
         for name in cls._idle_cases():
             skipped = unittest.skip(f"{name} {NO_VARIANTS}")(lambda self: None)
             setattr(cls, f"test_{name.partition('/')[2]}[none]", skipped)
@@ -207,14 +213,17 @@ class Suite(Asserts, parameterized.TestCase, metaclass=_CasesApart):
         if options.mesh_strategy is not None:
             home = [None]
         pinned, place = options.meshes and not options.where, (cls._file, cls.__module__, cls.__qualname__, method)
-        for mesh in [mesh for mesh in meshes if mesh in home or not pinned] if meshes else home:
-            if mesh and options.where and not options.where(mesh):
-                continue
+        taken = [mesh for mesh in meshes if mesh in home or not pinned] if meshes else home
+        taken = [mesh for mesh in taken if not (mesh and options.where) or options.where(mesh)]
+        turns = 1 if meshes or full else min(cls.one_mesh_in, len(taken))
+        for number, mesh in enumerate(taken):
             usual = options.table(mesh, False)
             for label in options.table(mesh, True) if full else usual:
                 full_only, beyond = options.full or label not in usual, mesh not in home or label not in usual
-                for mode in options.modes:
-                    yield Variant(*place, cls._family(), mesh, mode, label, full_only, beyond)
+                for turn, mode in enumerate(options.modes, zlib.crc32(f"{method} {label}".encode()) + number):
+                    variant = Variant(*place, cls._family(), mesh, mode, label, full_only, beyond)
+                    is_spare = turn % turns and not faults_seen_in(variant.id)
+                    yield dataclasses.replace(variant, is_spare=True) if is_spare else variant
 
     @classmethod
     def _idle_cases(cls) -> list[str]:

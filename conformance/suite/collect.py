@@ -21,9 +21,13 @@ from .variants import Variant, load_module, suites_in
 
 @dataclass
 class Collection:
-    """`idle` names the cases that have no variants. `plain_files` hold tests that only pytest can run."""
+    """`idle` names the cases that have no variants. `plain_files` hold tests that only pytest can run.
+
+    The `spare` variants are those that the default run leaves to `--full`, unless they are asked for.
+    """
 
     variants: list[Variant] = field(default_factory=list)
+    spare: list[Variant] = field(default_factory=list)
     idle: list[str] = field(default_factory=list)
     plain_files: list[str] = field(default_factory=list)
 
@@ -100,7 +104,8 @@ def collect(
                     f"{variant.case} is defined by both {other.suite} in {other.file} and {variant.suite} in "
                     f'{variant.file}: rename one, or give its Suite another `family = "..."`'
                 )
-    collection.variants = list(found.values())
+    collection.variants = [variant for variant in found.values() if not variant.is_spare]
+    collection.spare = [variant for variant in found.values() if variant.is_spare]
     return collection
 
 

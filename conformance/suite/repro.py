@@ -142,7 +142,9 @@ class _HandWritten:
     def as_class(self) -> str:
         """With this one case, and the helpers that it reaches."""
         texts = [ast.unparse(node) for node in self.members if not isinstance(node, ast.FunctionDef)]
-        texts = [text for text in texts if not text.startswith(("jax_options", "family", "processes", "pass"))]
+        texts = [
+            text for text in texts if not text.startswith(("jax_options", "family", "processes", "one_mesh_in", "pass"))
+        ]
         texts.append(ast.unparse(self._method()))
         helpers = {name: ast.unparse(node) for name, node in self.methods.items() if name not in self.suite._cases}
         while needed := [name for name in helpers if name.startswith("setUp") or f".{name}" in "".join(texts)]:

@@ -88,7 +88,13 @@ def as_written(function: Any) -> Any:
 
 @dataclass(frozen=True)
 class Variant:
-    """`full_only`: only `--full` runs it. `beyond_default`: it has a mesh or a row that was not measured."""
+    """One case on one mesh in one mode.
+
+    Attributes:
+        full_only: Only `--full` runs it.
+        beyond_default: It has a mesh or a row that was not measured.
+        is_spare: It is not its turn in the default run. See `Suite.one_mesh_in`.
+    """
 
     file: str
     module: str
@@ -100,6 +106,7 @@ class Variant:
     label: str
     full_only: bool
     beyond_default: bool
+    is_spare: bool = field(default=False, compare=False)
 
     @property
     def name(self) -> str:

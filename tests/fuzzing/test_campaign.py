@@ -15,7 +15,7 @@ from shardcheck.faults.results import Environment
 from shardcheck.fuzzing import trial
 from shardcheck.fuzzing.campaign import worker_options
 from shardcheck.fuzzing.explorer import Explorer, Generation
-from shardcheck.fuzzing.findings import Finding
+from shardcheck.fuzzing.subjects import ProgramFinding
 from shardcheck.fuzzing.triage import Triage
 from shardcheck.fuzzing.worth import kinds_of
 from shardcheck.generators.programs.model import Input, Program, Step, Transform
@@ -69,7 +69,7 @@ def test_a_form_is_run_until_it_has_had_its_worth_and_then_at_a_steady_share():
 
 
 def test_one_abort_for_several_dtypes_is_one_cause():
-    abort = lambda words: Finding(NEGATED, Outcome("crash", f"SIGABRT: gather.cc:235] {words}"))
+    abort = lambda words: ProgramFinding(NEGATED, Outcome("crash", f"SIGABRT: gather.cc:235] {words}"))
     assert abort("Unsupported indices type: U8").has_cause_of(abort("Unsupported indices type: S16"))
     assert not abort("Unsupported indices type: U8").has_cause_of(abort("Unsupported operand type: U8"))
 
@@ -81,7 +81,7 @@ def test_a_real_abort_is_shrunk_confirmed_and_counted_once(tmp_path, worker):
     program = Program(parse_mesh("2x2p"), (Input((4, 6)), Input((4, 6))), steps, transforms=(Transform("remat"),))
     triage = Triage(Excuses(Environment.of(worker), excuse_known=False), tmp_path)
     outcome = outcome_in(worker, trial.try_sharded, program, answer=lambda question: False)
-    finding, again = (triage.examine(worker, Finding(program, outcome, needs_code=False)) for _ in range(2))
+    finding, again = (triage.examine(worker, ProgramFinding(program, outcome, needs_code=False)) for _ in range(2))
     assert (finding.kind, finding.program.ops, finding.program.kinds) == ("crash", ["pad_interior"], [])
     assert (again, finding.hits) == (None, 2)
     assert run([sys.executable, finding.reproducer]).returncode == -signal.SIGABRT
@@ -89,7 +89,7 @@ def test_a_real_abort_is_shrunk_confirmed_and_counted_once(tmp_path, worker):
 
 def test_what_is_dismissed_is_kept_with_the_reason(tmp_path, worker):
     triage = Triage(Excuses(Environment.of(worker)), tmp_path)
-    assert triage.examine(worker, Finding(NEGATED, Outcome("error", "Imagined: x"))) is None
+    assert triage.examine(worker, ProgramFinding(NEGATED, Outcome("error", "Imagined: x"))) is None
     assert [dismissal.reason for dismissal in triage.dismissals] == ["does not fail alone at default flags"]
     assert len(list(tmp_path.glob("dismissed/*.finding.json"))) == 1
 
@@ -161,7 +161,9 @@ def test_a_planted_fault_is_new_and_is_replayed_once_mended(tmp_path):
 
 
 def test_a_wrong_reference_is_no_finding(tmp_path, worker):
-    gradient = Finding(replace(NEGATED, transforms=(Transform("grad"),)), Outcome("fail", error_type="WrongValue"))
+    gradient = ProgramFinding(
+        replace(NEGATED, transforms=(Transform("grad"),)), Outcome("fail", error_type="WrongValue")
+    )
     gradient.save(tmp_path, Environment.of(worker))
     options = ["--programs", "1", "--seed", "1", "--jobs", "1", "--out", tmp_path, "--json", tmp_path / "f.json"]
     done = cli("fuzz", *options, **planting(tmp_path, WRONG_ON_ONE_DEVICE))

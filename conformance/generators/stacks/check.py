@@ -70,3 +70,8 @@ def check_stack(stack: Stack) -> None:
             with on_one_device():
                 _check_control(runner, stack.stage == "eager", error)
             raise
+
+
+def check_unsharded_stack(stack: Stack) -> None:
+    with loaded(source_of(stack)) as runner:
+        _reference(runner)

@@ -378,7 +378,9 @@ _REDUCED = (
     _reduced(
         "reduced_elsewhere",
         text="lax.pmean(lax.pcast(f(*lax.pcast((x, w), 'y', to='reduced')), 'y', to='varying'), 'y')",
-        fits=lambda context: _can_be_reduced_in_body(context) and "y" in context.manual and not context.has_reduced_rows,
+        fits=lambda context: (
+            _can_be_reduced_in_body(context) and "y" in context.manual and not context.has_reduced_rows
+        ),
         enter=lambda context: replace(context, weights="varying", has_reduced_rows=True, by_row=True),
     ),
     _reduced(

@@ -40,14 +40,22 @@ CORES = by_name(
     _core("barrier", text="jnp.sin(jnp.matmul(*lax.optimization_barrier((x, w))))", since="0.5.1"),
     _core(NARROW_CORE, text="jnp.sin(x.astype(jnp.bfloat16) @ w.astype(jnp.bfloat16)).astype(x.dtype)"),
     _core("view", text="x * jnp.cos(lax.stop_gradient(x).view(jnp.complex64).view(x.dtype) @ w)"),
-    _core("embedding", text="x * w.at[jnp.ones_like(x[:, 0], 'int32')].get(<<out_sharding=$rows>>)",
-          fits=lambda context: context.split),
+    _core(
+        "embedding",
+        text="x * w.at[jnp.ones_like(x[:, 0], 'int32')].get(<<out_sharding=$rows>>)",
+        fits=lambda context: context.split,
+    ),
     _core("take", text="jnp.sin(x[:, np.array([2, 0, 1, 5, 5, 3])] @ w)"),
     _core("scatter", text="x.at[:, 1].set(jnp.sin(x @ w[0])).at[:, 2:4].add(0.5)"),
-    _core("dynamic_update", text="lax.dynamic_update_slice(x, lax.dynamic_slice_in_dim(x @ w, jnp.int32(1), 2, 1), (0, 3))"),
+    _core(
+        "dynamic_update",
+        text="lax.dynamic_update_slice(x, lax.dynamic_slice_in_dim(x @ w, jnp.int32(1), 2, 1), (0, 3))",
+    ),
     _core("pad", text="sum(jnp.pad(x, ((0, 0), (1, 1)), mode)[:, 2:] for mode in ('constant', 'reflect', 'edge')) @ w"),
     _core("split", text="jnp.concatenate(jnp.split(jnp.sin(x @ w), 2, 1)[::-1], 1)"),
-    _core("constants", text="jnp.sin(x @ w + sum(jnp.split(np.arange(12, dtype='f'), 2)) * jnp.tril(jnp.ones((6, 6)))[2])"),
+    _core(
+        "constants", text="jnp.sin(x @ w + sum(jnp.split(np.arange(12, dtype='f'), 2)) * jnp.tril(jnp.ones((6, 6)))[2])"
+    ),
     _core("reshape", text="jnp.sin(x.reshape(-1, 2, 3).swapaxes(1, 2).reshape(x.shape) @ w.ravel().reshape(6, 6))"),
     _core("cumsum", text="jnp.sin(jnp.cumsum(x[:, ::-1] * w[0], 1))"),
     _core("sort", text="jnp.sort(jnp.tanh(x) - 3 * jnp.arange(6), 1) @ w / 9"),

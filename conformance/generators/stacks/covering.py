@@ -158,7 +158,9 @@ def triples_among(stacks: Iterable[Stack]) -> Iterator[Triple]:
 
 
 def _with_kinds(kinds: Sequence[str], choices: Choices) -> Stack | None:
-    stack: Stack | None = replace(random_setting(choices), mesh=MESHES[0], stage="run" if choices.chance(10) else "lowered")
+    stack: Stack | None = replace(
+        random_setting(choices), mesh=MESHES[0], stage="run" if choices.chance(10) else "lowered"
+    )
     for kind in kinds:
         stack = stack and with_level(stack, choices, [layer for layer in LAYERS.values() if layer.kind == kind])
     return stack and with_random_core(stack, choices)

@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
+from packaging.version import Version
+
 from ..programs.choices import Choices
 from .constructs import CONSTRUCTS
 from .context import Context
@@ -71,6 +73,14 @@ def random_stack(choices: Choices, most_levels: int = MOST_LEVELS) -> Stack:
         layers = CONSTRUCTS if position == construct_at or choices.chance(33) else TRANSFORMS
         stack = with_level(stack, choices, layers.values()) or stack
     return with_random_core(stack, choices)
+
+
+def random_stack_for(release: str, choices: Choices, most_levels: int = MOST_LEVELS) -> Stack:
+    """One that uses only what this release of jax has."""
+    while True:
+        stack = random_stack(choices, most_levels)
+        if Version(stack.first_release).release <= Version(release).release:
+            return stack
 
 
 def varied(stack: Stack, choices: Choices) -> Stack:

@@ -31,7 +31,7 @@ def _simpler(stack: Stack) -> Iterator[Stack]:
         yield replace(stack, stage="run")
 
 
-def shrink(stack: Stack, still_fails: Callable[[Stack], bool]) -> Stack:
+def shrink_stack(stack: Stack, still_fails: Callable[[Stack], bool]) -> Stack:
     """Takes the first simpler stack that is valid and still fails, until there is none."""
     tried = {stack}
     while True:
