@@ -56,6 +56,8 @@ def matrices(on):
 
 
 class Communication(StrictSuite):
+    one_mesh_in = 2
+
     @case(modes=["jit"], each=BATCHED)
     def test_batch_sharded(self, on, op):
         """An op that leaves the batch dim alone needs no collective when only that dim is sharded."""

@@ -49,6 +49,8 @@ def make_optimizer(name):
 
 
 class Keras(Suite):  # Keras relies on rank promotion.
+    one_mesh_in = 4
+
     def setUp(self):
         self.on.require_values()
 

@@ -181,7 +181,7 @@ OF_JIT = {
             device_assignment=None if bad else tuple(on.mesh.devices.flat)
         )(x),
         "device_assignment",
-        "0.7.1",
+        "0.9.1",
     ),
     "compiled_for_other_devices": Rule(
         lambda on, x, bad: (

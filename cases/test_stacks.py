@@ -5,7 +5,7 @@ from unittest import SkipTest
 
 from absl.testing import absltest
 
-from shardcheck.generators.stacks.covering import stack_with, triples_among
+from shardcheck.generators.stacks.covering import idiom_stacks, stack_with, triples_among
 from shardcheck.generators.stacks.model import MESHES, Stack
 from shardcheck.suite import Suite
 from shardcheck.suite.cases import stack_case
@@ -37,6 +37,11 @@ class Stacks(Suite):
     @stack_case(meshes=MESHES, each=functools.partial(listed, "eager"), modes=["eager"])
     def test_eager(self, stack):
         """Outside any jit too, a valid stack gives what it gives without its constructs, where it was asked to."""
+        return stack
+
+    @stack_case(meshes=MESHES[:1], each={stack.label.partition("-")[2]: stack for stack in idiom_stacks()})
+    def test_idiom(self, stack):
+        """Everyday ways to index, make, reshape and contract arrays have gradients on Explicit and Manual axes."""
         return stack
 
     @stack_case(meshes=MESHES[:1], each=triples)

@@ -12,7 +12,8 @@ from shardcheck.suite.collect import collect
 @pytest.mark.parametrize(("file", "full"), [("format1.ids.txt.xz", False), ("format1.ids-full.txt.xz", True)])
 def test_every_released_id_is_still_run(file, full):
     released = set(lzma.decompress((DATA / file).read_bytes()).decode().split())
-    assert released and not released - {variant.id for variant in collect(full=full).variants}
+    collection = collect(full=full)
+    assert released and not released - {variant.id for variant in (*collection.variants, *collection.spare)}
 
 
 def test_a_program_for_the_first_release():

@@ -90,3 +90,14 @@ def test_programs_are_valid_and_survive_json(program):
 def test_a_wrong_argument_says_what_to_pass(make, words):
     with pytest.raises((TypeError, ValueError), match=words):
         make()
+
+
+def test_a_stack_shrinks_to_one_constraint_that_can_be_checked(shardcheck_devices):
+    simplest = find(strategies.stacks(), lambda stack: True)
+    assert str(simplest) == "3x2p-run-auto-forward-constraint-matmul"
+    assert simplest.check() is None and "with_sharding_constraint" in simplest.script()
+
+
+@given(strategies.stacks(max_levels=2))
+def test_stacks_are_valid_and_have_their_values_checked(stack):
+    assert stack.is_valid() and len(stack.levels) <= 2 and stack.stage != "lowered"

@@ -17,6 +17,7 @@ Fact = Literal[
     "memory-kind",
     "state-moved",
     "not-refused",
+    "wording",  # A refusal does not name what it should.
 ]
 
 

@@ -51,6 +51,6 @@ def assert_refused(kind: type[Exception] | str, *culprits: str, where: str = "")
             own = type(error).__name__
             raise ShardingError(f"the error should be a {name}, but is {own}: {error}", f"raised-{own}") from error
         if missing := [culprit for culprit in culprits if not re.search(culprit, str(error), re.DOTALL)]:
-            raise ShardingError(f"the {name} should name {missing[0]!r}, but says: {error}") from error
+            raise ShardingError(f"the {name} should name {missing[0]!r}, but says: {error}", "wording") from error
     else:
         raise ShardingError(f"nothing was raised, but a {name} should be{where}", "not-refused")

@@ -315,7 +315,7 @@ _PARTITIONERS = (
     ),
     _partitioned(
         "partitioned_jvp",
-        text="with_jvp_of(f, lambda x, w: partitioned(f, x, w))(x, w)",
+        text="with_jvp_of(f, lambda x, w: <<partitioned(f, x, w)||f(x, w)>>)(x, w)",
         fits=_can_be_partitioned,
         enter=lambda context: _in_partitioner(context.differentiated("forward") if context.derivatives else context),
     ),

@@ -7,6 +7,7 @@ from dataclasses import replace
 from ..programs.choices import Choices
 from .constructs import CONSTRUCTS
 from .generate import kinds_of, random_setting, varied, with_level, with_random_core
+from .idioms import IDIOMS
 from .model import LAYERS, MESHES, STAGES, Level, Stack
 from .operands import OPERANDS
 from .source import result_specs
@@ -121,29 +122,44 @@ def _stage_for(pair: Pair) -> str:
     return pair[0] if pair[0] in STAGES else "lowered"
 
 
+def _improved(stack: Stack, pair: Pair, left: set[Pair], choices: Choices) -> Stack:
+    """Changes one choice at a time, and keeps a change if the stack has `pair` and is worth no less for its cost."""
+    # A run is paid for mostly by the pairs that no cheaper stack can cover.
+    due = left if stack.stage == "lowered" else {other for other in left if _stage_for(other) == stack.stage}
+
+    def worth(candidate: Stack) -> float:
+        pairs = pairs_in(candidate)
+        return (len(pairs & due) + len(pairs & left) / 20) / _cost(candidate) if pair in pairs else 0
+
+    best = worth(stack)
+    for _ in range(_CLIMBING_STEPS):
+        other = varied(stack, choices)
+        if other.stage == stack.stage and other.is_valid() and (value := worth(other)) >= best:
+            stack, best = other, value
+    return stack
+
+
 def covering(wanted: dict[Pair, Stack], choices: Choices) -> Iterator[Stack]:
     """Stacks that together have all the `wanted` pairs, each of which comes with a stack that has it.
 
-    It is greedy. For the first pair that is left, it starts from that pair's own stack and changes one choice at a
-    time. It keeps a change if the stack still has the pair, and covers no fewer of the pairs left for its cost. The
-    costly stages go first, since a stack that is run also covers all that it would cover if it were only lowered.
+    It is greedy: for the first pair that is left, it improves that pair's own stack by hill climbing. The costly
+    stages go first, since a stack that is run also covers all that it would cover if it were only lowered.
     """
     left = set(wanted)
     for pair in sorted(choices.shuffled(sorted(wanted)), key=lambda pair: -STAGES.index(_stage_for(pair))):
-        if pair not in left:
-            continue
-        best, due = replace(wanted[pair], stage=_stage_for(pair)), left
-        if best.stage != "lowered":  # Only what a cheaper stack cannot cover pays for this one.
-            due = {other for other in left if _stage_for(other) == best.stage}
-        worth = lambda stack, pairs, due=due: (len(pairs & due) + len(pairs & left) / 20) / _cost(stack)
-        best_worth = worth(best, pairs_in(best))
-        for _ in range(_CLIMBING_STEPS):
-            other = varied(best, choices)
-            if other.stage == best.stage and other.is_valid() and pair in (pairs := pairs_in(other)):
-                if worth(other, pairs) >= best_worth:
-                    best, best_worth = other, worth(other, pairs)
-        left -= pairs_in(best)
-        yield best
+        if pair in left:
+            stack = _improved(replace(wanted[pair], stage=_stage_for(pair)), pair, left, choices)
+            left -= pairs_in(stack)
+            yield stack
+
+
+def idiom_stacks() -> Iterator[Stack]:
+    """Each idiom under a gradient, in the three places where its types say something about sharding."""
+    places = ("explicit", ()), ("explicit", (Level("vmap_rows"),)), ("auto", (Level("shard_map"),))
+    for idiom, (types, levels) in itertools.product(IDIOMS, places):
+        stack = Stack(levels, idiom, "grad", types, stage="lowered")
+        if stack.is_valid():
+            yield stack
 
 
 def triples_among(stacks: Iterable[Stack]) -> Iterator[Triple]:

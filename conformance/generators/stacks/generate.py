@@ -9,6 +9,7 @@ from ..programs.choices import Choices
 from .constructs import CONSTRUCTS
 from .context import Context
 from .cores import CORES
+from .idioms import IDIOMS
 from .layer import Layer
 from .model import LAYERS, MESHES, MOST_EAGER_LEVELS, OPTIONS, TYPES, Level, Stack
 from .operands import OPERANDS
@@ -76,10 +77,12 @@ def random_stack(choices: Choices, most_levels: int = MOST_LEVELS) -> Stack:
 
 
 def random_stack_for(release: str, choices: Choices, most_levels: int = MOST_LEVELS) -> Stack:
-    """One that uses only what this release of jax has."""
+    """One that uses only what this release of jax has. A third have an idiom in the middle."""
     while True:
         stack = random_stack(choices, most_levels)
-        if Version(stack.first_release).release <= Version(release).release:
+        if choices.chance(33):
+            stack = replace(stack, core=choices.pick(list(IDIOMS)))
+        if stack.is_valid() and Version(stack.first_release).release <= Version(release).release:
             return stack
 
 

@@ -14,8 +14,8 @@ class Layer:
     """The layers of one `kind` are one feature of jax, with different options.
 
     Attributes:
-        text: An expression in `x`, `w` and the next function inwards, `f`. `Context.words` has its `$names`. What
-            stands between `<<` and `>>` is left out of the reference.
+        text: An expression in `x`, `w` and the next function inwards, `f`. `Context.words` has its `$names`. The
+            reference leaves out `<<this>>`, takes `<<not this||but this>>`, and drops a construct that has neither.
         fits: Whether it is valid in a context. Each condition is a rule of jax's types, a refusal that jax documents,
             or what keeps the reference equal.
         enter: The context of `f`.

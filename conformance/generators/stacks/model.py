@@ -12,12 +12,14 @@ from shardcheck.meshes import MeshSpec, parse_mesh
 from .constructs import CONSTRUCTS, FIRST_WITH_REDUCED
 from .context import Axes, Context, without
 from .cores import CORES
+from .idioms import IDIOMS
 from .layer import Layer
 from .operands import OPERANDS
 from .tops import TOPS
 from .transforms import TRANSFORMS
 
 LAYERS = CONSTRUCTS | TRANSFORMS
+MIDDLES = CORES | IDIOMS
 # The usual one first. An axis of size 3 and shuffled devices show what a size of 2 would hide.
 MESHES = tuple(map(parse_mesh, ("3x2p", "3x1", "1x2", "1x1")))
 _FIRST_WITH_TYPES = "0.6.1"
@@ -130,12 +132,14 @@ class Stack:
         if TYPES[self.types].reduced == "both" and self.top == "grad_grad":  # Its loss would be unreduced.
             return False
         contexts = self.contexts()
-        return all(level.fits(next(contexts)) for level in self.levels) and bool(CORES[self.core].fits(next(contexts)))
+        return all(level.fits(next(contexts)) for level in self.levels) and bool(
+            MIDDLES[self.core].fits(next(contexts))
+        )
 
     @property
     def parts(self) -> list[Layer]:
         operands = [OPERANDS[level.operands] for level in self.levels if level.operands]
-        return [TOPS[self.top], *(level.layer for level in self.levels), *operands, CORES[self.core]]
+        return [TOPS[self.top], *(level.layer for level in self.levels), *operands, MIDDLES[self.core]]
 
     @property
     def first_release(self) -> str:

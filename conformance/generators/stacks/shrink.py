@@ -9,7 +9,7 @@ _PLAINEST = Stack(())
 
 
 def _with_levels_changed(stack: Stack) -> Iterator[Stack]:
-    for at, level in enumerate(stack.levels):
+    for at in range(len(stack.levels)):
         yield replace(stack, levels=stack.levels[:at] + stack.levels[at + 1 :])
     for at, level in enumerate(stack.levels):
         first_of_kind = next(layer.name for layer in LAYERS.values() if layer.kind == level.layer.kind)

@@ -13,9 +13,9 @@ from ..runner import Source
 from ..script import EVERY_CHECK, ScriptWriter
 from .constructs import CONSTRUCTS
 from .context import COLUMNS, ROWS, Context, rows_over
-from .cores import CORES, NARROW_CORE
+from .cores import NARROW_CORE
 from .helpers import HELPERS
-from .model import OPTIONS, TYPES, Stack
+from .model import MIDDLES, OPTIONS, TYPES, Stack
 from .operands import OPERANDS
 from .tops import TOPS
 
@@ -23,14 +23,14 @@ _ARGUMENTS = (
     f"args = np.sin(np.arange({ROWS * COLUMNS}, dtype='f') ** 2).reshape({ROWS}, {COLUMNS}), "
     f"np.cos(np.arange({COLUMNS**2}, dtype='f') ** 2).reshape({COLUMNS}, {COLUMNS}) / 3"
 )
-_ONLY_SHARDED = re.compile(r"<<(.*?)>>")
+_ONLY_SHARDED = re.compile(r"<<(.*?)(?:\|\|(.*?))?>>")
 
 
 def _filled(text: str, context: Context) -> tuple[str, str]:
     """For the sharded program, and for the reference."""
     text = string.Template(text).substitute(context.words())
     tidy = lambda expression: ast.unparse(ast.parse(expression))
-    return tidy(_ONLY_SHARDED.sub(r"\1", text)), tidy(_ONLY_SHARDED.sub("", text))
+    return tidy(_ONLY_SHARDED.sub(r"\1", text)), tidy(_ONLY_SHARDED.sub(r"\2", text))
 
 
 class _Definitions:
@@ -53,9 +53,9 @@ def _functions(stack: Stack) -> tuple[str, str, str]:
     """The definitions, the sharded program, and the reference."""
     names, wrapper = _Definitions(), "lambda f: lambda x, w"
     *contexts, innermost = stack.contexts()
-    sharded, plain = names.of_both("core", "lambda x, w", CORES[stack.core].text, innermost)
+    sharded, plain = names.of_both("core", "lambda x, w", MIDDLES[stack.core].text, innermost)
     for level, context in reversed(list(zip(stack.levels, contexts))):
-        if level.name in CONSTRUCTS:
+        if level.name in CONSTRUCTS and "<<" not in level.layer.text:
             text = f"{wrapper}: {_filled(level.layer.text, context)[0]}"
             outer, plain_outer = names.name_for(f"under_{level.name}", text), ""
         else:
