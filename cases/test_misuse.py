@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +17,7 @@ from shardcheck.compat import reshard, shard_map, skip_before
 from shardcheck.suite import Suite, case
 
 ROWS = P("x")
+NO_SIZES: Any = (None,)
 UNREDUCED = {"unreduced": {"x"}}
 REDUCED = {"reduced": {"x"}}
 
@@ -145,7 +147,7 @@ OF_MESHES = {
         "should match the mesh",
     ),
     "make_mesh_of_no_size": Rule(
-        lambda on, x, bad: jax.make_mesh((None if bad else 2,), ("x",)) and x, "sequence of ints", "0.5.0"
+        lambda on, x, bad: jax.make_mesh(NO_SIZES if bad else (2,), ("x",)) and x, "sequence of ints", "0.5.0"
     ),
 }
 OF_JIT = {
@@ -279,7 +281,7 @@ OF_TYPES = {
 }
 OF_BODIES = {
     "no_in_specs_on_auto_axes": Rule(
-        lambda on, x, bad: jax.shard_map(same, out_specs=ROWS, **{} if bad else {"in_specs": ROWS})(x),
+        lambda on, x, bad: (in_body(same) if bad else jax.shard_map(same, in_specs=ROWS, out_specs=ROWS))(x),
         "in_specs",
         "0.7.1",
         ("Auto",),

@@ -93,7 +93,7 @@ def test_a_wrong_argument_says_what_to_pass(make, words):
 
 
 def test_a_stack_shrinks_to_one_constraint_that_can_be_checked(shardcheck_devices):
-    simplest = find(strategies.stacks(), lambda stack: True)
+    simplest = find(strategies.stacks(), lambda stack: True, settings=settings(phases=[Phase.generate, Phase.shrink]))
     assert str(simplest) == "3x2p-run-auto-forward-constraint-matmul"
     assert simplest.check() is None and "with_sharding_constraint" in simplest.script()
 

@@ -44,7 +44,8 @@ def test_every_choice_is_run():
 def test_each_construct_meets_each_transform_with_its_values_checked():
     kinds = [{level.layer.kind for level in each.levels} for each in STACKS if each.stage != "lowered"]
     pairs = [{c, t} for c in kinds_of(CONSTRUCTS.values()) for t in kinds_of(TRANSFORMS.values())]
-    assert [pair for pair in pairs if not any(pair <= each for each in kinds)] == []
+    never = [pair for pair in pairs if not any(pair <= each for each in kinds)]
+    assert never == [{"custom_partitioning", "export"}]  # jax exports no such custom call.
 
 
 def test_a_triple_has_its_kinds_in_their_order():
@@ -122,7 +123,7 @@ def test_a_planted_fault_fails_the_stack_and_its_script(shardcheck_devices, tmp_
     assert outcome_of_stack(each).status == "pass"
     assert run([sys.executable, "-c", OUTCOME.format(str(each))], **planted).stdout.strip() == kind
     (tmp_path / "script.py").write_text(stack_script(each, ScriptWriter("A stack.", checks_for(kind))))
-    done = run([sys.executable, tmp_path / "script.py"], **planted)
+    done = run([sys.executable, tmp_path / "script.py"], JAX_NUM_CPU_DEVICES=6, **planted)
     assert done.returncode == 1 and ("IndexError" if kind == "error" else "but should hold") in done.stderr
 
 
