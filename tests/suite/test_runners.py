@@ -22,7 +22,7 @@ def test_a_known_abort_is_an_xfail():
 
 
 def test_a_file_runs_by_itself():
-    done = run([sys.executable, "cases/test_rank.py", "--", "-k", "scalar"], cwd=ROOT, SHARDCHECK_MESHES="3x2p")
+    done = run([sys.executable, "cases/test_rank.py", "--", "-k", "trailing_none"], cwd=ROOT, SHARDCHECK_MESHES="3x2p")
     assert done.returncode == 0 and "Ran 4 tests" in done.stderr, done.output
 
 

@@ -7,7 +7,7 @@ import psutil
 import pytest
 from helpers import cli, cli_here, load
 
-from shardcheck.suite.collect import collect
+from shardcheck.suite.collect import find_variant
 from shardcheck.suite.execution import execute
 from shardcheck.support.quotas import default_jobs
 from shardcheck.workers.boot import use_every_device
@@ -96,7 +96,7 @@ def test_processes_are_joined_on_loopback_alone():
 
 
 def test_processes_whose_descriptors_differ_in_length_do_not_hang():
-    variant = next(v for v in collect(keyword="gradients/").variants if v.id == "gradients/grad_of_sin[1x4-eager]")
+    variant = find_variant("gradients/grad_of_sin[1x4-eager]")
     with contextlib.ExitStack() as held:
         while held.enter_context(open(os.devnull)).fileno() < 95:
             pass

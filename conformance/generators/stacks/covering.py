@@ -8,7 +8,7 @@ from ..programs.choices import Choices
 from .constructs import CONSTRUCTS
 from .generate import kinds_of, random_setting, varied, with_level, with_random_core
 from .idioms import IDIOMS
-from .model import LAYERS, MESHES, STAGES, Level, Stack
+from .model import LAYERS, MESHES, STAGES, Stack, StackLevel
 from .operands import OPERANDS
 from .source import result_specs
 from .transforms import TRANSFORMS
@@ -20,7 +20,7 @@ _DRAWS_FOR_A_TRIPLE = 300
 _SHARD_MAPS = [kind for kind in kinds_of(CONSTRUCTS.values()) if kind.endswith("shard_map")]
 
 
-def _construct_and_transform(outer: Level, inner: Level) -> Pair | None:
+def _construct_and_transform(outer: StackLevel, inner: StackLevel) -> Pair | None:
     """The kind of the one, the option of the other, and which is outside."""
     if outer.name in CONSTRUCTS and inner.name in TRANSFORMS:
         return outer.layer.kind, inner.name, "inside"
@@ -155,7 +155,7 @@ def covering(wanted: dict[Pair, Stack], choices: Choices) -> Iterator[Stack]:
 
 def idiom_stacks() -> Iterator[Stack]:
     """Each idiom under a gradient, in the three places where its types say something about sharding."""
-    places = ("explicit", ()), ("explicit", (Level("vmap_rows"),)), ("auto", (Level("shard_map"),))
+    places = ("explicit", ()), ("explicit", (StackLevel("vmap_rows"),)), ("auto", (StackLevel("shard_map"),))
     for idiom, (types, levels) in itertools.product(IDIOMS, places):
         stack = Stack(levels, idiom, "grad", types, stage="lowered")
         if stack.is_valid():

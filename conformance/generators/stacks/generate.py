@@ -11,7 +11,7 @@ from .context import Context
 from .cores import CORES
 from .idioms import IDIOMS
 from .layer import Layer
-from .model import LAYERS, MESHES, MOST_EAGER_LEVELS, OPTIONS, TYPES, Level, Stack
+from .model import LAYERS, MESHES, MOST_EAGER_LEVELS, OPTIONS, TYPES, Stack, StackLevel
 from .operands import OPERANDS
 from .tops import TOPS
 from .transforms import TRANSFORMS
@@ -31,14 +31,16 @@ def _pick_by_kind(choices: Choices, layers: Sequence[Layer]) -> Layer:
     return choices.pick([layer for layer in layers if layer.kind == kind])
 
 
-def random_level(choices: Choices, context: Context, layers: Iterable[Layer]) -> Level | None:
+def random_level(choices: Choices, context: Context, layers: Iterable[Layer]) -> StackLevel | None:
     """One of these layers, if any is valid here."""
     fitting = [layer for layer in layers if layer.fits(context)]
     if not fitting:
         return None
     name = _pick_by_kind(choices, fitting).name
-    forms = [form for form in OPERANDS.values() if Level(name, form.name).fits(context)] if choices.chance(40) else []
-    return Level(name, _pick_by_kind(choices, forms).name if forms else "")
+    forms = (
+        [form for form in OPERANDS.values() if StackLevel(name, form.name).fits(context)] if choices.chance(40) else []
+    )
+    return StackLevel(name, _pick_by_kind(choices, forms).name if forms else "")
 
 
 def random_setting(choices: Choices) -> Stack:
@@ -96,10 +98,10 @@ def varied(stack: Stack, choices: Choices) -> Stack:
         field = choices.pick(("top", "top", "types", "types", "mesh", "stage", "option"))
         return replace(stack, **{field: getattr(random_setting(choices), field)})
     if change == "operands":
-        levels[at : at + 1] = [Level(level.name, choices.pick(["", *OPERANDS])) for level in levels[at : at + 1]]
+        levels[at : at + 1] = [StackLevel(level.name, choices.pick(["", *OPERANDS])) for level in levels[at : at + 1]]
     elif change == "drop":
         del levels[at : at + 1]
     else:
         is_added = change == "add" and len(levels) < MOST_LEVELS
-        levels[at : at + (not is_added)] = [Level(choices.pick(list(LAYERS)))]
+        levels[at : at + (not is_added)] = [StackLevel(choices.pick(list(LAYERS)))]
     return replace(stack, levels=tuple(levels[:MOST_LEVELS]))

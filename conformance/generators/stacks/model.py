@@ -51,7 +51,7 @@ STAGES = ("lowered", "run", "eager")
 MOST_EAGER_LEVELS, _EAGER_TOPS = 2, ("forward", "grad_of_sum")
 
 
-class Level(NamedTuple):
+class StackLevel(NamedTuple):
     """A construct or a transform by its name, and how its operands are passed if they are not plain arrays."""
 
     name: str
@@ -76,7 +76,7 @@ class Level(NamedTuple):
 class Stack:
     """The `levels` go from the outside in, between the `top` and the `core`."""
 
-    levels: tuple[Level, ...]
+    levels: tuple[StackLevel, ...]
     core: str = "matmul"
     top: str = "forward"
     types: str = "auto"
@@ -99,7 +99,7 @@ class Stack:
         try:
             mesh, stage, setting, top, *names, core = text.split("-")
             types, _, option = setting.partition("+")
-            levels = tuple(Level(*name.split("+")) for name in names)
+            levels = tuple(StackLevel(*name.split("+")) for name in names)
             stack = cls(levels, core, top, types, parse_mesh(mesh), stage, option)
             is_valid = stack.mesh in MESHES and stage in STAGES and option in ("", *OPTIONS) and stack.is_valid()
         except (KeyError, TypeError) as error:

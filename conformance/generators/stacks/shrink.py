@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from .model import LAYERS, Level, Stack
+from .model import LAYERS, Stack, StackLevel
 
 _PLAINEST = Stack(())
 
@@ -13,7 +13,7 @@ def _with_levels_changed(stack: Stack) -> Iterator[Stack]:
         yield replace(stack, levels=stack.levels[:at] + stack.levels[at + 1 :])
     for at, level in enumerate(stack.levels):
         first_of_kind = next(layer.name for layer in LAYERS.values() if layer.kind == level.layer.kind)
-        for plainer in (Level(level.name), Level(first_of_kind, level.operands)):
+        for plainer in (StackLevel(level.name), StackLevel(first_of_kind, level.operands)):
             yield replace(stack, levels=(*stack.levels[:at], plainer, *stack.levels[at + 1 :]))
 
 
