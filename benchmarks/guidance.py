@@ -1,6 +1,6 @@
 """Whether stacks find more faults when those that reach new lines of jax are kept and varied, than drawn at random.
 
-    python benchmarks/stacks.py [STACKS [SEED...]]
+    python benchmarks/guidance.py [STACKS [SEED...]]
 
 Each way lowers the same number of stacks. Faults are counted by the line in jax that raised. It needs Python 3.12.
 """
@@ -55,7 +55,7 @@ def next_stack(parents: list[Stack], choices: Choices) -> Stack:
 
 
 def search(seed: int, count: int, is_guided: bool, faults: dict[str, Stack]) -> None:
-    check = importlib.import_module("stacks").watched if is_guided else outcome_of_stack  # Not that of __main__.
+    check = importlib.import_module("guidance").watched if is_guided else outcome_of_stack  # Not that of __main__.
     choices, parents, reached = Choices.seeded(seed), list[Stack](), set[str]()
     with Worker() as worker:
         for _ in range(count):
