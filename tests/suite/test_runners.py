@@ -34,7 +34,7 @@ def test_a_remote_xdist_worker_on_loopback(tmp_path):
     with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, text=True) as server:
         try:
             next(line for line in server.stdout if "Entering Accept loop" in line)
-            options = ["-d", "--tx", f"socket={address}", "--shardcheck-mesh", "x=5", "-k", "scalar"]
+            options = ["-d", "--tx", f"socket={address}", "--shardcheck-mesh", "x=5", "-k", "trailing_none"]
             done = run([*PYTEST, *options, "--pyargs", "shardcheck.cases.test_rank"], cwd=tmp_path)
         finally:
             server.kill()
