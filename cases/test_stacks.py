@@ -16,7 +16,7 @@ STACKS = list(map(Stack.parse, (cases_folder() / "known" / "stacks.txt").read_te
 
 
 def listed(stage, mesh, full):
-    return {each.label.partition("-")[2]: each for each in STACKS if (each.stage, each.mesh) == (stage, mesh)}
+    return {each.label: each for each in STACKS if (each.stage, each.mesh) == (stage, mesh)}
 
 
 def triples(mesh, full):
@@ -39,7 +39,7 @@ class Stacks(Suite):
         """Outside any jit too, a valid stack gives what it gives without its constructs, where it was asked to."""
         return stack
 
-    @stack_case(meshes=MESHES[:1], each={stack.label.partition("-")[2]: stack for stack in idiom_stacks()})
+    @stack_case(meshes=MESHES[:1], each={stack.label: stack for stack in idiom_stacks()})
     def test_idiom(self, stack):
         """Everyday ways to index, make, reshape and contract arrays have gradients on Explicit and Manual axes."""
         return stack

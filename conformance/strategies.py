@@ -280,6 +280,6 @@ def stacks(*, max_levels: int = 3) -> st.SearchStrategy[RunnableStack]:
     @st.composite
     def runnable(draw: st.DrawFn) -> RunnableStack:
         stack = random_stack_for(jax.__version__, _choices(draw), max_levels)
-        return RunnableStack(**{**vars(stack), "stage": "eager" if stack.stage == "eager" else "run"})
+        return RunnableStack(**vars(stack.with_values()))
 
     return runnable()

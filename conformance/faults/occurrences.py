@@ -126,9 +126,7 @@ def recorded_answer(setting: str, release: str, case_id: str) -> str:
     seen, family = shipped_occurrences(), family_of(case_id)
     if family not in REFUSING_FAMILIES or setting != "cpu":
         return ""
-    refusals = [
-        o for o in seen.occurrences if o.fault == REFUSED and o.family == family and matches(o.patterns, case_id)
-    ]
+    refusals = [each for each in _occurrences_in(family) if each.fault == REFUSED and matches(each.patterns, case_id)]
     around = seen.neighbours(setting, family, release)
     answers = {REFUSED if any(in_span(o.span, other) for o in refusals) else "works" for other in around}
     return answers.pop() if len(answers) == 1 else ""

@@ -4,7 +4,7 @@ import itertools
 import time
 from collections import Counter
 from collections.abc import Generator, Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -107,7 +107,7 @@ class Campaign:
             yield _Candidate(program, number)
             if with_stacks and (number + 1) % PROGRAMS_A_STACK == 0:
                 stack = explorer.generation.stack(number)
-                yield _Candidate(stack if self.selective or stack.stage != "lowered" else replace(stack, stage="run"))
+                yield _Candidate(stack if self.selective else stack.with_values())
 
     def _answer(self, explorer: Explorer, item: _Candidate, question: Any) -> bool:
         assert isinstance(item.program, Program)

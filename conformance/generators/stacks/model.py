@@ -86,12 +86,16 @@ class Stack:
 
     @property
     def label(self) -> str:
-        """All but the mesh. It reads from the outside in."""
+        """All but the mesh and the stage. It reads from the outside in."""
         levels = ("+".join(filter(None, level)) for level in self.levels)
-        return "-".join([self.stage, "+".join(filter(None, (self.types, self.option))), self.top, *levels, self.core])
+        return "-".join(["+".join(filter(None, (self.types, self.option))), self.top, *levels, self.core])
 
     def __str__(self) -> str:
-        return f"{self.mesh.name}-{self.label}"
+        return f"{self.mesh.name}-{self.stage}-{self.label}"
+
+    def with_values(self) -> Self:
+        """The same stack, run if it would only be lowered."""
+        return replace(self, stage="run") if self.stage == "lowered" else self
 
     @classmethod
     def parse(cls, text: str) -> Self:

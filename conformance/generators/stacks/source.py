@@ -4,7 +4,6 @@ import ast
 import re
 import string
 from collections.abc import Iterator
-from dataclasses import replace
 
 from shardcheck.meshes.placement import Spec, show_spec
 
@@ -130,6 +129,4 @@ def source_of(stack: Stack) -> Source:
 def stack_script(stack: Stack, writer: ScriptWriter) -> str:
     """A stack that is only lowered fails a check only by its types, and its script shows that by running it."""
     is_for_a_check = writer.checks and writer.checks != EVERY_CHECK
-    return writer.write(
-        source_of(replace(stack, stage="run") if stack.stage == "lowered" and is_for_a_check else stack)
-    )
+    return writer.write(source_of(stack.with_values() if is_for_a_check else stack))
