@@ -71,7 +71,8 @@ def _is_of_a_running_function(fault: Fault, raised: Outcome) -> bool:
 
 def _needs_a_stack(fault: Fault) -> bool:
     """Then nothing tells it from a mistake with the same message in other code."""
-    return bool(fault.trigger) and not fault.scope and all(OF_A_STACK in each.split() for each in fault.trigger)
+    has_other_cases = any(not pattern.startswith(("stacks/", "misuse/")) for pattern in fault.scope)
+    return bool(fault.trigger) and not has_other_cases and all(OF_A_STACK in each.split() for each in fault.trigger)
 
 
 def fault_while_tracing(faults: Iterable[Fault], raised: Outcome) -> Fault | None:

@@ -7,6 +7,7 @@ from helpers import ROOT, cli, cli_here, load, planting, run
 
 from shardcheck.cases.test_stacks import STACKS
 from shardcheck.faults.known import known_faults
+from shardcheck.faults.matching import fault_while_tracing
 from shardcheck.faults.outcomes import Outcome
 from shardcheck.faults.stacks import fault_in_stack, outcome_of_stack
 from shardcheck.generators.programs.choices import Choices
@@ -142,6 +143,18 @@ def test_a_wrong_value_is_known_only_if_it_goes_with_the_levels_of_the_trigger()
         assert fault_in_stack(worker, replace(nested, top="forward"), wrong, [fault]) is None
         # Without its inner map this one fails too, so the inner map does not explain it.
         assert fault_in_stack(worker, stack("run-auto-grad-partial-nested-vmap_named-matmul"), wrong, [fault]) is None
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("vmap-axis-in-shard-map", "TypeError: mul: arrays must have the same number of dimensions"),
+        ("partitioner-under-auto-axes", "XlaRuntimeError: INTERNAL: custom_partitioner: Traceback"),
+        ("product-of-reduced", "TypeError: cond branches must have equal output types"),
+    ],
+)
+def test_a_users_own_mistake_is_not_named_after_a_fault_of_stacks(name, message):
+    assert fault_while_tracing([known_faults()[name]], Outcome("error", message)) is None
 
 
 def test_errors_of_stacks_are_grouped_by_the_line_that_raised(tmp_path):
