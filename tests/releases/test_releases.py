@@ -12,9 +12,10 @@ from shardcheck.releases.index import index_settings
 from shardcheck.releases.naming import parse_release
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def cache(tmp_path_factory):
-    return {"SHARDCHECK_CACHE": tmp_path_factory.getbasetemp() / "cache"}
+    """Each test has its own: some count the environments in it."""
+    return {"SHARDCHECK_CACHE": tmp_path_factory.mktemp("cache")}
 
 
 def verdicts(letters):
