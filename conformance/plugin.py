@@ -19,6 +19,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add("--shardcheck-strict", action="store_true", help="fail a Suite case that is expected to fail but passes")
     add("--shardcheck-watch", action="store_true", help="fail a test that makes a sharded call with a wrong result")
     add("--shardcheck-accept", action="append", default=[], metavar="NAME", help="a fault or function to let pass")
+    add("--shardcheck-audit", action="store_true", help="audit each watched call's layout too; a finding is a failure")
+    add("--shardcheck-allow", action="append", default=[], metavar="PATH[=KIND]", help="where a finding is intended")
     add("--shardcheck-max-mib", type=int, default=1024, metavar="N", help="the largest call that is copied for that")
 
 
@@ -34,7 +36,7 @@ def _start_watching(config: pytest.Config, most_mib: int) -> None:
     from .checks.watch.under_pytest import WatchPlugin
 
     if not config.pluginmanager.has_plugin("shardcheck-watch"):
-        config.pluginmanager.register(WatchPlugin(most_mib * 2**20), "shardcheck-watch")
+        config.pluginmanager.register(WatchPlugin(config, most_mib * 2**20), "shardcheck-watch")
 
 
 def _meshes(config: pytest.Config) -> list[Any]:
@@ -54,6 +56,10 @@ def _start_devices(config: pytest.Config, further_meshes: Sequence[Any] = ()) ->
 
 
 def pytest_configure(config: pytest.Config) -> None:
+    if config.getoption("shardcheck_audit") and not config.getoption("shardcheck_watch"):
+        raise pytest.UsageError(
+            "shardcheck: --shardcheck-audit audits the calls that are watched: add --shardcheck-watch"
+        )
     if config.getoption("shardcheck_watch"):
         _start_watching(config, config.getoption("shardcheck_max_mib"))
     try:
@@ -62,6 +68,10 @@ def pytest_configure(config: pytest.Config) -> None:
 
             watching: Any = config.pluginmanager.get_plugin("shardcheck-watch")
             watching.accepted = read_accepted(entries)
+        if entries := config.getoption("shardcheck_allow"):
+            from .checks.engine.allowing import Allowed
+
+            Allowed.of(entries)
         if config.getoption("shardcheck_mesh"):
             os.environ["SHARDCHECK_MESHES"] = " ".join(mesh.name for mesh in _meshes(config))
         if files := config.getoption("shardcheck_expect"):

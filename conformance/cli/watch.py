@@ -12,6 +12,7 @@ from pathlib import Path
 
 from shardcheck.meshes import parse_mesh
 
+from ..checks.engine.allowing import Allowed
 from ..checks.watch import summary
 from ..checks.watch.judging import CallJudge
 from ..checks.watch.leftovers import GRACE_SECONDS, end_processes, guarded_folder
@@ -28,7 +29,7 @@ from ..support.files import json_text, require_writable, write_each
 from ..support.signals import interrupt_once
 from . import options
 
-_TAKING_A_VALUE = ("--devices", "--first", "--seconds", "--json", "--accept", "--max-mib", "--only")
+_TAKING_A_VALUE = ("--devices", "--first", "--seconds", "--json", "--accept", "--allow", "--max-mib", "--only")
 _OPS_BETWEEN_WORDS = 25
 
 
@@ -48,6 +49,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--max-mib", type=options.count, default=1024, metavar="N", help="the largest call to copy")
     parser.add_argument("--json", metavar="F", help="write the results, for `diff` and `report`")
     options.add_accept(parser)
+    parser.add_argument(
+        "--allow",
+        action="append",
+        default=[],
+        metavar="PATH[=KIND]",
+        help="a result, source line or function where a dependence on the mesh, or an audit's finding, is intended",
+    )
 
 
 def _is_mesh(word: str) -> bool:
@@ -91,16 +99,14 @@ def _judge_and_tell(judge: CallJudge, caught: Caught, told: set[str]) -> None:
         verdict = summary.verdict_of(row)
         if not caught.function.is_op or verdict != "right":
             _tell(f"  {row.name}: {verdict}")
-        for text in summary.accounts(row):
-            if text not in told:
-                told.add(text)
-                _tell(f"\n{text}\n")
+        for text in summary.new_accounts(row, told):
+            _tell(f"\n{text}\n")
 
 
 def _judge_all(judge: CallJudge, calls: Sequence[Caught]) -> bool:
     """The user's functions come before jax's own ops. Returns whether it got through."""
     pending = sorted(calls, key=lambda caught: caught.function.is_op)
-    told: set[str] = set()  # Two signatures may have the same report.
+    told: set[str] = set()
     done = 0
     interrupt_once()  # One Ctrl-C has perhaps ended the program. Another ends the checks.
     try:
@@ -114,7 +120,7 @@ def _judge_all(judge: CallJudge, calls: Sequence[Caught]) -> bool:
     except KeyboardInterrupt:
         for caught in pending[done:]:
             judge.row(caught.function).not_checked.append("the checks were interrupted")
-        untold = [text for row in judge.rows.values() for text in summary.accounts(row) if text not in told]
+        untold = [text for row in judge.rows.values() for text in summary.new_accounts(row, told)]
         _tell("".join(f"\n{text}\n" for text in untold))
         return False
     return True
@@ -138,16 +144,16 @@ def _about_left_out(calls: Sequence[Caught]) -> str:
 def execute(arguments: argparse.Namespace) -> int:
     _require_program(arguments.passed_on)
     require_writable(arguments.json, sparing=arguments.passed_on[:1])
-    accepted = read_accepted(arguments.accept)
+    accepted, allowed = read_accepted(arguments.accept), Allowed.of(arguments.allow)
     command = shlex.join(["shardcheck", *arguments.argv])
-    with guarded_folder() as folder, CallJudge(folder, arguments.audit, arguments.meshes, _tell) as judge:
+    with guarded_folder() as folder, CallJudge(folder, arguments.audit, arguments.meshes, allowed, _tell) as judge:
         spool = Spool(folder)
         orders = Orders(
             folder,
             arguments.first,
             arguments.max_mib * 2**20,
             arguments.only,
-            with_python=arguments.meshes is not None,
+            meshes=arguments.meshes and [mesh.name for mesh in arguments.meshes],
             owner=os.getpid() if arguments.seconds else 0,
             prefix=sys.prefix,
         )

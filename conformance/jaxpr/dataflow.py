@@ -39,13 +39,14 @@ def is_residual(jaxpr: Any, place: Place, number: int) -> bool:
 class Dependence:
     """Marks what `is_source` picks, and all that is computed from it. `results` has a mark for each of the jaxpr's.
 
-    With `from_arguments`, the jaxpr's arguments are marked too.
+    With `from_arguments`, the jaxpr's arguments are marked too: all, or those that a list picks.
     """
 
-    def __init__(self, jaxpr: Any, is_source: Callable[[Place], bool], from_arguments: bool = False):
+    def __init__(self, jaxpr: Any, is_source: Callable[[Place], bool], from_arguments: bool | list[bool] = False):
         self._is_source = is_source
         self._operands: dict[tuple[int, ...], list[bool]] = {}
-        self.results = self._through(jaxpr, [from_arguments] * len(opened(jaxpr).invars), ())
+        marks = [from_arguments] * len(opened(jaxpr).invars) if isinstance(from_arguments, bool) else from_arguments
+        self.results = self._through(jaxpr, marks, ())
 
     def operands_of(self, place: Place) -> list[bool]:
         return self._operands.get(tuple(map(id, place)), [])

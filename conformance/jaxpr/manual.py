@@ -1,5 +1,7 @@
 """The parameters of a `shard_map` equation, in one spelling."""
 
+import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,9 +10,11 @@ from jax.sharding import PartitionSpec
 from shardcheck.meshes.placement import axes_of
 
 from ..compat.spellings import entries_of, shard_map, unreduced_axes
+from ..support.source_lines import is_users
 from .interpreter import context_of
-from .reading import Equation, is_key, name_of, opened, walk
+from .reading import Equation, Place, inner_jaxprs, is_call, is_key, name_of, opened, walk
 from .sources import lines_of
+from .tracebacks import is_jaxs
 
 Cuts = dict[int, tuple[str, ...]]  # For each dim of one value, the manual axes that cut it.
 
@@ -60,6 +64,41 @@ def is_fully_manual(equation: Equation) -> bool:
     return name_of(equation) == "shard_map" and set(manual_axes(equation)) == set(equation.params["mesh"].axis_names)
 
 
+def regions_in(jaxpr: Any) -> list[Place]:
+    """Each `shard_map` over several devices."""
+    places = [place for place in walk(jaxpr) if name_of(place[-1]) == "shard_map"]
+    return [place for place in places if math.prod(manual_axes(place[-1]).values()) > 1]
+
+
+def _is_from_pmap(equation: Equation) -> bool:
+    """Only the process that traced it can tell: jax's frames are not sent on."""
+    codes = equation.source_info.traceback.raw_frames()[0] if equation.source_info.traceback else []
+    in_jax = itertools.takewhile(lambda code: not is_users(code.co_filename), codes)
+    return any(is_jaxs(code.co_filename) and code.co_filename.endswith("pmap.py") for code in in_jax)
+
+
+def manual_regions(jaxpr: Any) -> list[Place]:
+    """Less those with which jax runs a pmap."""
+    return [place for place in regions_in(jaxpr) if not _is_from_pmap(place[-1])]
+
+
+def outermost_region(jaxpr: Any) -> Equation | None:
+    """The `shard_map` that is all that a jaxpr does, and takes each of its arguments."""
+    inner = opened(jaxpr)
+    if len(inner.eqns) != 1 or not set(map(id, inner.invars)) <= set(map(id, inner.eqns[0].invars)):
+        return None
+    (equation,) = inner.eqns
+    if is_call(equation):
+        return outermost_region(inner_jaxprs(equation)[0])
+    return equation if name_of(equation) == "shard_map" else None
+
+
+def pmap_region(jaxpr: Any) -> Equation | None:
+    """Where the jaxpr is that of a pmap over several devices."""
+    region = outermost_region(jaxpr)
+    return region if region and region.params["mesh"].size > 1 and _is_from_pmap(region) else None
+
+
 def first_rows_taken(on_one_device: Any, on_its_mesh: Any) -> list[str]:
     """The lines at which a body takes `block[0]` for the whole of a block that is one row on its own mesh.
 
@@ -79,6 +118,12 @@ def first_rows_taken(on_one_device: Any, on_its_mesh: Any) -> list[str]:
             if readers and all(map(takes_first, readers)) and not is_keys(stack.aval):
                 lines.append(lines_of((*place, readers[0]))[0])
     return lines
+
+
+def places_beyond_the_mesh(on_one_device: Any) -> list[str]:
+    """The lines at which a permutation names a second device."""
+    permutations = [place for place in walk(on_one_device) if name_of(place[-1]) == "ppermute"]
+    return [lines_of(place)[0] for place in permutations if any(map(any, place[-1].params["perm"]))]
 
 
 def is_keys(aval: Any) -> bool:

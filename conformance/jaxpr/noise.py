@@ -1,11 +1,11 @@
 """Finds the random draws that a manual region makes for each device, and holds them still."""
 
+import itertools
 from collections.abc import Collection
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from .dataflow import Dependence
 from .manual import cuts_of, is_keys
@@ -15,10 +15,10 @@ from .widening import IntoManualRegions
 
 Site = tuple[str, ...]  # The user's lines that lead to a draw. They are the same on any mesh.
 _DRAWS = ("random_bits", "random_gamma")
-_CHOOSING = ("gather", "dynamic_slice", "sort")
+_CHOOSING = ("gather", "dynamic_slice", "sort", "scatter", "dynamic_update_slice")
 
 
-class _OnThePlace(Dependence):
+class OnThePlace(Dependence):
     """What depends on a device's index along some axes, or on keys that are dealt out along them."""
 
     def __init__(self, jaxpr: Any, axes: Collection[str]):
@@ -38,35 +38,55 @@ class _OnThePlace(Dependence):
 
 
 class PerDeviceNoise:
-    """`results` marks those that it reaches. If it `chooses` among a block's elements, no constant can stand for it."""
+    """`results` marks those that it reaches, and `sites` are its draws."""
 
     def __init__(self, jaxpr: Any, axes: Collection[str]):
-        on_the_place = _OnThePlace(jaxpr, axes)
-        is_draw = lambda place: name_of(place[-1]) in _DRAWS and any(on_the_place.operands_of(place)[:1])
-        noise = Dependence(jaxpr, is_draw)
-        self.results = noise.results
-        self.sites = {tuple(lines_of(place)) for place in walk(jaxpr) if is_draw(place)}
-        self.chooses = any(self._chooses(place, noise.operands_of(place)) for place in walk(jaxpr))
+        on_the_place = OnThePlace(jaxpr, axes)
 
-    @staticmethod
-    def _chooses(place: Place, marks: list[bool]) -> bool:
-        name = name_of(place[-1])
-        if name == "random_gamma":
-            return any(marks)
-        operands = [variable.aval for variable, is_marked in zip(place[-1].invars, marks) if is_marked]
-        return name in _CHOOSING and any(jax.dtypes.issubdtype(aval.dtype, jnp.integer) for aval in operands)
+        def is_draw(place: Place) -> bool:
+            return name_of(place[-1]) in _DRAWS and any(on_the_place.operands_of(place)[:1])
+
+        self._jaxpr, self._noise = jaxpr, Dependence(jaxpr, is_draw)
+        self.results = self._noise.results
+        self.sites = {tuple(lines_of(place)) for place in walk(jaxpr) if is_draw(place)}
+
+    def picks_rows(self, on_one_device: Any) -> bool:
+        """Whether it indexes or shuffles a block, and not an array that is as large on one device."""
+
+        def choice(place: Place) -> tuple:
+            return *lines_of(place), place[-1].invars[0].aval.shape
+
+        theirs = {choice(place) for place in walk(on_one_device) if name_of(place[-1]) in _CHOOSING}
+        for place in walk(self._jaxpr):
+            if name_of(place[-1]) in _CHOOSING:
+                marked = itertools.compress(place[-1].invars, self._noise.operands_of(place))
+                if (
+                    any(jax.dtypes.issubdtype(each.aval.dtype, jnp.integer) for each in marked)
+                    and choice(place) not in theirs
+                ):
+                    return True
+        return False
+
+
+def held_still(draw: Any, share: float) -> Any:
+    """In place of random bits, those of a uniform draw just under `share`. It keeps the axes over which it varies."""
+    is_bits = jnp.issubdtype(draw.dtype, jnp.integer)
+    return jnp.where(
+        draw == draw, draw.dtype.type(int(share * 2 ** (8 * draw.dtype.itemsize)) - 1 if is_bits else share), draw
+    )
+
+
+def is_held(place: Place, sites: Collection[Site]) -> bool:
+    return name_of(place[-1]) in _DRAWS and tuple(lines_of(place)) in sites
 
 
 class HoldingStill(IntoManualRegions):
-    """At these sites a uniform draw is just under one half: dropout keeps its units, and normal noise is about zero."""
+    """Holds the draws at these sites constant. At one half, dropout keeps its units, and normal noise is about zero."""
 
-    def __init__(self, sites: Collection[Site]):
+    def __init__(self, sites: Collection[Site], share: float):
         super().__init__()
-        self.sites = sites
+        self.sites, self.share = sites, share
 
     def apply(self, equation: Equation, operands: list[Any]) -> list[Any]:
         results = super().apply(equation, operands)
-        if name_of(equation) == "random_bits" and tuple(lines_of(self.place)) in self.sites:
-            dtype = results[0].dtype
-            return [results[0] * dtype.type(0) + dtype.type(np.iinfo(dtype).max >> 1)]  # It keeps the varying axes.
-        return results
+        return [held_still(results[0], self.share)] if is_held(self.place, self.sites) else results

@@ -3,15 +3,13 @@
 import contextlib
 import importlib
 import pickle
-import pkgutil
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
-from ..errors import Inconclusive
 from ..jaxpr.reading import walk
 from .pickling import Parcel
 
@@ -93,17 +91,6 @@ def heeding(answers: Sequence[Answers], tolerance: float, may_ask: bool) -> Iter
     finally:
         for stand_in in answers:
             stand_in.tolerance, stand_in.may_ask = np.inf, False
-
-
-def silence_callbacks() -> None:
-    """For good, in a worker that traces a program's Python again: the program has made its own prints and writes."""
-
-    def refuse() -> NoReturn:
-        raise Inconclusive("it takes a value from an io_callback, which must not run twice")
-
-    pkgutil.resolve_name("jax._src.debugging:debug_callback_p").bind = lambda *_, **__: []
-    io_callback = pkgutil.resolve_name("jax._src.callback:io_callback_p")
-    io_callback.bind = lambda *_, result_avals, **__: refuse() if result_avals else []
 
 
 # In a watched program: the callbacks of the calls that are being copied.

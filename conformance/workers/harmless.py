@@ -1,33 +1,31 @@
-"""Keeps a user's Python from changing anything outside a worker when it has to be run a second time."""
+"""Keeps a copy of a user's process from changing anything outside itself."""
 
 import builtins
 import contextlib
+import fcntl
 import io
 import os
+import random
+import signal
+import stat
 import sys
-from collections.abc import Iterator
 from typing import Any
 
-from .worker import Worker
-
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
-_CHANGING = {
-    *("os.chmod", "os.chown", "os.link", "os.mkdir", "os.remove", "os.rename", "os.rmdir", "os.symlink", "os.truncate"),
-    *("os.utime", "os.exec", "os.fork", "os.kill", "os.killpg", "os.posix_spawn", "os.system", "subprocess.Popen"),
-    *("socket.bind", "socket.connect", "socket.sendto", "sqlite3.connect"),
-}
+_PROCESSES = ("os.exec", "os.kill", "os.killpg", "os.posix_spawn", "os.system", "subprocess.Popen")
+_CONNECTIONS = ("socket.bind", "socket.connect", "socket.sendto", "sqlite3.connect")
+_CHANGING_FILES = ("chmod", "chown", "link", "mkdir", "remove", "rename", "rmdir", "symlink", "truncate", "utime")
+_REFUSED = {*_PROCESSES, *_CONNECTIONS, *(f"os.{name}" for name in _CHANGING_FILES)}
 
 
 def _refuse_changes(event: str, arguments: tuple) -> None:
-    is_writing = event == "open" and arguments[2] & _WRITING and arguments[0] != os.devnull
-    if event == "os.mkdir" and os.path.isdir(arguments[0]):
-        return
-    if is_writing or event in _CHANGING:
+    is_writing = event == "open" and arguments[2] & _WRITING and isinstance(arguments[0], str | bytes | os.PathLike)
+    if (is_writing and arguments[0] != os.devnull) or event in _REFUSED:
         raise PermissionError(f"a second trace may change nothing, and this one asks for {event}")
 
 
-def _change_nothing() -> None:
-    """For the rest of this process's life. What is written with `open` goes nowhere, and other changes are refused."""
+def _write_nowhere() -> None:
+    """A step that logs or saves while it is traced goes on as if it had."""
     real_open = io.open
 
     def open_elsewhere(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
@@ -37,16 +35,32 @@ def _change_nothing() -> None:
 
     sys.dont_write_bytecode = True
     builtins.open = io.open = open_elsewhere
+    for name in (*_CHANGING_FILES, "replace", "unlink"):
+        setattr(os, name, lambda *args, **kwargs: None)
+
+
+def _detach(descriptor: int) -> None:
+    """A file that is being read gets a position of its own. All else leads nowhere."""
+    is_read_only = not fcntl.fcntl(descriptor, fcntl.F_GETFL) & _WRITING
+    if is_read_only and stat.S_ISREG(os.fstat(descriptor).st_mode):
+        own = os.open(f"/dev/fd/{descriptor}", os.O_RDONLY)
+        os.lseek(own, os.lseek(descriptor, 0, os.SEEK_CUR), os.SEEK_SET)
+    else:
+        own = os.open(os.devnull, os.O_RDWR)
+    os.dup2(own, descriptor)
+    os.close(own)
+
+
+def change_nothing(keeping: int) -> None:
+    """For the rest of this process's life. Of its open files, only the descriptor `keeping` stays as it is."""
+    os.setpgid(0, 0)  # A terminal's signals are the program's.
+    for number in signal.valid_signals():
+        if callable(signal.getsignal(number)):
+            signal.signal(number, signal.SIG_DFL)
+    for descriptor in set(map(int, os.listdir("/dev/fd"))) - {keeping}:
+        with contextlib.suppress(OSError):  # That of the listing is closed by now.
+            _detach(descriptor)
+    # Two traces must draw alike, also from a generator that they seed from the system.
+    os.urandom = random._urandom = random.Random(0).randbytes  # type: ignore[attr-defined, assignment]
+    _write_nowhere()
     sys.addaudithook(_refuse_changes)
-
-
-@contextlib.contextmanager
-def harmless(worker: Worker) -> Iterator[None]:
-    """Gives the worker fresh children that can change nothing, and ends them afterwards."""
-    worker.set_up, worker.prepare = _change_nothing, None
-    worker.restart()
-    try:
-        yield
-    finally:
-        worker.set_up = worker.prepare = None
-        worker.restart()

@@ -3,16 +3,13 @@
 import io
 import math
 import pickle
-from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from . import pickling
 from .pickling import Parcel
-
-# Given a mesh's axis sizes, its new ones. None leaves it as it is.
-Resize = Callable[[dict[str, int]], Mapping[str, int] | None]
+from .resizing import Resize
 
 
 class _Moving(pickle.Unpickler):
@@ -41,8 +38,5 @@ class _Moving(pickle.Unpickler):
         return pickling.rebuild_mesh(ids, mesh.axis_names, pickling.mesh_options(mesh)).abstract_mesh
 
 
-def open_moved(parcel: Parcel, resize: Resize) -> tuple[Any, list[Any]]:
-    """Returns the value, and every object that came with it."""
-    unpickler = _Moving(parcel, resize)
-    value = unpickler.load()
-    return value, list(unpickler.memo.copy().values())
+def open_moved(parcel: Parcel, resize: Resize) -> Any:
+    return _Moving(parcel, resize).load()

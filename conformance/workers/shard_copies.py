@@ -27,6 +27,17 @@ def _blocks(array: Any) -> list[tuple[Any, np.ndarray]]:
     return blocks
 
 
+def host_copy(array: Any) -> np.ndarray:
+    """Unlike `np.asarray`, it leaves the array fit to be donated. Keys come as their bits."""
+    array = getattr(array, "_base_array", array)
+    if not isinstance(array, jax.Array):
+        return np.asarray(array)
+    whole, indices = np.empty(array.shape, array.dtype), array.sharding.devices_indices_map(array.shape)
+    for home, values in _blocks(array):
+        whole[indices[next(iter(home.device_set))]] = values
+    return whole
+
+
 def _unusual_order(array: Any) -> tuple[int, ...] | None:
     try:
         order = dim_order(array)

@@ -56,7 +56,7 @@ class RemoteError(RuntimeError):
 class Worker:
     """One process for each of the target's, each with its own fake devices. A call goes to all of them.
 
-    `flags` are XLA flags, each used where the release has it. `set_up` and then `prepare` run in every fresh child,
+    `flags` are XLA flags, each used where the release has it. `prepare` runs in every fresh child,
     after its backend starts. A child is replaced after an abort or a hang, and once it has used `recycle_bytes`.
     """
 
@@ -72,7 +72,6 @@ class Worker:
     ):
         self.target, self.partitioner = target or Target(), partitioner
         self.recycle_bytes, self.runaway_bytes = recycle_bytes, runaway_bytes
-        self.set_up: Callable[[], None] | None = None
         self.tells_kills_apart = False  # Whether a kill from outside raises `WorkerKilled`, or counts as an abort.
         self.deadline = math.inf  # By `time.monotonic`, for all calls together.
         self.prepare: tuple[Callable, tuple] | None = None
@@ -172,8 +171,6 @@ class Worker:
                 f"jax {self._release['jax']} has no {self.partitioner} partitioner: it lowers for {used} "
                 "whatever it is asked. Drop --partitioner, or use another release."
             )
-        if self.set_up:
-            everywhere(self.set_up, ())
         if self.prepare:
             everywhere(*self.prepare)
 

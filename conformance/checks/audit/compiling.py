@@ -12,7 +12,8 @@ from ...hlo.logs import copy_of_stderr
 from ...hlo.propagation import dump_options, read_dump
 from ...jaxpr.reading import donated_arguments, opened
 from ...judging.shards import subtrees
-from ..engine.call import Keys, is_array
+from ..engine.call import is_array
+from ..engine.paths import Keys
 from ..engine.trace import Trace
 
 

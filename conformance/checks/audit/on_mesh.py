@@ -55,7 +55,7 @@ def _on_devices(leaf: Any) -> Any:
 
 def _audit_moved(large: int, mesh: MeshSpec) -> Audit:
     assert received.parcel is not None
-    call, _ = open_moved(received.parcel, lambda sizes: mesh.sizes if set(sizes) == set(mesh.names) else None)
+    call = open_moved(received.parcel, lambda sizes: mesh.sizes if set(sizes) == set(mesh.names) else None)
     with call.contexts.entered():
         report = audit_here(trace_of(call.without_values(_on_devices)), large)
     if report.mesh.sizes != mesh.sizes:

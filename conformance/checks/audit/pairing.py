@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from ..engine.call import UPDATED, Keys
+from ..engine.paths import UPDATED, Keys
 from .compiling import Value
 
 # A result, after the arguments whose new value it may be.

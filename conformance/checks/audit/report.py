@@ -3,7 +3,7 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from shardcheck.meshes import MeshSpec
@@ -11,14 +11,10 @@ from shardcheck.meshes import MeshSpec
 from ...hlo.collectives import Collective
 from ...judging.errors import ShardingError
 from ...judging.snapshots import assert_snapshot
-from ...support.text import show_bytes, table, wildcard
-from ..engine.call import is_below
+from ...support.text import show_bytes, table
+from ..engine.allowing import Allow, Allowed
 from .constraints import Constraint
 
-KINDS = (
-    *("uneven", "one-device", "replicated", "unused-axis", "state-moved", "memory-kind"),
-    *("whole-intermediate", "large-gather", "rematerialization"),
-)
 CPU_LIMITS = """\
 This was compiled for CPU. Layouts, and which axes communicate, mostly carry over to an accelerator. These do not:
 temporary memory, fusion, the merging and overlap of collectives, reduce-scatter (shown as all-reduce), the bytes
@@ -70,27 +66,17 @@ class Audit:
     notes: list[str]
     donated_bytes: int = 0
 
-    def assert_clean(self, allow: Iterable[str] | Mapping[str, str | Iterable[str]] = ()) -> None:
-        """Raises on any finding. `allow` lists paths or source lines, or maps each to the kinds allowed there.
+    def assert_clean(self, allow: Allow = ()) -> None:
+        """Raises on any finding. `allow` lists paths or source lines, alone or as `PATH=KIND`, or maps them to kinds.
 
         A path covers everything below it, and `*` matches anything.
         """
         __tracebackhide__ = True
-        given = (
-            allow if isinstance(allow, Mapping) else dict.fromkeys([allow] if isinstance(allow, str) else allow, KINDS)
-        )
-        rules = [(path, {kinds} if isinstance(kinds, str) else set(kinds)) for path, kinds in given.items()]
-        if unknown := set().union(*(kinds for _, kinds in rules)) - set(KINDS):
-            raise ValueError(f"allow= names the kinds {sorted(unknown)}: use some of {KINDS}")
-
-        def is_allowed(finding: AuditFinding, place: str) -> bool:
-            as_line = wildcard((f"{place}:*", f"*/{place}", f"*/{place}:*"))
-            return is_below(finding.where, place) or bool(as_line.fullmatch(finding.where))
-
-        left = [f for f in self.findings if not any(f.kind in kinds and is_allowed(f, p) for p, kinds in rules)]
-        if left:
+        allowed = Allowed.of(allow)
+        if left := [finding for finding in self.findings if not allowed.covers(finding.kind, finding.where)]:
             raise ShardingError(
-                f"{len(left)} finding(s); mend them, or pass their paths to allow=\n{_findings_table(left)}"
+                f"{len(left)} finding(s); fix them, or pass their paths to allow=, or to `watch` as --allow PATH=KIND\n"
+                + _findings_table(left)
             )
 
     def assert_fits(self, bytes_per_device: float) -> None:

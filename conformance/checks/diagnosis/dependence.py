@@ -1,217 +1,94 @@
-"""Finds the first value of a step that depends on the mesh, and that the step never corrects.
+"""Finds the point at which a step's blocks can no longer be combined into what one device has.
 
-1. The step is simulated on the failing mesh and on a mesh of one device, and every intermediate is recorded with the
-   values that it was made from. Inside a `shard_map` that is each device's block.
+1. The step is simulated on the failing mesh and on a mesh of one device, and every intermediate is recorded
+   (recording.py). Inside a `shard_map` that is each device's block.
 2. The two jaxprs differ, so intermediates are paired by source line, primitive and order.
-3. Blocks *agree* with their single-device value if they repeat it, tile it, or are partial results that combine to it
-   by a sum, mean, maximum or minimum.
-4. From each wrong result, the search walks back through values that do not agree. The earliest that it reaches is
-   blamed.
-
-A right step has values that do not agree too, such as a block's own positions. Step 4 never reaches those, because what
-is made of them agrees again.
+3. From each wrong result, the search walks back through values whose blocks do not agree with their single-device
+   value (agreement.py). A right step has such values too, but what is made of them agrees again, so the walk stops
+   before it comes to them.
+4. The earliest data on that path are blamed. Indices and masks are passed over, since they are meant to differ between
+   devices, and their lines are listed instead.
+5. If those data were only put together from values in the wrong places, the collective that moved them is blamed.
 """
 
-import enum
 import functools
+import math
+import operator
 import textwrap
-from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
-from shardcheck.meshes import MeshSpec
-
-from ...jaxpr.manual import manual_axes
-from ...jaxpr.reading import Equation, Place, inner_jaxprs, is_backward, is_call, name_of, scan_parts, uses_refs, walk
+from ...jaxpr.noise import Site
+from ...jaxpr.reading import Place, inner_jaxprs, is_backward, name_of, walk
 from ...jaxpr.sources import lines_of
-from ...jaxpr.unsharding import COLLECTIVES, Unsharded
-from ...judging.judge import bits_of
-from ...judging.measures import roughly_equal, widen
+from ...jaxpr.unsharding import COLLECTIVES
+from ...judging.measures import distance, is_float, is_narrow, norm, roughly_equal, widen
 from ...support.source_lines import with_code
 from ..engine.hints import factor_between
 from ..engine.traced import TracedCall
+from .agreement import Agreement, agreement_of
+from .recording import Intermediate, simulated
+from .specs import lines_of_specs
 
-MOST_TRIPS = 16  # A longer loop counts as one op.
-MOST_LINES = 6
-
-
-@dataclass(eq=False)
-class _Intermediate:
-    """`held` has one leading dim for each of the `axes` manual axes."""
-
-    place: Place
-    position: int
-    operands: list["_Intermediate"]
-    held: Any
-    axes: int = 0
-
-    @functools.cached_property
-    def lines(self) -> list[str]:
-        return lines_of(self.place)
-
-    @property
-    def primitive(self) -> str:
-        return name_of(self.place[-1])
+MOST_LINES = 8
+_EXCHANGING = tuple(name for name in COLLECTIVES if name.startswith(("ppermute", "all_to_all", "all_gather")))
+_INDEXING = ("gather", "scatter", "dynamic_slice", "dynamic_update_slice", "select_n", "ragged_dot", "sort")
+_RESHAPING = ("slice", "squeeze", "reshape", "transpose", "broadcast_in_dim", "concatenate", "split", "pad", "rev")
 
 
-class _Recording(Unsharded):
-    def __init__(self) -> None:
-        super().__init__()
-        self.values: list[_Intermediate] = []
-        self._makers: dict[int, tuple[Any, _Intermediate]] = {}  # By the id of a tracer, which is kept alive here.
-        self._in_one_op = False
-        self._body_results: list[_Intermediate | None] = []
+@dataclass(frozen=True)
+class Blame:
+    """`lines` are those of the guilty op. `allowed` are the positions of the results that were passed over."""
 
-    def maker_of(self, tracer: Any) -> _Intermediate | None:
-        return self._makers.get(id(tracer), (None, None))[1]
-
-    def _record(self, place: Place, position: int, tracer: Any, operands: Sequence[_Intermediate | None]) -> None:
-        if id(tracer) not in self._makers:
-            self.values.append(_Intermediate(place, position, list(filter(None, operands)), bits_of(tracer)))
-            self._makers[id(tracer)] = tracer, self.values[-1]
-
-    def evaluate(self, equation: Equation, operands: list[Any]) -> list[Any]:
-        name, place = name_of(equation), self.place
-        if self._in_one_op or is_call(equation):
-            return super().evaluate(equation, operands)
-        if name == "scan" and 0 < equation.params["length"] <= MOST_TRIPS:
-            return self._trip_by_trip(equation, operands)
-        if name == "shard_map" and not self._manual:
-            results = super().evaluate(equation, operands)
-            for position, result in enumerate(results):
-                self._record(place, position, result, [self._body_results[position]])
-            return results
-        self._in_one_op = True
-        results = super().evaluate(equation, operands)
-        self._in_one_op = False
-        for position, result in enumerate(results):
-            if not uses_refs(equation) and not any(result is operand for operand in operands):
-                self._record(place, position, result, list(map(self.maker_of, operands)))
-        return results
-
-    def _trip_by_trip(self, equation: Equation, operands: list[Any]) -> list[Any]:
-        place, params = self.place, equation.params
-        constants, carry, scanned = scan_parts(equation, operands)
-        trips = {}
-        for trip in sorted(range(params["length"]), reverse=params["reverse"]):
-            rows = [self._part_of(array, jnp.asarray(array)[trip]) for array in scanned]
-            results = self.run(params["jaxpr"], [*constants, *carry, *rows])
-            carry, trips[trip] = results[: len(carry)], results[len(carry) :]
-        stacks = []
-        for position, rows in enumerate(map(list, zip(*(trips[trip] for trip in sorted(trips))))):
-            stacks.append(jnp.stack(rows))
-            self._record(place, position, stacks[-1], list(map(self.maker_of, rows)))
-        return [*carry, *stacks]
-
-    def _part_of(self, whole: Any, part: Any) -> Any:
-        if maker := self.maker_of(whole):
-            self._makers[id(part)] = part, maker
-        return part
-
-    def block(self, value: Any, cuts: Any) -> Any:
-        return self._part_of(value, super().block(value, cuts))
-
-    def body(self, equation: Equation, blocks: list[Any]) -> list[Any]:
-        if self._in_one_op:
-            return super().body(equation, blocks)
-        start = len(self.values)
-        results = super().body(equation, blocks)
-        self._body_results = list(map(self.maker_of, results))
-        return [*results, *(value.held for value in self.values[start:])]
-
-    def on_every_device(self, equation: Equation, operands: list[Any]) -> list[Any]:
-        start = len(self.values)
-        stacked = super().on_every_device(equation, operands)
-        for value, held in zip(self.values[start:], stacked[len(equation.outvars) :]):
-            value.held, value.axes = held, len(manual_axes(equation))
-        return stacked[: len(equation.outvars)]
+    text: str
+    lines: tuple[str, ...] = ()
+    allowed: tuple[int, ...] = ()
 
 
-@dataclass
-class _Simulation:
-    values: list[_Intermediate] = field(default_factory=list)
-    results: list[_Intermediate | None] = field(default_factory=list)
-
-    def by_site(self) -> dict[tuple, _Intermediate]:
-        """Two meshes give other equations, but those of one line and primitive come in the same order."""
-        seen: Counter[tuple] = Counter()
-        sites = {}
-        for value in self.values:
-            site = tuple(value.lines), value.primitive, is_backward(value.place), value.position
-            seen[site] += 1
-            sites[*site, seen[site]] = value
-        return sites
+def _is_data(value: Intermediate) -> bool:
+    """As against indices and masks."""
+    return is_float(value.held.dtype) and not np.isin(widen(value.held), (0, 1)).all()
 
 
-def _simulated(call: TracedCall) -> _Simulation:
-    run = _Simulation()
-
-    def record(*arguments: Any) -> list[Any]:
-        recording = _Recording()
-        run.results = list(map(recording.maker_of, recording.run(call.jaxpr, arguments)))
-        run.values = recording.values
-        return [value.held for value in run.values]
-
-    with call.options():
-        held = jax.jit(record)(*call.values)
-    for value, array in zip(run.values, held):
-        value.held = np.asarray(array)
-    return run
+def _blocks(value: Intermediate) -> np.ndarray:
+    return widen(value.held).reshape(math.prod(value.held.shape[: value.axes]), *value.held.shape[value.axes :])
 
 
-class _Agreement(enum.Enum):
-    WHOLE = enum.auto()
-    PARTIAL = enum.auto()
-    NONE = enum.auto()
-    NO_TWIN = enum.auto()
-
-
-def _agreement(blocks: np.ndarray, axes: int, whole: np.ndarray, dtype: Any) -> _Agreement:
-    """Takes away the last of the leading `axes` dims in each way that could make sense."""
-    if not axes:
-        return _Agreement.WHOLE if roughly_equal(blocks, whole, dtype) else _Agreement.NONE
-    parts = list(np.moveaxis(blocks, axes - 1, 0))
-    short = [dim for dim in range(-whole.ndim, 0) if blocks.shape[dim] < whole.shape[dim]]
-    joined = [np.concatenate(parts, dim) for dim in short]
-    combined = [combine(parts, 0) for combine in (np.sum, np.mean, np.max, np.min)]
-    if all(np.array_equal(part, parts[0], equal_nan=True) for part in parts):
-        joined, combined = [parts[0], *joined], []
-    agreements = {_agreement(way, axes - 1, whole, dtype) for way in joined}
-    if _Agreement.WHOLE in agreements:
-        return _Agreement.WHOLE
-    agreements |= {_agreement(way, axes - 1, whole, dtype) for way in combined}
-    return _Agreement.PARTIAL if agreements - {_Agreement.NONE} else _Agreement.NONE
+def _repeats(value: Intermediate) -> bool:
+    blocks = _blocks(value)
+    return all(np.array_equal(block, blocks[0], equal_nan=True) for block in blocks)
 
 
 class _DependenceSearch:
-    def __init__(self, on_mesh: TracedCall, on_one: TracedCall):
-        self.mesh: MeshSpec = on_mesh.mesh_spec
-        self.run = _simulated(on_mesh)
-        theirs = _simulated(on_one).by_site()
-        self.twins = {value: theirs.get(site) for site, value in self.run.by_site().items()}
+    def __init__(self, on_mesh: TracedCall, on_one: TracedCall, held_draws: Collection[Site]):
+        self.mesh, self._has_narrow_floats = on_mesh.mesh_spec, any(map(is_narrow, on_mesh.floats))
+        self.run = simulated(on_mesh, held_draws)
+        self._twins: dict[Intermediate, Intermediate] = {}
+        theirs = simulated(on_one, held_draws).by_site()
+        for site, values in self.run.by_site().items():
+            if len(values) == len(theirs[site]):  # A loop over the devices has other trips.
+                self._twins.update(zip(values, theirs[site]))
         self.agreement = functools.cache(self._agreement_of)
 
-    def whole(self, value: _Intermediate) -> np.ndarray | None:
-        twin = self.twins[value]
-        if twin is None or twin.held.ndim - twin.axes != value.held.ndim - value.axes:
-            return None
-        whole = twin.held[(0,) * twin.axes]
-        grows_with_mesh = any(block > size for block, size in zip(value.held.shape[value.axes :], whole.shape))
-        return None if grows_with_mesh else widen(whole)
+    def whole(self, value: Intermediate) -> np.ndarray | None:
+        twin = self._twins.get(value)
+        return None if twin is None else widen(twin.held[(0,) * twin.axes])
 
-    def _agreement_of(self, value: _Intermediate) -> _Agreement:
-        whole = self.whole(value)
-        if whole is None:
-            return _Agreement.NO_TWIN
+    def _agreement_of(self, value: Intermediate) -> Agreement:
+        def is_close(got: np.ndarray, want: np.ndarray) -> bool:
+            if self._has_narrow_floats and is_float(value.held.dtype):  # Their rounding reaches the wide ones too.
+                return got.shape == want.shape and bool(np.linalg.norm(distance(got, want)) <= 0.03 * norm(want))
+            return roughly_equal(got, want, value.held.dtype)
+
+        if (whole := self.whole(value)) is None:
+            return Agreement.NO_TWIN
         with np.errstate(all="ignore"):
-            return _agreement(widen(value.held), value.axes, whole, value.held.dtype)
+            found = agreement_of(widen(value.held), value.axes, whole, is_close)
+        return Agreement.NONE if found is Agreement.MOVED and not is_float(value.held.dtype) else found
 
-    def leading_to(self, start: _Intermediate, *agreements: _Agreement) -> list[_Intermediate]:
+    def leading_to(self, start: Intermediate, *agreements: Agreement) -> list[Intermediate]:
         """In the order in which they are made."""
         found, pending = {start}, [start]
         while pending:
@@ -221,54 +98,139 @@ class _DependenceSearch:
                     pending.append(operand)
         return [value for value in self.run.values if value in found]
 
-    def first_on(self, path: Sequence[_Intermediate]) -> _Intermediate:
-        return next((value for value in path if self.agreement(value) is _Agreement.NONE), path[0])
+    def path_to(self, value: Intermediate) -> list[Intermediate]:
+        return self.leading_to(value, Agreement.NONE, Agreement.NO_TWIN)
 
-    def how(self, value: _Intermediate) -> str:
+    def _restarts(self, value: Intermediate) -> bool:
         whole = self.whole(value)
-        blocks = widen(value.held).reshape(-1, *value.held.shape[value.axes :])
-        if whole is None:
+        return whole is not None and value.axes > 0 and _repeats(value) and _blocks(value)[0].size < whole.size
+
+    def culprit_on(self, path: Sequence[Intermediate]) -> Intermediate:
+        """Steps 4 and 5."""
+        differing = [value for value in path if self.agreement(value) is Agreement.NONE]
+        first = next(filter(_is_data, differing), differing[0] if differing else path[-1])
+        before = self.path_to(first)
+        if all(map(_repeats, before)):  # Such as positions that lack the block's offset.
+            return next(filter(self._restarts, before), first)
+        if first.primitive.startswith(_INDEXING) and differing:
+            return first
+        if first.primitive in _RESHAPING:  # Such as the edge of a block, which is cut off to be sent.
+            later = (value for value in path[path.index(first) :] if value.primitive not in (*_RESHAPING, "pvary"))
+            if (user := next(later, first)).primitive in _EXCHANGING:
+                return user
+        moved = [value for value in self.leading_to(first, Agreement.MOVED, Agreement.NO_TWIN) if _is_data(value)]
+        movers = [value for value in moved if value.primitive in _EXCHANGING]
+        if not differing:
+            movers = movers or [value for value in moved if value.primitive.startswith(_INDEXING)] or moved[:1]
+        return movers[-1] if movers else first
+
+    def how(self, value: Intermediate) -> str:
+        whole = self.whole(value)
+        if self.agreement(value) is Agreement.MOVED:
+            return "it has the right values, in other places than one device has them"
+        if whole is None or value.primitive in _EXCHANGING:
             return ""
-        repeats = all(np.array_equal(block, blocks[0], equal_nan=True) for block in blocks)
-        if repeats and blocks[0].size < whole.size:
+        if self._restarts(value):
             return "every block repeats the first, where one device has a longer run of values"
-        if repeats and (factor := factor_between(blocks[0], whole, self.mesh, value.held.dtype)):
-            return f"it is {factor}"
-        return "" if repeats else "each device computes it from its own block alone"
+        if _repeats(value):
+            factor = factor_between(_blocks(value)[0], whole, self.mesh, value.held.dtype)
+            return f"it is {factor}" if factor else ""
+        kinds = {self.agreement(operand) for operand in value.operands}
+        if value.primitive in ("add", "sub") and kinds == {Agreement.WHOLE, Agreement.PARTIAL}:
+            return "it joins a whole value and a partial one, so a later sum would count the whole one on each device"
+        return "its blocks neither tile nor add up to its value on one device"
+
+    def _is_on_a_diagonal(self, value: Intermediate) -> bool:
+        whole, block = self.whole(value), value.held.shape[value.axes :]
+        return whole is not None and value.held.size < whole.size and sum(map(operator.lt, block, whole.shape)) > 1
+
+    def are_specs_suspect(self, value: Intermediate) -> bool:
+        """If they alone join the blocks, one axis cuts two dims of a value, or two blocks do not belong together."""
+        if value.primitive == "shard_map":
+            return True
+        if any(map(self._is_on_a_diagonal, self.path_to(value))):
+            return True
+        inputs = [operand for operand in value.operands if self.agreement(operand) is not Agreement.WHOLE]
+        return not inputs and value.primitive in ("add", "sub", "mul", "div", "dot_general") and not _repeats(value)
+
+    def block_only_origin(self, value: Intermediate) -> Intermediate | None:
+        """Where an operand is a partial result: the op that first made it one."""
+        partial = [operand for operand in value.operands if self.agreement(operand) is Agreement.PARTIAL]
+        if not partial or value.primitive in COLLECTIVES:
+            return None
+        return self.leading_to(partial[0], Agreement.PARTIAL)[0]
+
+    def index_lines(self, value: Intermediate) -> list[str]:
+        """Of the indices and masks that it takes and that differ, from the nearest backwards."""
+        found, pending = [], [value]
+        for user in pending:
+            for operand in user.operands:
+                if operand not in pending and operand.axes and self.agreement(operand) is not Agreement.WHOLE:
+                    if not _is_data(operand):
+                        found.append(operand.lines[0])
+                        pending.append(operand)
+                    elif self.agreement(operand) is Agreement.MOVED:
+                        pending.append(operand)
+        return list(dict.fromkeys(found))
 
 
-def _named(value: _Intermediate) -> str:
-    return f"{value.primitive}, in the backward pass" if is_backward(value.place) else value.primitive
-
-
-def _collectives_in(value: _Intermediate) -> list[Place]:
+def _collectives_in(value: Intermediate) -> list[Place]:
     inside = [place for jaxpr in inner_jaxprs(value.place[-1]) for place in walk(jaxpr, value.place)]
     places = [value.place] if value.primitive in ("shard_map", "scan") and not value.axes else [value.place, *inside]
     return [place for place in places if name_of(place[-1]) in COLLECTIVES]
 
 
-def first_dependent_value(on_mesh: TracedCall, on_one: TracedCall, results: Sequence[int]) -> str:
-    """The words for a report, on the results that differ between the two."""
-    search = _DependenceSearch(on_mesh, on_one)
-    ends = filter(None, (search.run.results[result] for result in results))
-    paths = [search.leading_to(end, _Agreement.NONE, _Agreement.NO_TWIN) for end in ends]
-    if not paths:
-        return "No value could be blamed: the result is an argument, or a constant."
-    # A wrong loss has a cause that is earlier, and plainer, than its echo in the gradients.
-    path = min(paths, key=lambda path: search.run.values.index(search.first_on(path)))
-    first = search.first_on(path)
-    lines = [with_code(first.lines[0]), *(f"called from {line}" for line in first.lines[1:3]), f"op: {_named(first)}"]
-    if how := search.how(first):
+def _report(search: _DependenceSearch, culprit: Intermediate, path: Sequence[Intermediate]) -> str:
+    op = f"{culprit.primitive}, in the backward pass" if is_backward(culprit.place) else culprit.primitive
+    lines = [with_code(culprit.lines[0]), *(f"called from {line}" for line in culprit.lines[1:3]), f"op: {op}"]
+    named = {culprit.lines[0]}
+
+    def add(words: str, line: str) -> None:
+        if line not in named:
+            named.add(line)
+            lines.append(f"{words} {with_code(line)}")
+
+    if how := search.how(culprit):
         lines.append(f"how: {how}")
-    for operand in first.operands:
-        if search.agreement(operand) is _Agreement.PARTIAL and first.primitive not in COLLECTIVES:
-            origin = search.leading_to(operand, _Agreement.PARTIAL)[0]
-            lines.append(f"it takes a {origin.primitive} over one block alone, from {with_code(origin.lines[0])}")
-            break
+    if origin := search.block_only_origin(culprit):
+        lines.append(f"it takes a {origin.primitive} over one block alone, from {with_code(origin.lines[0])}")
+    if search.are_specs_suspect(culprit):
+        in_the_body = [
+            line for operand in culprit.operands if culprit.primitive == "shard_map" for line in operand.lines
+        ]
+        for line in lines_of_specs([*in_the_body, *culprit.lines]):
+            add("the shard_map's specs decide which blocks meet there:", line)
+    for line in search.index_lines(culprit)[:MOST_LINES]:
+        add("it takes indices or a mask from", line)
     onward = {lines_of(place)[0]: name_of(place[-1]) for value in path for place in _collectives_in(value)}
-    for value in path[path.index(first) :]:
+    for value in path[path.index(culprit) if culprit in path else 0 :]:
         if value.axes or value.primitive == "shard_map":
             onward.setdefault(value.lines[0], value.primitive)
-    onward.pop(first.lines[0], None)
-    lines += [f"it goes through {name} at {with_code(line)}" for line, name in list(onward.items())[:MOST_LINES]]
+    for line, name in list(onward.items())[:MOST_LINES]:
+        add(f"it goes through {name} at", line)
     return "The first value that depends on the mesh:\n" + textwrap.indent("\n".join(lines), "  ")
+
+
+def first_dependent_value(
+    on_mesh: TracedCall,
+    on_one: TracedCall,
+    results: Sequence[int],
+    held_draws: Collection[Site],
+    is_allowed: Callable[[str], bool],
+) -> Blame:
+    """For the `results` that differ between the two. One whose culprit has a line that `is_allowed` is passed over."""
+    search = _DependenceSearch(on_mesh, on_one, held_draws)
+    found, allowed = [], []
+    for position, result in enumerate(results):
+        if end := search.run.results[result]:
+            culprit = search.culprit_on(path := search.path_to(end))
+            origin = search.block_only_origin(culprit)
+            if any(map(is_allowed, [*culprit.lines, *(origin.lines if origin else ())])):
+                allowed.append(position)
+            else:
+                found.append((culprit, path))
+    if not found:
+        return Blame("No value could be blamed: the result is an argument, or a constant.", allowed=tuple(allowed))
+    # A wrong loss has a cause that is earlier, and plainer, than its echo in the gradients.
+    culprit, path = min(found, key=lambda pair: search.run.values.index(pair[0]))
+    return Blame(_report(search, culprit, path), tuple(culprit.lines[:1]), tuple(allowed))

@@ -75,9 +75,11 @@ class Culprit:
             return "a collective stands in a branch or loop that not all of its devices enter"
         if not self.suspect.replicas_disagree:
             return ""
-        mistake = "replicas disagree. out_specs leaves out an axis over which the result differs: is a psum missing?"
+        mistake = "replicas disagree. out_specs leaves out an axis over which the result differs."
         if "lost-varying" in words:
-            mistake += " Or a pmax of the condition? jax's replication check misses what a branch or loop decides."
+            mistake += (
+                " Is a pmax of the condition missing? jax's replication check misses what a branch or loop decides."
+            )
         return mistake
 
     def _blame(self, environment: Environment) -> list[str]:

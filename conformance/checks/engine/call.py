@@ -10,11 +10,9 @@ import numpy as np
 
 from ...compat.spellings import is_ref, new_ref, ref_contents
 from ...jaxpr.reading import is_plain_jit
-from ...support.text import warn, wildcard
+from ...support.text import warn
 from ...workers.contexts import Contexts
-
-Keys = tuple[str, ...]  # A pytree path that starts with `args`, `kwargs` or `out`.
-UPDATED = " (updated)"  # Ends the path of the new value of an argument that the step changes in place.
+from .paths import UPDATED, Keys
 
 
 @dataclass(frozen=True)
@@ -38,11 +36,6 @@ def is_array(leaf: Any) -> bool:
 
 def arrays_in(root: str, tree: Any, keep: Callable[[Any], bool] = is_array) -> list[tuple[Keys, Any]]:
     return [((root, *map(str, path)), leaf) for path, leaf in jax.tree_util.tree_leaves_with_path(tree) if keep(leaf)]
-
-
-def is_below(path: str, pattern: str) -> bool:
-    """Whether `pattern` names this path, or a tree that holds it. `*` matches anything."""
-    return bool(wildcard((pattern, f"{pattern}.*", f"{pattern}[*", pattern + UPDATED)).fullmatch(path))
 
 
 def _inputs(args: tuple, kwargs: dict[str, Any], keep: Callable[[Any], bool] = is_array) -> list[tuple[Keys, Any]]:

@@ -1,7 +1,8 @@
-"""What the numbers say about a wrong result."""
+"""What the numbers say about a wrong result. A cause is suggested only if the program has an op that could be it."""
 
 import math
 from collections import defaultdict
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -47,27 +48,46 @@ def _about_replicas(replicas: dict[Block, list[np.ndarray]], want: np.ndarray, d
     return "replicas of the same block disagree: the result is declared replicated, but is not"
 
 
-def _about_blocks(blocks: list[Block], got: np.ndarray, want: np.ndarray, dtype: Any) -> str:
+def _with_suspects(finding: str, primitives: Collection[str] | None, suspects: dict[tuple[str, ...], str]) -> str:
+    """`suspects` has a question for each group of primitives, by the starts of their names."""
+    questions = [
+        question
+        for starts, question in suspects.items()
+        if primitives is None or ("shard_map" in primitives and any(name.startswith(starts) for name in primitives))
+    ]
+    return f"{finding}: {', or '.join(questions)}?" if questions else finding
+
+
+def _about_blocks(
+    blocks: list[Block], got: np.ndarray, want: np.ndarray, dtype: Any, primitives: Collection[str] | None
+) -> str:
     held = [got[_cut(block)] for block in blocks]
     if all(np.array_equal(values, held[0]) for values in held):
-        return "every block repeats the first: do all devices use the same key, or the same offset?"
+        suspects = {
+            ("random",): "do all devices use the same key",
+            ("iota", "dynamic"): "is the block's offset missing",
+        }
+        return _with_suspects("every block repeats the first", primitives, suspects)
     unmatched = [want[_cut(block)] for block in blocks]
     for values in held:
         match = next((at for at, due in enumerate(unmatched) if roughly_equal(values, due, dtype)), None)
         if match is not None:
             del unmatched[match]
     if not unmatched:
-        return "the blocks are right but permuted: is the shard index taken in the order of the spec's axes?"
+        suspects = {("axis_index",): "is the shard index taken in the order of the spec's axes"}
+        return _with_suspects("the blocks are right but permuted", primitives, suspects)
     inside = np.zeros(want.shape, bool)
     for block in blocks:
         inner = [(a + 1, b - 1) if b - a < size else (a, b) for (a, b), size in zip(block, want.shape)]
         inside[_cut(tuple(inner))] = True
-    if inside.any() and roughly_equal(got[inside], want[inside], dtype):
-        return "only the edges of the blocks are wrong: is the halo missing, or sent the wrong way?"
+    if want[inside].any() and roughly_equal(got[inside], want[inside], dtype):
+        suspects = {("ppermute", "conv_", "reduce_window"): "is the halo missing, or sent the wrong way"}
+        return _with_suspects("only the edges of the blocks are wrong", primitives, suspects)
     return ""
 
 
-def hint(array: Any, want: np.ndarray, mesh: MeshSpec) -> str:
+def hint(array: Any, want: np.ndarray, mesh: MeshSpec, primitives: Collection[str] | None = None) -> str:
+    """`primitives` are those of the program, if all that it does is in its jaxpr."""
     dtype = want.dtype
     if (array.shape, array.dtype) != (want.shape, dtype):
         return ""
@@ -82,5 +102,9 @@ def hint(array: Any, want: np.ndarray, mesh: MeshSpec) -> str:
     if np.isfinite(want).all() and not np.isfinite(got).all():
         return "the result has NaN or infinity where the reference is finite"
     if factor := factor_between(got, want, mesh, dtype):
-        return f"the result is {factor}: a psum for a pmean or the reverse, or a local size for a global one?"
-    return _about_blocks(list(replicas), got, want, dtype) if len(replicas) > 1 else ""
+        suspects = {
+            ("psum", "reduce_scatter"): "a psum for a pmean or the reverse",
+            ("div",): "a local size for a global one",
+        }
+        return _with_suspects(f"the result is {factor}", primitives, suspects)
+    return _about_blocks(list(replicas), got, want, dtype, primitives) if len(replicas) > 1 else ""

@@ -10,7 +10,7 @@ import enum
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -39,8 +39,16 @@ class Untraced:
         return self.function(values)
 
 
+class Source(Protocol):
+    """Another program that should give the same results for the same arguments."""
+
+    def results(self, values: Sequence[Any]) -> list[np.ndarray]: ...
+
+    def widened(self, least: str) -> "Source": ...
+
+
 class Reference:
-    """The first of `calls` gives the results for `arguments`, unless `values` has them. All of them give noise.
+    """The first of `calls` gives the results for `arguments`, unless `values` or `source` does. All of them give noise.
 
     A `tolerance`, as a share of a result's largest value, takes the place of the noise.
     """
@@ -51,8 +59,10 @@ class Reference:
         arguments: Sequence[Any],
         values: Sequence[np.ndarray] | None = None,
         tolerance: float | None = None,
+        source: Source | None = None,
     ):
-        self.calls, self.arguments, self.tolerance = list(calls), arguments, tolerance
+        self.calls, self.arguments, self.tolerance, self._source = list(calls), arguments, tolerance, source
+        values = source.results(arguments) if source else values
         self._quiet: dict[int, list[np.ndarray]] = {}
         self.values = list(values) if values is not None else self._without_noise(0)
         self._noise: dict[Level, list[Any]] = {level: [0.0] * len(self.values) for level in Level}
@@ -82,7 +92,8 @@ class Reference:
             raise TypeError("the reference cannot be traced")
         if least not in self._wider:
             calls = [call.widened(least) for call in self.calls if isinstance(call, TracedCall)]
-            self._wider[least] = Reference(calls, [widened_value(value, least) for value in self.arguments])
+            arguments = [widened_value(value, least) for value in self.arguments]
+            self._wider[least] = Reference(calls, arguments, source=self._source and self._source.widened(least))
         return self._wider[least]
 
     def _without_noise(self, number: int) -> list[np.ndarray]:

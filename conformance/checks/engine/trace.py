@@ -25,7 +25,8 @@ from ...workers.contexts import Contexts
 from ...workers.pickling import LenientPickler, dump, pack
 from ...workers.sending import Packed
 from ...workers.trace_pickling import TracePickler, program_options
-from .call import UPDATED, Call, Keys, arrays_in, is_array
+from .call import Call, arrays_in, is_array
+from .paths import UPDATED, Keys
 
 
 def _everything(leaf: Any) -> bool:
@@ -43,6 +44,7 @@ class Trace:
     That jit is the user's own if `has_own_jit`, and otherwise adds nothing. An argument is an array, a Python number or
     a shape. `caller` is the traceback of the call. `results` are what the program itself got, if they were kept.
     `answers` stand in for the callbacks. `staged` is jax's own object for the trace, which stays in its process.
+    `retraces` has the same step for other meshes, where it needs them.
     """
 
     name: str
@@ -56,6 +58,7 @@ class Trace:
     results: list[Any] | None = None
     answers: list[Answers] = field(default_factory=list)
     staged: Any = None
+    retraces: Any = None
 
     @functools.cached_property
     def callbacks(self) -> list[tuple[Any, Answers]]:
@@ -95,19 +98,22 @@ class Trace:
             staged=staged,
         )
 
-    def _to_send(self) -> "Trace":
+    def to_send(self) -> "Trace":
         arguments = list(map(as_compiled, self.arguments, self.params["jaxpr"].in_avals))
         return replace(self, arguments=arguments, answers=[answers for _, answers in self.callbacks], staged=None)
 
     def write(self, file: IO[bytes]) -> None:
-        dump(self._to_send(), TracePickler(file, self.callbacks), by_value=True, what="its trace")
+        dump(self.to_send(), TracePickler(file, self.callbacks), by_value=True, what="its trace")
 
-    def packed(self) -> Packed:
-        """For a call that has not been made, so that the worker has to ask its callbacks."""
+    def pack_callbacks(self) -> None:
+        """For a call that has not been made, so that the worker has to ask them."""
         for callback, answers in self.callbacks:
             answers.function = pack(callback, True, "a callback of the step", LenientPickler)
+
+    def packed(self) -> Packed:
+        self.pack_callbacks()
         pickler = functools.partial(TracePickler, callbacks=self.callbacks)
-        return Packed(self.name, pack(self._to_send(), True, "the step", pickler), program_options())
+        return Packed(self.name, pack(self.to_send(), True, "the step", pickler), program_options())
 
     def write_ending(self, file: IO[bytes], results: Sequence[Any] | None) -> None:
         """What the real call has added to the trace: its results, and what its callbacks answered."""

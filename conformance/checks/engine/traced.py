@@ -15,6 +15,7 @@ from ...compat import configured
 from ...compat.spellings import reduced
 from ...jaxpr.interpreter import Interpreter
 from ...jaxpr.reading import dtypes_in, is_key, jaxpr_of
+from ...jaxpr.unsharding import Unsharded
 from ...jaxpr.widening import Widening, wider
 from ...judging.judge import bits_of
 from ...judging.measures import is_float
@@ -96,6 +97,14 @@ class TracedCall:
         """Keys come back as their bits."""
         with self.options():
             return list(map(_numbers, self._noisy(noise, list(values))))
+
+    def without_noise(self, values: Sequence[Any]) -> list[np.ndarray]:
+        """Like `on_one_device`, and quicker to compile."""
+        if "plain" not in self._jitted:
+            jaxpr = self.jaxpr
+            self._jitted["plain"] = jax.jit(lambda values: list(map(bits_of, Unsharded().run(jaxpr, values))))
+        with self.options(), jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+            return list(map(_numbers, self._jitted["plain"](list(values))))
 
     def can_be_unsharded(self) -> bool:
         """Cheap: it only traces."""

@@ -1,219 +1,246 @@
-"""Tries a step on one mesh after another, and says what that shows."""
+"""Tells whether a step depends on its mesh, by comparing it with a mesh of one device.
 
-from collections.abc import Sequence
+Some numbers in a step stand for the mesh's size, and some only look so. Each way to take them is a *reading*, and the
+step is toured over the meshes under one reading after another. It is right if some reading passes, and that reading's
+numbers are named. It is wrong if every reading fails, and the report is that of the likeliest.
+"""
+
+import itertools
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from shardcheck.meshes import MeshSpec
 
-from ...errors import Inconclusive, UsageError
+from ...errors import Inconclusive
 from ...support.text import first_line
-from ...workers.harmless import harmless
-from ...workers.sending import Packed
-from ...workers.worker import RemoteError, Worker, WorkerDied
+from ...workers.worker import RemoteError, WorkerDied
+from ..diagnosis.dependence import Blame
 from ..diagnosis.search import diagnose
-from ..engine.call import Call, is_below
-from ..engine.comparison import LeafResult, Reason, Verdict
+from ..engine.allowing import MESH, Allowed, how_to_allow
+from ..engine.comparison import Reason, Verdict
 from ..engine.session import Comparison, Session
-from .frozen_sizes import Guess
-from .match import REFERENCE_SECONDS, Match, StepIsWrong, compared, prepare, step_is_wrong
-from .moved import Move, StepOnMeshes, StepSurvey
+from .choosing import shown
+from .drift import about_drift
+from .literals import Role
+from .match import REFERENCE_SECONDS, DependsOnMesh, Match, compared, step_is_wrong
+from .moved import Move, StepOnMeshes
+from .other_data import OtherData
+from .retracing import Evidence, Retraces, one_device
 from .wording import about_widening, how_unclear, how_wrong, listed
 
-MOST_DEVICES = 8  # Of a mesh that we choose.
-_SIZES = (4, 3, 2, 8, 6, 5, 7)  # Most telling first: two devices cannot tell forwards from backwards.
+MOST_READINGS = 16
 USE_AXIS_SIZE = "Inside the shard_map, write lax.axis_size(AXIS), which follows the mesh."
 
 
-def _shown(mesh: MeshSpec) -> str:
-    return ",".join(f"{name}={size}" for name, size in mesh.sizes.items())
+@dataclass(frozen=True)
+class _Reading:
+    """`sizes` names the numbers that it takes for sizes of the mesh, and `kept` those that do not follow it."""
 
+    move: Move
+    sizes: tuple[str, ...]
+    kept: tuple[str, ...]
+    evidence: Evidence
 
-def _only(axis: str, size: int, mesh: MeshSpec) -> MeshSpec:
-    return MeshSpec(mesh.names, tuple(size if name == axis else 1 for name in mesh.names))
-
-
-def _choices(survey: StepSurvey) -> list[list[MeshSpec]]:
-    """Each is a list of alternatives, of which the first that fits is taken."""
-    given = survey.mesh
-    choices = []
-    for axis, own in given.sizes.items():
-        if 1 < own < given.size:
-            choices.append([_only(axis, own, given)])
-        sizes = [size for size in _SIZES if size != own and all(dim % size == 0 for dim in survey.dims.get(axis, ()))]
-        if own > 1 or axis in survey.dims:
-            choices.append([_only(axis, size, given) for size in sizes])
-    return [*choices, [given]] if len(given.names) > 1 else [[given], *choices]
-
-
-def _asked_for(meshes: Sequence[MeshSpec], given: MeshSpec) -> list[list[MeshSpec]]:
-    choices = {given.shape: [given]}
-    for mesh in meshes:
-        if set(mesh.names) != set(given.names):
-            raise UsageError(
-                f"meshes= has {_shown(mesh)}, but should have the step's own axes, as in '{_shown(given)}'"
-            )
-        shape = tuple(mesh.sizes[name] for name in given.names)
-        if mesh.size > 1:
-            choices.setdefault(shape, [MeshSpec(given.names, shape)])
-    return list(choices.values())
+    def __str__(self) -> str:
+        sentences = (
+            [f"It rests on taking {', '.join(self.sizes)} to follow the size of the mesh."] if self.sizes else []
+        )
+        if self.kept:
+            sentences.append(f"It rests on taking {', '.join(self.kept)} to be scaled by that size on purpose.")
+        return " ".join(sentences)
 
 
 @dataclass
 class _Tour:
-    """Over the meshes, under one guess. It ends at the first that differs."""
+    """Over the meshes, under one reading. It ends at the first that differs."""
 
-    guess: Guess
-    no_reference: str = ""
+    reading: _Reading
     ran: dict[MeshSpec, Comparison] = field(default_factory=dict)
     left_out: dict[MeshSpec, str] = field(default_factory=dict)
-    failure: tuple[MeshSpec, Comparison] | None = None
-
-    @property
-    def is_clean(self) -> bool:
-        return bool(self.ran) and not self.failure
+    failure: tuple[Move, Comparison] | None = None
 
 
-class _Across:
-    def __init__(self, worker: Worker, call: Call | Packed, allow: Sequence[str]):
-        self.name, self.allow = call.name, allow
-        # By value, or a mesh that is a global of an imported module would stay behind.
-        self.session = Session(worker, call, StepOnMeshes, "the step", by_value=True)
-        self.survey = prepare(self.session, StepOnMeshes.survey)
-        self.given = self.survey.mesh
-        for pattern in allow:
-            if not any(is_below(path, pattern) for path in self.survey.paths):
-                raise UsageError(f"allow= has {pattern!r}, but the results are {', '.join(self.survey.paths[:12])}")
+class Across:
+    """`session` holds a `StepOnMeshes`, and `plan` is its plan. `data` are tried besides the step's own."""
 
-    def _less_allowed(self, comparison: Comparison) -> Comparison:
-        leaves = [leaf for leaf in comparison.leaves if not any(is_below(leaf.path, path) for path in self.allow)]
-        if not leaves:
-            raise Inconclusive("allow= leaves no result to compare")
-        return replace(comparison, outcome=Comparison.of(leaves).outcome, leaves=leaves)
+    def __init__(self, session: Session, name: str, plan: Retraces, allowed: Allowed, data: OtherData | None = None):
+        self.session, self.name, self.plan, self.given = session, name, plan, plan.mesh
+        self.allowed, self.data = allowed, data if plan.is_same_call else None
 
-    def _tour(self, choices: Sequence[Sequence[MeshSpec]], guess: Guess) -> _Tour:
-        tour = _Tour(guess)
-        tour.no_reference = prepare(self.session, StepOnMeshes.make_reference, Move(self.given, guess))
-        if tour.no_reference:
-            return tour
-        for alternatives in choices:
-            for mesh in alternatives:
-                comparison = compared(self.session, Move(mesh, guess))
-                if comparison.leaves:
-                    comparison = self._less_allowed(comparison)
-                if comparison.outcome.status == "fail" or (comparison.outcome.failed and mesh == self.given):
-                    tour.failure = mesh, comparison
-                    return tour
-                if comparison.leaves:
-                    tour.ran[mesh] = comparison
-                    break
-                ending = f"{comparison.outcome.status}: " if comparison.outcome.failed else ""
-                tour.left_out[mesh] = ending + " ".join(comparison.outcome.message.split())[:300]
+    def _inconclusive(self, why: str) -> Inconclusive:
+        return Inconclusive(
+            f"it could not be told whether {self.name} depends on the mesh: {why.rstrip('.')}.\n"
+            f"To go without that check, pass allow='*={MESH}', or to `watch` --allow '{self.name}={MESH}'."
+        )
+
+    def _require_no_drift(self) -> None:
+        for data in dict.fromkeys([None, self.data]):
+            found = self.session.ask(StepOnMeshes.drift, data, timeout=REFERENCE_SECONDS)
+            if drifts := [drift for drift in found if not drift.is_among(self.allowed)]:
+                raise DependsOnMesh(*about_drift(self.name, drifts))
+
+    def _readings(self, is_simulated: bool) -> Iterator[_Reading]:
+        for number, guess in enumerate(self.plan.guesses):
+            if isinstance(guess.traces[one_device(self.given)], str):
+                continue
+            literals = self.session.ask(StepOnMeshes.literals, number, timeout=REFERENCE_SECONDS)
+            optional = [role for role in Role if role is not Role.RATE and any(each.role is role for each in literals)]
+            for roles in (some for count in range(4) for some in itertools.combinations(optional, count)):
+                chosen = tuple(each for each in literals if each.role in (Role.RATE, *roles))
+                kept = [str(each) for each in chosen if each.role in (Role.RATE, Role.MULTIPLE)]
+                sizes = [*guess.numbers, *(str(each) for each in chosen if str(each) not in kept)]
+                evidence = Evidence.WEAK if Role.COINCIDENT in roles else Evidence.LIKELY if roles else Evidence.CERTAIN
+                move = Move(self.given, number, chosen, allowed=self.allowed, is_simulated=is_simulated)
+                yield _Reading(move, (*dict.fromkeys(sizes),), (*dict.fromkeys(kept),), min(evidence, guess.evidence))
+
+    def _tour(self, reading: _Reading, on_other_meshes: bool) -> _Tour:
+        tour, traces = _Tour(reading), self.plan.guesses[reading.move.guess].traces
+        others = {mesh: made for mesh, made in traces.items() if mesh.size > 1 and on_other_meshes}
+        tour.left_out = {mesh: why for mesh, why in others.items() if isinstance(why, str)}
+        meshes = [mesh for mesh in others if mesh not in tour.left_out]
+        # A mesh with one axis names the axis that is at fault.
+        meshes.insert(len(meshes) if len(self.given.names) > 1 else 0, self.given)
+        for mesh, data in [*((mesh, None) for mesh in meshes), *([(self.given, self.data)] if self.data else [])]:
+            move = replace(reading.move, mesh=mesh, data=data)
+            comparison = compared(self.session, move)
+            outcome = comparison.outcome
+            if outcome.status == "fail" or (outcome.failed and mesh == self.given and not data):
+                tour.failure = move, comparison
+                break
+            if outcome.status != "pass":
+                ending = f"{outcome.status}: " if outcome.failed else ""
+                tour.left_out.setdefault(mesh, ending + " ".join(outcome.message.split())[:300])
+            elif not data or all(leaf.reason is Reason.UNDEFINED for leaf in tour.ran.get(mesh, comparison).leaves):
+                tour.ran[mesh] = comparison
         return tour
 
-    def best_tour(self, choices: Sequence[Sequence[MeshSpec]]) -> _Tour:
-        """Numbers that may have been read from the mesh are made to follow it, where that explains a difference."""
-        frozen = self.survey.frozen
+    def _best_tour(self, on_other_meshes: bool, is_simulated: bool) -> _Tour | None:
         tours = []
-        for guess in frozen.guesses if frozen.read and frozen.guesses else [(), *frozen.guesses]:
-            tours.append(self._tour(choices, guess))
-            if tours[-1].is_clean and (len(tours[-1].ran) > 1 or len(choices) == 1):
-                return tours[-1]
-        clean = [tour for tour in tours if tour.is_clean]
+        for reading in itertools.islice(self._readings(is_simulated), MOST_READINGS):
+            tours.append(tour := self._tour(reading, on_other_meshes))
+            if not tour.failure and len(tour.ran) > on_other_meshes:
+                return tour
+        clean = [tour for tour in tours if tour.ran and not tour.failure]
         failing = [tour for tour in tours if tour.failure]
-        return (clean or failing or tours)[0]  # Prefer a pass, then a failure, then whatever ran.
+        return next(iter([*clean, *failing, *tours]), None)  # Prefer a pass, then a failure, then whatever ran.
 
-    def error_for(self, tour: _Tour) -> Exception:
-        assert tour.failure is not None
-        mesh, comparison = tour.failure
-        move, wrong = Move(mesh, tour.guess), comparison.having(Verdict.WRONG)
-        if wrong and self.survey.frozen.unexplained:
-            names = ", ".join(self.survey.frozen.unexplained)
-            return Inconclusive(f"{self.name} cannot be moved: {names} came from the mesh beforehand. {USE_AXIS_SIZE}")
-        blame = self._explained(move, wrong) if wrong else ""
-        if not blame:
-            name = f"{self.name}, on mesh {_shown(mesh)},"
-            return step_is_wrong(name, self.session, comparison, diagnose(self.session, move, comparison.outcome))
-        axes = " and ".join(repr(axis) for axis, size in mesh.sizes.items() if size > 1)
-        lines = [
-            f"{self.name} depends on the size of {axes}. On mesh {_shown(mesh)}, {len(wrong)} of "
-            f"{len(comparison.leaves)} results differ from those on one device:",
-            listed(wrong, how_wrong),
-        ]
-        if comparison.hint and not comparison.held_still:
-            lines.append(f"  hint: {comparison.hint}")
-        lines += ["", blame, "", f"If that is meant, pass allow=[{wrong[0].path!r}], or --accept to `watch`."]
-        lines[-1] += f" If a number there stands for an axis's size, it has not moved with the mesh. {USE_AXIS_SIZE}"
-        return StepIsWrong("\n".join(lines))
-
-    def _explained(self, move: Move, wrong: Sequence[LeafResult]) -> str:
-        results = [self.survey.paths.index(leaf.path) for leaf in wrong]
+    def _explained(self, move: Move, paths: Sequence[str]) -> Blame | None:
         try:
-            return self.session.ask(StepOnMeshes.explain, move, results, timeout=REFERENCE_SECONDS)
+            return self.session.ask(StepOnMeshes.explain, move, paths, timeout=REFERENCE_SECONDS)
         except (RemoteError, WorkerDied) as error:
-            return f"No value could be blamed: the search for it failed ({first_line(str(error), 200)})."
+            return Blame(f"No value could be blamed: the search for it failed ({first_line(str(error), 200)}).")
 
-    def match_for(self, tour: _Tour) -> tuple[Match, list[str]]:
-        left_out = "".join(f"\n  {_shown(mesh)}: {why}" for mesh, why in tour.left_out.items())
-        if tour.no_reference:
+    def _raise_for(self, tour: _Tour) -> None:
+        """It returns if every difference starts at a line that is allowed."""
+        assert tour.failure is not None
+        move, comparison = tour.failure
+        wrong = comparison.having(Verdict.WRONG)
+        if wrong and all(leaf.reason is not Reason.REPLICAS for leaf in wrong):
+            if self.plan.unexplained:
+                names = ", ".join(self.plan.unexplained)
+                raise self._inconclusive(
+                    f"{names} came from the mesh beforehand, and cannot follow it. {USE_AXIS_SIZE}"
+                )
+            if obstacle := self.session.ask(StepOnMeshes.obstacle, move, timeout=REFERENCE_SECONDS):
+                raise self._inconclusive(obstacle)
+            if tour.reading.evidence is Evidence.WEAK:
+                raise self._inconclusive(
+                    f"it differs on one device, but that is unsure. {tour.reading} {USE_AXIS_SIZE}"
+                )
+        blame = self._explained(move, [leaf.path for leaf in wrong]) if wrong else None
+        if blame is None:
+            name = f"{self.name}, on mesh {shown(move.mesh)},"
+            raise step_is_wrong(name, self.session, comparison, diagnose(self.session, move, comparison.outcome))
+        wrong = [leaf for at, leaf in enumerate(wrong) if at not in blame.allowed]
+        if not wrong:
+            return
+        axes = " and ".join(repr(axis) for axis, size in move.mesh.sizes.items() if size > 1)
+        on_data = ", and with other data in place of its zeros" if move.data else ""
+        holding = " that holds all the rows" if self.plan.is_pmap else ""
+        lines = [
+            f"{self.name} depends on the size of {axes}. On mesh {shown(move.mesh)}{on_data}, {len(wrong)} of "
+            f"{len(comparison.leaves)} results differ from those on one device{holding}:",
+            listed(wrong, how_wrong),
+            *([f"  hint: {comparison.hint}"] if comparison.hint and not blame.allowed else []),
+            f"\n{blame.text}\n",
+            *(
+                [f"This verdict holds for one reading of the step's numbers. {tour.reading}"]
+                if str(tour.reading)
+                else []
+            ),
+            how_to_allow(self.name, wrong[0].path),
+        ]
+        raise DependsOnMesh("\n".join(lines), blame.lines, blame.text)
+
+    def _without_a_trace(self) -> str:
+        whys = [guess.traces[one_device(self.given)] for guess in self.plan.guesses]
+        return f"it cannot be traced for one device: {whys[0]!s}"
+
+    def _summary(self, tour: _Tour, on_other_meshes: bool) -> Match:
+        left_out = "".join(f"\n  {shown(mesh)}: {why}" for mesh, why in tour.left_out.items())
+        if self.given not in tour.ran:
+            raise self._inconclusive(f"it cannot be run as on one device: {tour.left_out[self.given]}")
+        if on_other_meshes and len(tour.ran) == 1:
             raise Inconclusive(
-                f"{self.name} cannot be moved onto one device: {tour.no_reference}\n"
-                f"A size that is written out, or read from mesh.shape beforehand, does not move. {USE_AXIS_SIZE}"
+                f"no mesh but {shown(self.given)} fits {self.name}, so it could not be told whether it depends on the "
+                f"mesh: use shapes that more sizes divide, or name other meshes.{left_out}"
             )
-        if not set(tour.ran) - {self.given}:
-            raise Inconclusive(
-                f"no mesh but {_shown(self.given)} fits {self.name}, so it could not be told whether it depends on the "
-                f"mesh: use shapes that more sizes divide, or pass meshes=.{left_out}"
+        if tour.reading.evidence is Evidence.WEAK and self._has_a_likelier_trace():
+            raise self._inconclusive(
+                f"it gives the same on one device only by what may be a coincidence. {tour.reading} {USE_AXIS_SIZE}"
             )
         leaves = [leaf for comparison in tour.ran.values() for leaf in comparison.leaves]
         unclear = list({leaf.path: leaf for leaf in leaves if leaf.verdict is Verdict.UNCLEAR}.values())
         total = len({leaf.path for leaf in leaves})
-        is_noise = any(leaf.reason is Reason.PER_DEVICE_NOISE for leaf in unclear)
-        if not any(leaf.verdict is Verdict.RIGHT for leaf in leaves) and not is_noise:
-            raise Inconclusive(f"no result of {self.name} could be confirmed:\n{listed(unclear, how_unclear)}")
+        if unclear and len(unclear) == total:
+            raise self._inconclusive(f"no result could be confirmed:\n{listed(unclear, how_unclear)}")
         text = (
             f"{self.name} gives what it gives on one device in {total - len(unclear)} of {total} results, on the "
-            f"meshes {'; '.join(map(_shown, tour.ran))}.{about_widening(leaves)}"
+            f"meshes {'; '.join(map(shown, tour.ran))}.{about_widening(leaves)}"
         )
-        doubts = []
+        notes = [str(tour.reading)]
         if any(comparison.held_still for comparison in tour.ran.values()):
-            doubts.append("It draws noise for each device, which differs between meshes, so that was held constant.")
-        if tour.guess:
-            names = ", ".join(name for name, _ in tour.guess)
-            doubts.append(f"{names} cannot move with the mesh, and was taken to stand for its size. {USE_AXIS_SIZE}")
+            notes.append("It draws noise for each device, which differs between meshes, so that was held constant.")
         if unclear:
-            doubts.append(f"It cannot be told for:\n{listed(unclear, how_unclear)}")
-        text = "\n".join([text, *doubts])
+            notes.append(f"It cannot be told for:\n{listed(unclear, how_unclear)}")
         if left_out:
-            text += f"\nIt could not be run on:{left_out}"
-        return Match(total, [leaf.path for leaf in unclear], text), [text] if doubts else []
-
-
-def same_in(
-    worker: Worker, call: Call | Packed, meshes: Sequence[MeshSpec] | None, allow: Sequence[str]
-) -> tuple[Match, list[str]]:
-    """Raises as `assert_same_on_meshes` does. Returns what that would warn of, too."""
-    __tracebackhide__ = True
-    across = _Across(worker, call, allow)
-    tour = across.best_tour(_choices(across.survey) if meshes is None else _asked_for(meshes, across.given))
-    if tour.failure:
-        raise across.error_for(tour)
-    match, warnings = across.match_for(tour)
-    return match, [match.text] if meshes and tour.left_out else warnings
-
-
-def dependence_on_device_count(worker: Worker, call: Call | Packed) -> tuple[bool, str]:
-    """Whether the step is seen to differ between its own mesh and one device, and the words for that or for a doubt."""
-    with harmless(worker):
-        across = _Across(worker, call, ())
-        tour = across.best_tour([[across.given]])
-    if tour.failure and not across.survey.frozen.unexplained:
-        paths = ", ".join(leaf.path for leaf in tour.failure[1].having(Verdict.WRONG)[:4])
-        return True, (
-            f"But what it returns changes with the number of devices{f' ({paths})' if paths else ''}, so its shard_map "
-            "may have a mistake that the unsharded run repeats.\n"
-            "shardcheck.assert_same_on_meshes, or `shardcheck watch --meshes`, shows the line."
+            notes.append(f"It could not be run on:{left_out}")
+        has_open_noise = any(leaf.reason is Reason.PER_DEVICE_NOISE for leaf in unclear)
+        is_partial = has_open_noise or sum(leaf.reason is not Reason.SHAPE_FOLLOWS_MESH for leaf in unclear) > total / 2
+        return Match(
+            total,
+            [leaf.path for leaf in unclear],
+            "\n".join([text, *filter(None, notes)]),
+            is_partial=is_partial,
+            has_notes=bool(any(notes[:-1] if left_out and not self.plan.are_meshes_named else notes)),
+            is_guessed=tour.reading.evidence is not Evidence.CERTAIN,
         )
-    if tour.is_clean:
-        return False, ""
-    why = first_line(tour.no_reference or "a size was read from the mesh beforehand")
-    return False, f"Whether it depends on the number of devices could not be told: {why}."
+
+    def _has_a_likelier_trace(self) -> bool:
+        """If only one guess can be traced at all, that is evidence for it."""
+        better = [guess for guess in self.plan.guesses if guess.evidence is not Evidence.WEAK]
+        return any(isinstance(guess.traces[one_device(self.given)], bytes) for guess in better)
+
+    def match(self, on_other_meshes: bool = False, is_simulated: bool = False) -> Match:
+        """Raises if the step depends on the mesh, or that cannot be told. It has no leaves if none needed comparing."""
+        __tracebackhide__ = True
+        if self.plan.is_pmap:
+            self._require_no_drift()
+        if self.allowed.covers(MESH, "out"):
+            return Match(0, [], "")
+        if self.plan.why_not:
+            raise self._inconclusive(f"it cannot be traced a second time: {self.plan.why_not}")
+        if on_other_meshes and self.plan.why_no_others:
+            raise Inconclusive(self.plan.why_no_others)
+        on_other_meshes &= not self.plan.is_pmap
+        tour = self._best_tour(on_other_meshes, is_simulated)
+        if self.plan.is_pmap and (tour is None or not (tour.failure or tour.ran)):
+            return Match(0, [], f"The axis of {self.name} is no batch, so it was not compared with fewer devices.")
+        if tour is None:
+            raise self._inconclusive(
+                f"{self._without_a_trace()}\nA size that is written out does not move. {USE_AXIS_SIZE}"
+            )
+        if tour.failure:
+            self._raise_for(tour)
+            return Match(0, [], "")
+        return self._summary(tour, on_other_meshes)

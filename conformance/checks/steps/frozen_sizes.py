@@ -1,20 +1,33 @@
-"""Numbers that were read from a mesh before the step was called. They stay as they are when the mesh is moved."""
+"""Numbers that were read from a mesh before the step was called. They stay as they are when the mesh is resized.
 
-import ast
-import functools
+A *guess* says which variables are such numbers, and by which formula each follows the mesh. The evidence is a
+variable's value, its name, and where the source has it from (support/origins.py):
+
+- What the source takes from the mesh as a size, a share of it or a ring is in every guess. Leaving it out would hide a
+  mistake such as dividing by the size twice.
+- A learning rate that was multiplied by the size is in no guess, so that it cannot make up for a wrong gradient.
+- Any other number that fits a formula may be a coincidence, so guesses with and without it are tried.
+"""
+
 import itertools
-import linecache
 import re
-import sys
-import types
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from shardcheck.meshes import MeshSpec
 
-MOST_GUESSES = 10
-_READS_A_MESH = re.compile(r"(?i)mesh\w*\.(shape|size|devices|axis_sizes)|device_count\(|len\(.*devices")
+from ...support.origins import origins_in
+from .variables import Reach, Variable
+
+MOST_GUESSES = 12
+A_RATE = re.compile(r"(?i)(\b|_)(lr|rate|eta|schedule|step_?size)(\b|_)")
+_A_SIZE = re.compile(r"(?i)dev|shard|world|rank|replica|mesh|axis|parallel|perm|ring|shift|^(count|size|..?)$")
+_A_BLOCK = re.compile(r"(?i)per_|local|block|chunk|shard")
+_OF_THE_MODEL = re.compile(r"(?i)expert|stage|head|layer|^e$")
+_RINGS = ("forwards", "backwards", "up", "down")
+
+Dims = Mapping[str, set[int]]  # For each axis, the sizes of the dims that it splits.
 
 
 @dataclass(frozen=True)
@@ -23,15 +36,14 @@ class Formula:
 
     kind: str
     axis: str | None
-    dim: int = 0
+    unit: float = 1
 
     def on(self, mesh: MeshSpec) -> Any:
         size = mesh.sizes[self.axis] if self.axis else mesh.size
         return {
-            "size": size,
+            "multiple": self.unit * size,
+            "share": self.unit // size if isinstance(self.unit, int) else self.unit / size,
             "last": size - 1,
-            "inverse": 1 / size,
-            "block": self.dim // size,
             "forwards": [(at, (at + 1) % size) for at in range(size)],
             "backwards": [(at, (at - 1) % size) for at in range(size)],
             "up": [(at, at + 1) for at in range(size - 1)],
@@ -40,117 +52,106 @@ class Formula:
         }[self.kind]
 
 
-Guess = tuple[tuple[str, Formula], ...]  # For some names, the formula that made each.
-
-
 @dataclass(frozen=True)
-class _Variable:
-    name: str
-    value: Any
-    assign: Callable[[Any], None]
-    file: str = ""
+class Number:
+    """The `variables` of one name and value, with the formulas that fit it."""
+
+    variables: list[Variable]
+    formulas: list[Formula]
+    is_certain: bool
+    is_likely: bool
+
+    def __str__(self) -> str:
+        value = self.variables[0].value
+        return f"{self.variables[0].name} = {value}" if isinstance(value, int | float) else self.variables[0].name
 
 
-def _in_mapping(mapping: dict[Any, Any], file: str = "") -> Iterator[_Variable]:
-    for name, value in mapping.items():
-        if isinstance(name, str):
-            yield _Variable(name, value, functools.partial(mapping.__setitem__, name), file)
+Choice = tuple[Number, Formula]
 
 
-def _in_function(function: types.FunctionType) -> Iterator[_Variable]:
-    if function.__globals__ is getattr(sys.modules.get(function.__module__), "__dict__", None):
-        return  # It was imported, and not copied.
-    file = function.__code__.co_filename
-    if "site-packages" in file:
-        return
-    yield from _in_mapping(function.__globals__, file)
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
-        if cell != types.CellType():
-            yield _Variable(name, cell.cell_contents, functools.partial(setattr, cell, "cell_contents"), file)
-
-
-def _variables(objects: Sequence[Any]) -> Iterator[_Variable]:
-    for thing in objects:
-        if isinstance(thing, types.FunctionType):
-            yield from _in_function(thing)
-        elif isinstance(thing, functools.partial):
-            yield from _in_mapping(thing.keywords)
-        elif not isinstance(thing, type | types.ModuleType) and not type(thing).__module__.startswith("jax"):
-            attributes = getattr(thing, "__dict__", None)
-            if isinstance(attributes, dict):  # A hint such as `list[int]` gives those of its class, read-only.
-                yield from _in_mapping(attributes)
-
-
-@functools.cache
-def _names_from_a_mesh(file: str) -> set[str]:
-    """Those that the file assigns from a mesh's sizes, or from other such names."""
-    nodes = ast.walk(ast.parse("".join(linecache.getlines(file)) if file.endswith(".py") else ""))
-    assignments = [node for node in nodes if isinstance(node, ast.Assign)]
-    names_in = lambda node: {part.id for part in ast.walk(node) if isinstance(part, ast.Name)}
-    found: set[str] = set()
-    for assignment in [*assignments, *assignments]:
-        if _READS_A_MESH.search(ast.unparse(assignment.value)) or names_in(assignment.value) & found:
-            found |= names_in(assignment.targets[0])
-    return found
-
-
-def _is_plain_number(value: Any) -> bool:
-    if isinstance(value, list | tuple):
-        return bool(value) and all(map(_is_plain_number, value))
+def _is_numeric(value: Any) -> bool:
+    if type(value) in (list, tuple):
+        return 0 < len(value) <= 256 and all(map(_is_numeric, value))
     return type(value) in (int, float)
 
 
-def _fits(value: Any, formula: Formula, mesh: MeshSpec) -> bool:
-    due = formula.on(mesh)
-    if isinstance(due, dict):
-        return isinstance(value, Mapping) and list(value) == list(due) and list(value.values()) == list(due.values())
-    if not _is_plain_number(value):
-        return False
-    if isinstance(due, list):
-        return isinstance(value, list | tuple) and {tuple(p) for p in value if isinstance(p, list | tuple)} == set(due)
-    return bool(value == due)
+def _axes(mesh: MeshSpec) -> Iterator[tuple[str | None, int]]:
+    split = {axis: size for axis, size in mesh.sizes.items() if size > 1}
+    yield from split.items()
+    if len(mesh.names) > 1:
+        yield None, mesh.size
 
 
-def _formulas(mesh: MeshSpec, dims: Mapping[str, set[int]], is_from_mesh: bool) -> Iterator[Formula]:
-    """A fraction, or a size less one, is too often a coincidence, unless the source says where it is from."""
-    yield Formula("sizes", None)
-    for axis, size in (*mesh.sizes.items(), (None, mesh.size if len(mesh.names) > 1 else 1)):
-        if size > 1:
-            yield from (Formula(kind, axis) for kind in ("size", "forwards", "backwards", "up", "down"))
-            yield from (Formula(kind, axis) for kind in ("last", "inverse") if is_from_mesh)
-            yield from (Formula("block", axis, dim) for dim in dims.get(axis or "", ()) if is_from_mesh or dim > size)
+def _fitting(value: Any, power: float, mesh: MeshSpec, dims: Dims) -> list[Formula]:
+    """A fraction, a multiple, or a size less one is too often a coincidence, unless its `power` speaks for it."""
+    if isinstance(value, Mapping):
+        return [Formula("sizes", None)]
+    if isinstance(value, list | tuple):
+        pairs = {tuple(pair) for pair in value if isinstance(pair, list | tuple) and len(pair) == 2}
+        rings = [Formula(kind, axis) for axis, _ in _axes(mesh) for kind in _RINGS]
+        return [ring for ring in rings if pairs == set(ring.on(mesh))]
+    if power < 0:
+        return [Formula("share", axis, value * size) for axis, size in _axes(mesh)]
+    if sizes := [Formula("multiple", axis, type(value)(1)) for axis, size in _axes(mesh) if value == size]:
+        return sizes
+    if not power:
+        blocks = [(axis, value * size) for axis, size in _axes(mesh) if value > 1]
+        return [Formula("share", axis, int(dim)) for axis, dim in blocks if dim in dims.get(axis or "", ())]
+    lasts = [Formula("last", axis) for axis, size in _axes(mesh) if value == size - 1]
+    return lasts or [Formula("multiple", axis, value // size) for axis, size in _axes(mesh) if value % size == 0]
 
 
-@dataclass(frozen=True)
-class FrozenSizes:
-    """`read` names what the source takes from a mesh, and `unexplained` those of them that fit no formula."""
-
-    guesses: list[Guess]
-    read: list[str]
-    unexplained: list[str]
+def _power_of(variable: Variable, files: Sequence[str]) -> float:
+    if code := variable.reader:
+        return origins_in(code.co_filename).of_name(variable.name, code.co_firstlineno)
+    return next(filter(None, (origins_in(file).of_member(variable.name) for file in files)), 0)
 
 
-def frozen_sizes(objects: Sequence[Any], mesh: MeshSpec, dims: Mapping[str, set[int]]) -> FrozenSizes:
-    """`dims` has the sizes of the dims that each axis splits. Every guess covers the names in `read`."""
-    certain: dict[str, list[Formula]] = {}
-    possible: dict[tuple[str, Formula], None] = {}
-    for variable in _variables(objects):
-        is_from_mesh = variable.name in _names_from_a_mesh(variable.file)
-        fitting = [formula for formula in _formulas(mesh, dims, is_from_mesh) if _fits(variable.value, formula, mesh)]
-        if is_from_mesh and (fitting or _is_plain_number(variable.value)):
-            certain[variable.name] = fitting
-        else:
-            possible |= dict.fromkeys((variable.name, formula) for formula in fitting)
-    bases = list(itertools.product(*([(name, f) for f in fitting] for name, fitting in certain.items() if fitting)))
-    further = (more for count in range(4) for more in itertools.combinations(possible, count))
-    guesses = ((*base, *more) for more in further for base in bases if base or more)
-    unexplained = [name for name, fitting in certain.items() if not fitting]
-    return FrozenSizes(list(itertools.islice(guesses, MOST_GUESSES)), list(certain), unexplained)
+def _number(variables: list[Variable], power: float, mesh: MeshSpec, dims: Dims) -> Number:
+    name, value = variables[0].name, variables[0].value
+    formulas = _fitting(value, power, mesh, dims)
+    is_multiple = any(formula.kind == "multiple" and formula.unit != 1 for formula in formulas)
+    is_ambiguous = is_multiple or A_RATE.search(name) or _OF_THE_MODEL.search(name)
+    by_name = _A_BLOCK if formulas and formulas[0].kind == "share" else _A_SIZE
+    is_likely = bool(power or by_name.search(name) or not isinstance(value, int | float))
+    return Number(variables, formulas, bool(power) and not is_ambiguous, is_likely)
 
 
-def apply_guess(guess: Guess, objects: Sequence[Any], given: MeshSpec, other: MeshSpec) -> None:
-    formulas = dict(guess)
-    for variable in list(_variables(objects)):
-        formula = formulas.get(variable.name)
-        if formula and _fits(variable.value, formula, given):
-            variable.assign(formula.on(other))
+def frozen_numbers(reach: Reach, mesh: MeshSpec, dims: Dims) -> list[Number]:
+    """One without formulas is from the mesh, in a way that we cannot follow."""
+    groups: dict[tuple[str, str, float], list[Variable]] = {}
+    for variable in reach.variables:
+        value = variable.value
+        is_sizes = issubclass(type(value), dict) and all(map(_is_numeric, value.values())) and value == mesh.sizes
+        if is_sizes or _is_numeric(value):
+            power = _power_of(variable, sorted(reach.files))
+            is_rate = power > 0 and isinstance(value, float) and (abs(value) < 1 or A_RATE.search(variable.name))
+            if not is_rate:
+                groups.setdefault((variable.name, repr(value), power), []).append(variable)
+    numbers = [_number(variables, power, mesh, dims) for (*_, power), variables in groups.items()]
+    return [number for number in numbers if number.formulas or number.is_certain]
+
+
+def guesses_of(numbers: Sequence[Number], meshes: Sequence[MeshSpec]) -> list[tuple[Choice, ...]]:
+    """The likeliest first. Formulas that agree on all these meshes count as one."""
+
+    def choices(number: Number) -> list[Choice]:
+        distinct = {repr([formula.on(mesh) for mesh in meshes]): formula for formula in number.formulas}
+        return [(number, formula) for formula in distinct.values()]
+
+    certain = [number for number in numbers if number.is_certain and number.formulas]
+    likely = [number for number in numbers if number.is_likely and not number.is_certain]
+    unlikely = [number for number in numbers if not number.is_likely]
+    further = itertools.chain(
+        [(), likely] if likely else [()],
+        (some for count in range(1, min(len(likely), 3)) for some in itertools.combinations(likely, count)),
+        ((*likely, *some) for count in (1, 2) for some in itertools.combinations(unlikely, count)),
+    )
+    guesses = (guess for more in further for guess in itertools.product(*map(choices, (*certain, *more))))
+    return list(itertools.islice(guesses, MOST_GUESSES))
+
+
+def apply_guess(guess: Sequence[Choice], mesh: MeshSpec) -> None:
+    for number, formula in guess:
+        for variable in number.variables:
+            variable.assign(formula.on(mesh))

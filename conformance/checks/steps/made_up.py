@@ -11,7 +11,7 @@ from ...compat.spellings import key_like
 from ...jaxpr.reading import is_key
 from ...jaxpr.staging import as_compiled
 from ...judging.measures import is_float
-from ..engine.call import Keys
+from ..engine.paths import Keys
 from ..engine.trace import Trace
 
 _NEVER_NEGATIVE = re.compile(r"\b(nu|v|v_row|v_col|var|variance|sum_of_squares)\b")

@@ -15,7 +15,7 @@ from ..diagnosis.search import Culprit, NoCulprit
 from ..engine.comparison import Verdict
 from ..engine.session import Comparison, Session, new_worker
 from .memory import most_for_a_worker
-from .trial import TracedStep
+from .moved import StepOnMeshes
 from .wording import ENDINGS, how_wrong, listed
 
 REFERENCE_SECONDS = 3600.0
@@ -33,7 +33,17 @@ class StepIsWrong(ShardingError):
     fault = ""
     further_faults: tuple[str, ...] = ()
     names_an_op = False
+    replicas_disagree = False
+    left_unchecked = ""  # What accepting its known fault would pass over.
     status = "fail"
+
+
+class DependsOnMesh(StepIsWrong):
+    """jax runs the step as it is written, and that differs between meshes. `blame` is the part that names `lines`."""
+
+    def __init__(self, message: str, lines: tuple[str, ...] = (), blame: str = ""):
+        super().__init__(message)
+        self.lines, self.blame = lines, blame
 
 
 @dataclass(frozen=True)
@@ -47,6 +57,8 @@ class Match:
         other_data: Describes the data on which it was judged, where its own would have hidden a wrong gradient.
         shows_nothing: No data that were tried would have shown one.
         lacks_other_data: Some were called for, and could not be tried.
+        has_notes: The text says more than that it matches, such as which numbers were taken for sizes of the mesh.
+        is_guessed: The source does not say of one of those that it is such a size.
     """
 
     leaves: int
@@ -56,13 +68,15 @@ class Match:
     other_data: str = ""
     shows_nothing: bool = False
     lacks_other_data: bool = False
+    has_notes: bool = False
+    is_guessed: bool = False
 
     def __str__(self) -> str:
         return self.text
 
 
 def worker_for_steps(devices: int) -> Worker:
-    worker = new_worker(devices, TracedStep.__module__, most_for_a_worker())
+    worker = new_worker(devices, StepOnMeshes.__module__, most_for_a_worker())
     worker.tells_kills_apart = True
     return worker
 
@@ -123,7 +137,7 @@ def step_is_wrong(name: str, session: Session, comparison: Comparison, culprit: 
     error = StepIsWrong(f"{_what_is_wrong(name, comparison, with_hint=fault is None)}\n\n{blame}")
     error.fault = fault.name if fault else ""
     if isinstance(culprit, Culprit):
-        error.names_an_op = True
+        error.names_an_op, error.replicas_disagree = True, culprit.suspect.replicas_disagree
         error.further_faults = tuple(other.fault.name for other in culprit.further if other.fault)
     if comparison.outcome.failed:
         error.status = comparison.outcome.status

@@ -12,13 +12,16 @@ from ...support.text import first_line, warn
 from ...workers.sending import Packed
 from ...workers.worker import Worker, WorkerDied
 from ..diagnosis.search import Culprit, NoCulprit, diagnose
-from ..engine.call import Call
+from ..engine.allowing import Allowed
+from ..engine.call import call_and_options
 from ..engine.comparison import RIGHT, Reason, Verdict
 from ..engine.session import Comparison, Session
-from .across import dependence_on_device_count
-from .match import Match, StepIsWrong, compared, prepare, step_is_wrong, with_retries, worker_for_steps
+from .across import Across
+from .match import DependsOnMesh, Match, StepIsWrong, compared, prepare, step_is_wrong, with_retries, worker_for_steps
 from .memory import require_room_for
+from .moved import StepOnMeshes
 from .other_data import OtherData
+from .retracing import retraces_of
 from .tracing import traced_step
 from .trial import ResultsFrom, TracedStep
 from .wording import about_widening, how_unclear, listed
@@ -41,7 +44,8 @@ class Matching:
         has_run: bool = False,
     ):
         self.name, self._on_failure, self._has_run = trace.name, on_failure, has_run
-        self.session = Session(worker, trace, TracedStep, "the step")
+        self.session = Session(worker, trace, StepOnMeshes, "the step")
+        self._other_data: OtherData | None = None  # Once they have served.
         self.prepared = prepare(self.session, TracedStep.require_mesh)
 
     def require_equal_replicas(self) -> None:
@@ -111,10 +115,11 @@ class Matching:
             if data is None:
                 return ""
             if self.session.ask(TracedStep.is_defined, data):
+                self._other_data = data
                 return data, words, self._judged(data, self._name_on(words))
             why = "it gives only NaN or infinity"
         except (WorkerDied, Inconclusive) as error:  # A loop may never end on them, or a callback have no answer.
-            why = first_line(str(error))
+            self._other_data, why = None, first_line(str(error))
         prepare(self.session, TracedStep.is_defined)
         return f"Other data for its zeros could not be tried: {why}."
 
@@ -166,6 +171,46 @@ class Matching:
         shows_nothing = self.session.ask(TracedStep.idle_share, data) == 1
         return replace(self._summary(other), other_data=words, shows_nothing=shows_nothing)
 
+    def _with_its_dependence(self, error: StepIsWrong, across: Across) -> StepIsWrong:
+        """A known fault may be accepted, and must not hide one. For replicas that disagree, it has the guilty line."""
+        try:
+            across.match(is_simulated=True)
+        except DependsOnMesh as dependence:
+            if error.fault:
+                dependence.further_faults = (error.fault, *error.further_faults)
+                dependence.args = (f"{dependence}\n\nBesides that, {error}",)
+                return dependence
+            error.args = (f"{error}\n\n{dependence.blame}".strip(),)
+        except Inconclusive as doubt:
+            error.args = (f"{error}\n\nBesides that, {doubt}",)
+            error.left_unchecked = str(doubt) if error.fault else ""
+        return error
+
+    def find_other_data(self) -> None:
+        """For `across`, where there has been no `match`."""
+        prepare(self.session, TracedStep.is_defined)
+        self._other_data = self.session.ask(TracedStep.other_data)[0]
+
+    def across(self, allowed: Allowed) -> Across | None:
+        """None if the step has no traces for other meshes."""
+        plan = self.session.ask(StepOnMeshes.plan)
+        return plan and Across(self.session, self.name, plan, allowed.in_function(self.name), self._other_data)
+
+    def match_and_depend(self, allowed: Allowed) -> tuple[Match, Match | Inconclusive]:
+        """`match`, and then for a step with a manual region the comparison with a mesh of one device."""
+        __tracebackhide__ = True
+        try:
+            match = self.match()
+        except StepIsWrong as error:
+            may_hide_one = error.status == "fail" and (error.fault or error.replicas_disagree)
+            across = self.across(allowed) if may_hide_one else None
+            raise (self._with_its_dependence(error, across) if across and across.plan.is_due else error) from None
+        across = self.across(allowed)
+        try:
+            return match, across.match() if across and across.plan.is_due else Match(0, [], "")
+        except Inconclusive as doubt:
+            return match, doubt
+
     def _summary(self, comparison: Comparison) -> Match:
         unclear, total = comparison.having(Verdict.UNCLEAR), len(comparison.leaves)
         if len(unclear) == total:
@@ -190,41 +235,29 @@ def _better_of(real: Comparison, other: Comparison) -> Comparison:
     return replace(real, leaves=leaves)
 
 
-def about_device_count(worker: Worker, matching: Matching, call: Call | Packed | None) -> tuple[bool, str]:
-    """Whether a step with a `shard_map` is seen to depend on the number of devices, and the words for that or a doubt.
-
-    Another mesh needs another trace, so this runs the step's Python, in a worker that can change nothing.
-    """
-    if not matching.prepared.has_manual_region:
-        return False, ""
-    if call is None or matching.prepared.has_callbacks:
-        why = "its Python function is not at hand" if call is None else "its callbacks would run again"
-    else:
-        try:
-            return dependence_on_device_count(worker, call)
-        except (TypeError, ValueError, RuntimeError) as error:
-            why = first_line(str(error))
-    return False, f"Whether it depends on the number of devices could not be told: {why}."
-
-
-def assert_matches_unsharded(step: Callable, /, *args: Any, **kwargs: Any) -> Match:
+def assert_matches_unsharded(step: Callable, /, *args: Any, allow: Any = None, **kwargs: Any) -> Match:
     """Asserts that `step(*args, **kwargs)` gives on every shard what it gives with no sharding at all.
 
     The step is traced here, and that trace is run in a worker process, so your arguments are neither donated nor
     changed. If the step is wrong, aborts or hangs, the error names the first op that goes wrong, its source line, and
-    whose fault it is. Where zeros among the arguments could hide a fault, other data are tried as well.
+    whose fault it is. Where zeros among the arguments could hide a fault, other data are tried as well. A step with a
+    `shard_map`, or a pmap, is also compared with a mesh of one device, which shows a mistake of your own.
 
     Args:
         step: Any function that works under `jax.jit`, jitted or not. Its mesh may be closed over, or in context.
         *args, **kwargs: As you have them: pytrees of placed arrays, or of `jax.ShapeDtypeStruct`s with shardings,
             for which data are made up. What the step changes in place (refs, NNX objects) is compared too.
+        allow: Results or source lines that are intended to depend on the mesh, such as `["out[1]"]`. If the step
+            requires a keyword `allow`, or the value is an array, that goes to the step.
 
     Returns:
         A `Match`. Its `unclear` names the results that could not be told; these also warn.
 
     Raises:
-        AssertionError: The sharded step is wrong, aborts or hangs, or the replicas of an argument differ.
-        Inconclusive: The step has no sharding, or none of its results could be confirmed.
+        AssertionError: The sharded step is wrong, aborts, hangs or depends on the mesh, or the replicas of an argument
+            differ.
+        Inconclusive: The step has no sharding, none of its results could be confirmed, or it cannot be traced for one
+            device.
         TypeError, ValueError: The step cannot be sent or traced, or is too large to run.
 
     Example:
@@ -232,20 +265,21 @@ def assert_matches_unsharded(step: Callable, /, *args: Any, **kwargs: Any) -> Ma
         ...     shardcheck.assert_matches_unsharded(train_step, params, optimizer_state, batch)
     """
     __tracebackhide__ = True
-    call = Call(step, args, kwargs)
+    call, (allow,) = call_and_options(step, args, kwargs, allow=allow)
+    allowed = Allowed.of(allow)
     require_room_for(call)
-    trace = traced_step(call).packed()
-
-    def check() -> tuple[Match, bool, str]:
-        __tracebackhide__ = True
-        matching = Matching(worker, trace)
-        return matching.match(), *about_device_count(worker, matching, call)
-
+    trace = traced_step(call)
+    trace.retraces = retraces_of(call, trace, may_ask=True)
+    packed = trace.packed()
     with worker_for_steps(jax.device_count()) as worker:
-        match, depends, words = with_retries(check)
+        match, on_one_device = with_retries(lambda: Matching(worker, packed).match_and_depend(allowed))
+    if isinstance(on_one_device, Inconclusive):
+        raise on_one_device
+    parts = [match.text, on_one_device.text]
     if match.shows_nothing:
-        words = f"But results of its backward pass do not move, so a wrong gradient would not show.\n{words}"
-    match = replace(match, text=f"{match.text}\n{words}".strip())
-    if match.unclear or depends or match.shows_nothing:
+        parts.append("But results of its backward pass do not move, so a wrong gradient would not show.")
+    unclear = list(dict.fromkeys([*match.unclear, *on_one_device.unclear]))
+    match = replace(match, text="\n".join(filter(None, parts)), unclear=unclear)
+    if match.unclear or match.shows_nothing or on_one_device.is_guessed:
         warn(match.text)
     return match

@@ -1,25 +1,54 @@
 """`shardcheck.assert_same_on_meshes`."""
 
-import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 
 from shardcheck.meshes.spec import MeshSpec, listed_meshes
 
+from ...errors import Inconclusive, UsageError
 from ...support.text import warn
-from ..engine.call import call_and_options
-from .across import MOST_DEVICES, same_in
+from ...workers.sending import Packed
+from ...workers.worker import Worker
+from ..engine.allowing import Allowed
+from ..engine.call import Call, call_and_options
+from ..engine.paths import is_below
+from .choosing import MOST_DEVICES
 from .match import Match, with_retries, worker_for_steps
+from .matching import Matching
 from .memory import require_room_for
+from .retracing import retraces_of
+from .tracing import traced_step
+
+
+def traced_for_meshes(call: Call, meshes: Sequence[MeshSpec], allowed: Allowed) -> Packed:
+    trace = traced_step(call)
+    paths = ["".join(keys) for keys in trace.out_keys]
+    for place, _ in allowed.rules:
+        is_path = ":" not in place and not place.endswith(".py") and place != call.name
+        if is_path and not any(is_below(path, place) for path in paths):
+            raise UsageError(f"allow= has {place!r}, but the results are {', '.join(paths[:12])}")
+    trace.retraces = retraces_of(call, trace, meshes, may_ask=True)
+    return trace.packed()
+
+
+def same_in(worker: Worker, trace: Packed, allowed: Allowed) -> Match:
+    """Raises as `assert_same_on_meshes` does."""
+    __tracebackhide__ = True
+    matching = Matching(worker, trace)
+    matching.find_other_data()
+    across = matching.across(allowed)
+    if across is None:
+        raise Inconclusive(f"{trace.name} is on no mesh with named axes, so it cannot be moved: use a NamedSharding")
+    return across.match(on_other_meshes=True)
 
 
 def assert_same_on_meshes(step: Callable, /, *args: Any, meshes: Any = None, allow: Any = None, **kwargs: Any) -> Match:
     """Asserts that `step(*args, **kwargs)` gives on its own mesh, and on others, what it gives on one device.
 
-    This finds mistakes in your own `shard_map`, with no reference to write. The step is copied to a worker process and
-    moved there, with its closures and its mesh in context.
+    This finds mistakes in your own `shard_map`, with no reference to write. The step is traced again for each mesh, in
+    a copy of this process that can change nothing.
 
     Args:
         step: Any function that works under `jax.jit`, jitted or not.
@@ -27,8 +56,8 @@ def assert_same_on_meshes(step: Callable, /, *args: Any, meshes: Any = None, all
             value is an array, that goes to the step too.
         meshes: A list such as `["data=2,model=4"]`, with the step's own axis names. By default a few that divide the
             shapes and vary each axis alone.
-        allow: Paths of results that are meant to differ, such as `"out[1]"`. A path covers all below it, and `*`
-            matches anything.
+        allow: Results or source lines that are intended to depend on the mesh, such as `["out[1]"]`. A path covers
+            all below it, and `*` matches anything.
 
     Returns:
         A `Match`, which names the meshes. Its `unclear` names the results that could not be told; these also warn.
@@ -44,11 +73,13 @@ def assert_same_on_meshes(step: Callable, /, *args: Any, meshes: Any = None, all
     """
     __tracebackhide__ = True
     call, (meshes, allow) = call_and_options(step, args, kwargs, meshes=meshes, allow=allow)
-    chosen = None if meshes is None else list(map(MeshSpec.of, listed_meshes(meshes)))
+    chosen, allowed = [] if meshes is None else list(map(MeshSpec.of, listed_meshes(meshes))), Allowed.of(allow)
     require_room_for(call)
-    with worker_for_steps(max(jax.device_count(), MOST_DEVICES, *(mesh.size for mesh in chosen or ()))) as worker:
-        allowed = [allow] if isinstance(allow, str) else list(allow or ())
-        match, warnings = with_retries(functools.partial(same_in, worker, call, chosen, allowed))
-    for text in warnings:
-        warn(text)
+    trace = traced_for_meshes(call, chosen, allowed)
+    with worker_for_steps(max(jax.device_count(), MOST_DEVICES, *(mesh.size for mesh in chosen))) as worker:
+        match = with_retries(lambda: same_in(worker, trace, allowed))
+    if not match.leaves:
+        raise Inconclusive(match.text or "allow= leaves no result to compare")
+    if match.has_notes:
+        warn(match.text)
     return match

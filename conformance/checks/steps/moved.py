@@ -1,192 +1,235 @@
-"""The worker's side of `assert_same_on_meshes`."""
+"""The worker's side of the comparison of a step with its traces for other meshes."""
 
-from collections import defaultdict
-from collections.abc import Sequence
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
+import jax
 
 from shardcheck.meshes import MeshSpec
-from shardcheck.meshes.placement import axes_of
 
-from ...compat.spellings import entries_of
-from ...errors import UsageError
+from ...errors import Inconclusive, UsageError
 from ...faults.outcomes import Outcome, outcome_of
-from ...jaxpr.manual import cuts_of, first_rows_taken
-from ...jaxpr.noise import HoldingStill, PerDeviceNoise
-from ...jaxpr.reading import meshes_in, name_of, walk
+from ...jaxpr.manual import first_rows_taken, places_beyond_the_mesh
+from ...jaxpr.reading import name_of, walk
+from ...jaxpr.unsharding import COLLECTIVES
 from ...support.text import first_line
+from ...workers.forking import load_shared
 from ...workers.logs import authors_error
-from ...workers.moving import open_moved
-from ...workers.sending import received
-from ..diagnosis.dependence import first_dependent_value
-from ..engine.call import Call
-from ..engine.comparison import LeafResult, Reason, Verdict, compare
-from ..engine.reference import Reference
+from ..diagnosis.dependence import Blame, first_dependent_value
+from ..engine.allowing import MESH, NOTHING, Allowed
+from ..engine.comparison import Reason, Verdict
 from ..engine.session import Comparison
-from ..engine.traced import TracedCall
-from .frozen_sizes import FrozenSizes, Guess, apply_guess, frozen_sizes
-from .tracing import traced_step
-from .trial import TracedStep
+from ..engine.trace import Trace
+from ..engine.traced import TracedCall, as_results, on_host
+from .drift import Drift, drifting_state
+from .literals import Literal, literals_of, set_literals
+from .other_data import OtherData
+from .retracing import Retraces, one_device
+from .trial import ResultsFrom, TracedStep
+from .twins import LEFT_OUT, Judgement, Twin, fitted
 
 
 @dataclass(frozen=True)
 class Move:
-    """Onto `mesh`, with the numbers of `guess` made to follow it."""
+    """Onto `mesh`, with the numbers of a `guess` and these `literals` set for it.
+
+    With `is_simulated`, the step is not run on that mesh, so that a fault of jax has no part in the result.
+    """
 
     mesh: MeshSpec
-    guess: Guess = ()
-
-    @property
-    def to_one_device(self) -> "Move":
-        return Move(MeshSpec(self.mesh.names, (1,) * len(self.mesh.names)), self.guess)
-
-
-@dataclass(frozen=True)
-class StepSurvey:
-    """`dims` has the sizes of the dims that each axis splits."""
-
-    mesh: MeshSpec
-    dims: dict[str, set[int]]
-    paths: list[str]
-    frozen: FrozenSizes
+    guess: int = 0
+    literals: tuple[Literal, ...] = ()
+    data: OtherData | None = None
+    allowed: Allowed = NOTHING
+    is_simulated: bool = False
 
 
-def _split_dims(call: TracedCall) -> dict[str, set[int]]:
-    dims = defaultdict(set)
-    for argument in call.arguments:
-        for size, entry in zip(argument.shape, entries_of(getattr(getattr(argument, "sharding", None), "spec", ()))):
-            for axis in axes_of(entry):
-                dims[axis].add(size)
-    # Later regions may take what an earlier one made for each device, such as a gradient's residuals.
-    for region in [place[-1] for place in walk(call.jaxpr) if name_of(place[-1]) == "shard_map"][:1]:
-        for variable, cuts in zip(region.invars, cuts_of(region, "in")):
-            for dim, axes in cuts.items():
-                for axis in axes:
-                    dims[axis].add(variable.aval.shape[dim])
-    return dict(dims)
-
-
-def _step_of(call: Call) -> TracedStep:
-    with call.contexts.entered():
-        return TracedStep(traced_step(call))
-
-
-class StepOnMeshes:
-    def __init__(self, call: Call):
-        self.call = call
-        self.mesh: MeshSpec | None = None
-        self._steps: dict[Move, TracedStep] = {}
-
-    def _given(self) -> MeshSpec:
-        self.mesh = self.mesh or _step_of(self.call).require_mesh().mesh
-        return self.mesh
-
-    def _copy(self, mesh: MeshSpec) -> tuple[Call, list[Any]]:
-        given = self._given()
-        assert received.parcel is not None
-        resize = lambda sizes: mesh.sizes if sizes == given.sizes != mesh.sizes else None
-        return open_moved(received.parcel, resize)
-
-    def _step(self, move: Move) -> TracedStep:
-        """Traced at once: the copies of a class share their methods, and so the mesh of the latest copy."""
-        if move not in self._steps:
-            call, objects = self._copy(move.mesh)
-            apply_guess(move.guess, objects, self._given(), move.mesh)
-            step = _step_of(call)
-            if any(dict(mesh.shape) != move.mesh.sizes for mesh in meshes_in(step.traced().jaxpr)):
-                raise UsageError(
-                    "it keeps a mesh of its own, as pmap does, or a step that makes its mesh: pass the mesh in, or "
-                    "close over it"
-                )
-            self._steps = {kept: self._steps[kept] for kept in self._steps if kept.mesh.size == 1} | {move: step}
-        return self._steps[move]
-
-    def survey(self) -> StepSurvey:
-        step = _step_of(self.call)
-        prepared = step.require_mesh()
-        self.mesh = prepared.mesh
-        dims = _split_dims(step.traced())
-        frozen = frozen_sizes(self._copy(prepared.mesh)[1], prepared.mesh, dims)
-        return StepSurvey(prepared.mesh, dims, step.paths, frozen)
-
-    def traced(self, move: Move) -> TracedCall:
-        return self._step(move).traced()
-
-    def make_reference(self, move: Move) -> str:
-        """Returns why that cannot be done, if so."""
-        try:
-            one = self._step(move.to_one_device)
-            if not one.is_defined():
-                return "it then gives only NaN, infinity or nothing"
-            if lines := first_rows_taken(one.traced().jaxpr, self.traced(Move(self._given(), move.guess)).jaxpr):
-                return (
-                    f"it takes the first row of a block that has one row on the given mesh alone, at {lines[0]}. "
-                    "Loop over the block's rows"
-                )
-        except Exception as error:
-            return _why(error)
-        return ""
-
-    def compare(self, move: Move) -> Comparison:
-        """It is a skip if the step cannot be traced on that mesh, or on one device."""
-        try:
-            one = self._step(move.to_one_device)
-            reference = one.reference_for()
-            step = self._step(move)
-            if step.paths != one.paths:
-                raise UsageError("its results are another tree")
-        except Exception as error:
-            return Comparison(Outcome("skip", _why(error)))
-        try:
-            results = step.run()
-        except Exception as error:
-            return Comparison(outcome_of(error))
-        leaves = compare(results, reference, step.traced)
-        for number, leaf in enumerate(leaves):
-            if leaf.reason is Reason.TYPE and results[number].shape != one.traced().jaxpr.out_avals[number].shape:
-                leaves[number] = LeafResult(Verdict.UNCLEAR, Reason.SHAPE_FOLLOWS_MESH)
-        held_still = self._judge_noisy(leaves, step.traced(), one.traced())
-        return replace(step.named(leaves, results, reference), held_still=held_still)
-
-    @staticmethod
-    def _judge_noisy(leaves: list[LeafResult], call: TracedCall, on_one: TracedCall) -> bool:
-        differing = [at for at, leaf in enumerate(leaves) if leaf.error and leaf.reason is not Reason.REPLICAS]
-        if not differing:
-            return False
-        noise = PerDeviceNoise(call.jaxpr, [axis for axis, size in call.mesh_spec.sizes.items() if size > 1])
-        noisy = [number for number in differing if noise.results[number]]
-        for number in noisy:
-            leaves[number] = LeafResult(Verdict.UNCLEAR, Reason.PER_DEVICE_NOISE)
-        if not noisy or noise.chooses:
-            return False
-        try:
-            still = call.rewritten(HoldingStill(noise.sites), call.arguments)
-            reference = Reference.of(on_one.rewritten(HoldingStill(noise.sites), on_one.arguments))
-            judged = compare(still.run(), reference, lambda: still)
-        except Exception as error:
-            for number in noisy:
-                leaves[number] = replace(leaves[number], note=f"it could not be held constant ({_why(error)})")
-            return False
-        for number in noisy:
-            # With next to no noise, a result that is nothing but noise says nothing.
-            if np.abs(reference.values[number].astype(complex)).max(initial=0) > 1e-5:
-                leaves[number] = judged[number]
-        return True
-
-    def explain(self, move: Move, results: Sequence[int]) -> str:
-        """Empty if jax does not run the step as it is written, so that the mistake is not the user's."""
-        on_one, step = self.traced(move.to_one_device), self._step(move)
-        call = step.traced()
-        leaf = step.compare().leaves[results[0]]
-        if leaf.verdict is Verdict.WRONG and leaf.reason is not Reason.REPLICAS:
-            return ""
-        noise = PerDeviceNoise(call.jaxpr, [axis for axis, size in move.mesh.sizes.items() if size > 1])
-        if any(noise.results[result] for result in results):
-            call, on_one = (each.rewritten(HoldingStill(noise.sites), each.arguments) for each in (call, on_one))
-        return first_dependent_value(call, on_one, results)
+def _collectives(trace: Trace) -> list[str]:
+    return [name_of(place[-1]) for place in walk(trace.params["jaxpr"]) if name_of(place[-1]) in COLLECTIVES]
 
 
 def _why(error: Exception) -> str:
     return str(error) if isinstance(error, UsageError) else first_line(authors_error(error), 400)
+
+
+def _is_settled(comparison: Comparison) -> bool:
+    in_doubt = (Reason.RARE_ROUNDING, Reason.DEPENDS_ON_DTYPE, Reason.PER_DEVICE_NOISE)
+    return comparison.outcome.status == "pass" and not any(leaf.reason in in_doubt for leaf in comparison.leaves)
+
+
+class StepOnMeshes(TracedStep):
+    """It takes a `Move` as a layout too."""
+
+    def __init__(self, trace: Trace):
+        super().__init__(trace)
+        self._retraces: Retraces = trace.retraces
+        self._steps: dict[Move, TracedStep] = {}
+        self._judgements: dict[Move, Judgement] = {}
+
+    def plan(self) -> Retraces | None:
+        """The retraces, less the traces themselves."""
+        if self._retraces is None:
+            return None
+        guesses = [
+            replace(
+                guess, traces={mesh: b"" if isinstance(made, bytes) else made for mesh, made in guess.traces.items()}
+            )
+            for guess in self._retraces.guesses
+        ]
+        return replace(self._retraces, own=b"", arrays={}, guesses=guesses)
+
+    def _opened(self, data: bytes | str) -> Trace:
+        def array_for(number: int, sharding: Any) -> Any:
+            array = self._retraces.arrays[number]
+            is_moved = hasattr(sharding, "mesh") and sharding != array.sharding
+            return jax.device_put(on_host(array), sharding) if is_moved else array
+
+        assert isinstance(data, bytes)
+        trace = load_shared(data, array_for)
+        for answers, first in zip(trace.answers, self.trace.answers):
+            answers.given = list(first.given)
+        if len(trace.out_keys) == len(self.trace.out_keys):
+            trace.out_keys = self.trace.out_keys
+        return trace
+
+    @functools.cached_property
+    def _own(self) -> TracedStep:
+        """Traced again for its own mesh. It brings its arguments only if they are not those of the first trace."""
+        trace = self._opened(self._retraces.own)
+        if self._retraces.is_same_call:
+            trace.arguments = self.arguments
+        return TracedStep(trace)
+
+    @property
+    def _with_the_arguments(self) -> TracedStep:
+        return self if self._retraces.is_same_call else self._own
+
+    def _changed_numbers(self, arguments: Sequence[Any]) -> list[int]:
+        """The positions of those that a guess has made to follow the mesh."""
+        return [at for at, number in self._retraces.numbers.items() if arguments[at] != number]
+
+    def _arguments_like(self, shapes: Sequence[Any]) -> list[Any]:
+        """The step's own, placed for another mesh."""
+        given, changed = self._with_the_arguments.traced(), self._changed_numbers(shapes)
+        arguments = []
+        for at, (value, like) in enumerate(zip(given.values, shapes, strict=True)):
+            if at in changed:
+                value = like
+            elif isinstance(like, jax.ShapeDtypeStruct):
+                with given.options():
+                    value = fitted(value, like.shape)
+                    value = value if like.sharding is None else jax.device_put(value, like.sharding)
+            arguments.append(value)
+        return arguments
+
+    def _step(self, mesh: MeshSpec, move: Move) -> TracedStep:
+        if mesh == self._retraces.mesh:
+            return self._own
+        key = Move(mesh, move.guess, move.literals)
+        if key not in self._steps:
+            trace = self._opened(self._retraces.guesses[move.guess].traces[mesh])
+            set_literals(trace.params["jaxpr"], move.literals, mesh)
+            trace.arguments = self._arguments_like(trace.arguments)
+            self._steps = {kept: step for kept, step in self._steps.items() if kept.mesh.size == 1}
+            self._steps[key] = TracedStep(trace)
+        return self._steps[key]
+
+    def _on_one(self, move: Move) -> TracedStep:
+        return self._step(one_device(move.mesh), move)
+
+    def literals(self, guess: int) -> list[Literal]:
+        mesh = self._retraces.mesh
+        own = self._with_the_arguments
+        return literals_of(own.trace.params["jaxpr"], self._on_one(Move(mesh, guess)).trace.params["jaxpr"], mesh)
+
+    def obstacle(self, move: Move) -> str:
+        """Why the step may mean something else on one device, so that a difference proves nothing."""
+        own, on_one = (step.trace.params["jaxpr"] for step in (self._own, self._on_one(move)))
+        if not self._retraces.is_pmap and (lines := first_rows_taken(on_one, own)):
+            return (
+                f"it takes the first row of a block that has one row on its own mesh alone, at {lines[0]}. Loop over "
+                "the block's rows"
+            )
+        if lines := places_beyond_the_mesh(on_one):
+            return f"the permutation at {lines[0]} is written out for its own mesh. Make it from lax.axis_size(AXIS)"
+        return ""
+
+    def traced(self, layout: Any = None) -> TracedCall:
+        if isinstance(layout, Move):
+            return self._step(layout.mesh, layout).traced(layout.data)
+        return super().traced(layout)
+
+    def _twin(self, move: Move) -> Twin:
+        on_one = self._on_one(move)
+
+        @contextlib.contextmanager
+        def heeding_callbacks() -> Iterator[None]:
+            with on_one.heeding_callbacks(move.data):
+                yield
+            on_one.require_sure_answers()
+
+        fixed = [at for at in self._retraces.numbers if isinstance(on_one.trace.arguments[at], int | float)]
+        return Twin(on_one.traced(), fixed, heeding_callbacks)
+
+    def _compared(self, step: TracedStep, move: Move) -> Comparison:
+        """It is a skip if there is no twin to compare with."""
+        try:
+            call, twin = step.traced(move.data), self._twin(move)
+            if len(twin.call.jaxpr.out_avals) != len(step.paths):
+                raise Inconclusive("its results are another tree there")
+        except Exception as error:
+            return Comparison(Outcome("skip", _why(error)))
+        try:
+            is_kept = move.data is None and step.trace.results is not None
+            if move.is_simulated:
+                results = None
+            else:
+                results = as_results(step.trace.results or ()) if is_kept else step.run(move.data)
+        except Exception as error:
+            return Comparison(outcome_of(error))
+        left_out = {at for at, path in enumerate(step.paths) if move.allowed.covers(MESH, path)}
+        noise_from = self._with_the_arguments.traced(move.data)
+        judgement = Judgement(call, twin, noise_from, left_out, self._retraces.is_pmap, move.is_simulated)
+        try:
+            leaves, reference = judgement.of(results)
+        except Exception as error:
+            return Comparison(Outcome("skip", _why(error)))
+        self._judgements = {move: judgement}
+        named = step.named(leaves, None if judgement.held_still else results, reference)
+        kept = [named for named, leaf in zip(named.leaves, leaves) if leaf is not LEFT_OUT]
+        return replace(named, leaves=kept, held_still=judgement.held_still)
+
+    def compare(self, layout: Any = ResultsFrom.PROGRAMS_OWN) -> Comparison:
+        """On its own mesh the first trace is tried first, which has been compiled already."""
+        if not isinstance(layout, Move):
+            return super().compare(layout)
+        if layout.mesh == self._retraces.mesh and self._retraces.is_same_call:
+            if _is_settled(comparison := self._compared(self, layout)):
+                return comparison
+            if _collectives(self.trace) != _collectives(self._own.trace):
+                return Comparison(Outcome("skip", "it has other collectives when it is traced a second time"))
+        try:
+            step = self._step(layout.mesh, layout)
+        except Exception as error:
+            return Comparison(Outcome("skip", _why(error)))
+        return self._compared(step, layout)
+
+    def explain(self, move: Move, paths: Sequence[str]) -> Blame | None:
+        """None if jax does not run the step as it is written, so that the mistake is not the user's."""
+        if move not in self._judgements:
+            self.compare(move)
+        step, judgement = self._step(move.mesh, move), self._judgements[move]
+        results = [step.paths.index(path) for path in paths]
+        leaf = None if move.is_simulated else step.compare(move.data or ResultsFrom.IN_THE_WORKER).leaves[results[0]]
+        if leaf and leaf.verdict is Verdict.WRONG and leaf.reason is not Reason.REPLICAS:
+            return None
+        call, twin = judgement.evidence, judgement.twin
+        on_one = twin.call.with_arguments(twin.arguments_for(call.values))
+        held = judgement.noise.sites if judgement.held_still else ()
+        return first_dependent_value(call, on_one, results, held, functools.partial(move.allowed.covers, MESH))
+
+    def drift(self, data: OtherData | None) -> list[Drift]:
+        return drifting_state(self.traced(data), self.reference_for(data), self.paths)

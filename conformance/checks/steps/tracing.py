@@ -11,10 +11,7 @@ from ...faults.sites import about_known_fault, is_about_sharding, outcome_in_use
 from ...jaxpr.reading import jaxpr_of, meshes_in
 from ...support.text import first_line
 from ...workers.contexts import no_mesh
-from ...workers.harmless import harmless
 from ...workers.logs import authors_error
-from ...workers.sending import Packed, received, send
-from ...workers.worker import START_SECONDS, Worker
 from ..engine.call import Call
 from ..engine.trace import Trace, trace_of
 
@@ -33,17 +30,6 @@ def works_unsharded(call: Call) -> bool | None:
     except Exception as error:
         return None if is_about_sharding(error) else False
     return None if meshes_in(jaxpr) else True
-
-
-def _received_works_unsharded() -> bool | None:
-    return works_unsharded(received.value)
-
-
-def traces_unsharded_in(worker: Worker, call: Packed) -> bool | None:
-    """`works_unsharded`, for a call of a watched program, whose Python must change nothing."""
-    with harmless(worker):
-        send(worker, call, "the step")
-        return worker.call(_received_works_unsharded, timeout=START_SECONDS)
 
 
 def _why_not_traced(call: Call, error: Exception) -> str:

@@ -62,9 +62,7 @@ class Prepared:
     """`split_arguments` has a message for each argument whose replicas differ."""
 
     mesh: MeshSpec
-    has_manual_region: bool
     has_own_results: bool
-    has_callbacks: bool
     split_arguments: list[str]
 
 
@@ -133,21 +131,24 @@ class TracedStep:
             self._on_other_data[layout] = self._traced.with_arguments(layout.arguments_for(self._traced))
         return self._on_other_data[layout]
 
-    def _heeding_callbacks(self, layout: ResultsFrom | OtherData | None) -> contextlib.AbstractContextManager:
+    def heeding_callbacks(self, layout: ResultsFrom | OtherData | None) -> contextlib.AbstractContextManager:
         """Operands within the tolerance differ by rounding alone. The user's callbacks never get made-up data."""
         tolerance = 2.0**-5 if any(map(is_narrow, self._traced.floats)) else 2.0**-13
         return heeding(self.trace.answers, tolerance, may_ask=not isinstance(layout, OtherData))
+
+    def require_sure_answers(self) -> None:
+        if doubt := next((answers.doubt for answers in self.trace.answers if answers.doubt), ""):
+            raise Inconclusive(doubt)
 
     def reference_for(self, layout: ResultsFrom | OtherData | None = None) -> Reference:
         call = self.traced(layout)
         if call not in self._references:
             try:
-                with self._heeding_callbacks(layout):
+                with self.heeding_callbacks(layout):
                     reference = Reference.of(call)
             except Exception as error:
                 raise self._without_reference(authors_error(error)) from None
-            if doubt := next((answers.doubt for answers in self.trace.answers if answers.doubt), ""):
-                raise Inconclusive(doubt)
+            self.require_sure_answers()
             self._references[call] = reference
         return self._references[call]
 
@@ -181,13 +182,7 @@ class TracedStep:
             )
         sizes = [size_in_bytes(variable) for equation in equations for variable in equation.outvars]
         require_room(max(sizes, default=0), "its largest value")
-        return Prepared(
-            traced.mesh_spec,
-            has_manual_region=any(name_of(equation) == "shard_map" for equation in equations),
-            has_own_results=self.trace.results is not None,
-            has_callbacks=bool(self.trace.answers),
-            split_arguments=self._split_arguments(),
-        )
+        return Prepared(traced.mesh_spec, self.trace.results is not None, self._split_arguments())
 
     @functools.cached_property
     def _is_computed(self) -> list[bool]:
@@ -216,7 +211,7 @@ class TracedStep:
         """As the user would, with the step's own jit if it has one."""
         call = self.traced(layout)
         donated = donated_arguments(call.jaxpr)
-        with call.options(), call.context(), self._heeding_callbacks(layout):
+        with call.options(), call.context(), self.heeding_callbacks(layout):
             arguments = [_fresh(array) if at in donated else array for at, array in enumerate(call.arguments)]
             return as_results(call_jit(self.trace.params, arguments))
 
@@ -239,8 +234,10 @@ class TracedStep:
                 leaves[number] = RIGHT
         return self.named(leaves, results, reference)
 
-    def named(self, leaves: list[LeafResult], results: list[Any], reference: Reference) -> Comparison:
+    def named(self, leaves: list[LeafResult], results: list[Any] | None, reference: Reference) -> Comparison:
         """With each result's path, and a hint from the first that is wrong."""
-        wrong = next((at for at, leaf in enumerate(leaves) if leaf.verdict is Verdict.WRONG), None)
-        words = "" if wrong is None else hint(bits_of(results[wrong]), reference.values[wrong], self.traced().mesh_spec)
+        wrong, words = next((at for at, leaf in enumerate(leaves) if leaf.verdict is Verdict.WRONG), None), ""
+        if wrong is not None and results:
+            primitives = {name_of(place[-1]) for place in walk(self.traced().jaxpr)}
+            words = hint(bits_of(results[wrong]), reference.values[wrong], self.traced().mesh_spec, primitives)
         return Comparison.of([replace(leaf, path=path) for leaf, path in zip(leaves, self.paths, strict=True)], words)

@@ -17,7 +17,9 @@ from ...jaxpr.tracebacks import is_jaxs, starts_a_trace
 from ...support.source_lines import is_ours, is_users
 
 PythonCall = tuple[Callable, tuple, dict[str, Any]]
+make_jit: Callable = getattr(pjit, "_make_jit_wrapper", pjit._cpp_pjit)
 _SEARCHED_EQUATIONS = 1000
+_TRANSFORMS = ("value_and_grad_f", "vmap_f", "jacfun")  # The closures that `jax.grad` and its like return.
 
 
 def _stack() -> Iterator[types.FrameType]:
@@ -91,37 +93,23 @@ def _rebuilt(frame: types.FrameType) -> Callable:
     return types.FunctionType(frame.f_code, frame.f_globals, closure=cells)
 
 
-def _innermost_call() -> PythonCall | None:
-    for frame in _stack():
-        file, function, names = frame.f_code.co_filename, frame.f_code.co_name, frame.f_locals
-        if not is_jaxs(file):
-            break
-        if function == "cache_miss" and file.endswith("pjit.py"):
-            if _is_in_a_pmap():
-                break
-            make_jit = getattr(pjit, "_make_jit_wrapper", pjit._cpp_pjit)
-            jitted = make_jit(*(names[name] for name in inspect.signature(make_jit).parameters))
-            return jitted, names["args"], names["kwargs"]
-        if function == "wrapped" and file.endswith("shard_map.py"):
-            return _rebuilt(frame), names["args"], {}
+def _call_in(frame: types.FrameType) -> PythonCall | None:
+    """If a jitted function, a `shard_map` or a transform is running in this frame."""
+    file, function = frame.f_code.co_filename, frame.f_code.co_name
+    if not is_jaxs(file):
+        return None
+    if function == "cache_miss" and file.endswith("pjit.py"):
+        names = frame.f_locals
+        jitted = make_jit(*(names[name] for name in inspect.signature(make_jit).parameters))
+        return jitted, names["args"], names["kwargs"]
+    if (function == "wrapped" and file.endswith("shard_map.py")) or function in _TRANSFORMS:
+        return _rebuilt(frame), frame.f_locals["args"], frame.f_locals.get("kwargs", {})
     return None
 
 
-def _is_in_a_pmap() -> bool:
-    inside_jax = itertools.takewhile(lambda frame: is_jaxs(frame.f_code.co_filename), _stack())
-    return any(frame.f_code.co_filename.endswith("pmap.py") for frame in inside_jax)
-
-
 def python_call() -> PythonCall | None:
-    """The function with its arguments, for another mesh. None for a pmap, an executable, or under a transform."""
-    call = _innermost_call()
-    if call is None or any(isinstance(leaf, core.Tracer) for leaf in jax.tree.leaves(call[1:])):
+    """The function with its arguments, for another trace. Under an eager `grad` or `vmap` it is the transformed one."""
+    calls = list(filter(None, map(_call_in, _stack())))
+    if not calls or any(isinstance(leaf, core.Tracer) for leaf in jax.tree.leaves(calls[-1][1:])):
         return None
-    # What `nnx.jit` hands to jax works only inside its own call, so that call is taken, with its objects.
-    wrapper = getattr(getattr(call[0], "__wrapped__", None), "ctxtag", None)
-    if wrapper is None:
-        return call
-    for frame in _stack():
-        if frame.f_globals.get("__name__", "").startswith("flax.") and frame.f_locals.get("self") is wrapper:
-            return frame.f_locals["self"], frame.f_locals["args"], frame.f_locals["kwargs"]
-    return call
+    return calls[-1]

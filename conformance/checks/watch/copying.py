@@ -1,6 +1,7 @@
 """In a watched process: writes one call to the spool. Its arguments go before it runs, since it may donate them."""
 
 import contextlib
+import functools
 import pickle
 from collections.abc import Sequence
 from typing import Any
@@ -8,30 +9,23 @@ from typing import Any
 import jax
 
 from ...compat.spellings import ref_contents
+from ...errors import Inconclusive
 from ...faults.sites import outcome_in_users_code
-from ...jaxpr.reading import name_of, size_in_bytes, walk
+from ...jaxpr.reading import size_in_bytes
 from ...jaxpr.staging import Params, argument_names, refs_of, result_names
 from ...jaxpr.tracebacks import traceback_here
 from ...support.text import show_bytes
 from ...workers import callbacks
-from ...workers.pickling import LenientPickler, dump, import_path
+from ...workers.forking import arrays_to_share, in_a_copy
+from ...workers.pickling import import_path
 from ...workers.trace_pickling import program_options
 from ..engine.call import Call
 from ..engine.trace import Trace
+from ..steps.tracing import works_unsharded
+from .ahead import retraces_for
 from .callers import python_call
 from .orders import Orders
-from .spool import Caught, Journal, LimitedFile, TooLarge, room_in, write_whole
-
-
-class _PythonPickler(LenientPickler):
-    def __init__(self, file: LimitedFile):
-        super().__init__(file)  # type: ignore[arg-type]
-        self._file = file
-
-    def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer) and value.nbytes > self._file.room:
-            raise TooLarge  # Its shards would be joined first.
-        return super().reducer_override(value)
+from .spool import Caught, Journal, room_in, write_whole
 
 
 def _no_room(error: OSError) -> str:
@@ -53,19 +47,6 @@ class Copy:
         self._caught.remove_files()
         self._journal.note(Caught(self._caught.function, self._caught.slot, why_not=why))
 
-    def _write_python(self) -> None:
-        """Only another mesh needs it. If it cannot be copied, the check that misses it reads why."""
-        path, found = self._caught.file("python"), python_call()
-        if found is None:
-            return
-        try:
-            write_whole(
-                path, lambda file: dump(Call(*found), _PythonPickler(file), True, "it"), self._orders.most_bytes
-            )
-        except (TypeError, OSError) as error:
-            with contextlib.suppress(OSError):
-                self._caught.file("no-python").write_text(getattr(error, "strerror", None) or str(error))
-
     def add_call(self, params: Params, arguments: Sequence[Any], has_own_jit: bool = True) -> bool:
         """Returns whether it was copied. If not, the reason has been noted."""
         name, names = self._caught.function.name, (argument_names(params), result_names(params))
@@ -79,6 +60,8 @@ class Copy:
             return False
         self._trace, self._refs = trace.without_refs(), refs_of(params, arguments)
         self._start_files()
+        if not self._caught.function.is_op:
+            self._trace.retraces = retraces_for(self._trace, params, self._orders)
         try:
             write_whole(self._caught.file("trace"), self._trace.write)
         except OSError as error:
@@ -87,9 +70,6 @@ class Copy:
         except TypeError as error:
             self._give_up(str(error))
             return False
-        has_manual_region = any(name_of(place[-1]) == "shard_map" for place in walk(params["jaxpr"]))
-        if (self._orders.with_python or has_manual_region) and not self._caught.function.is_op:
-            self._write_python()
         self._journal.note(self._caught)
         callbacks.recording.extend(self._trace.callbacks)
         return True
@@ -123,6 +103,9 @@ class Copy:
     def add_refusal(self, error: Exception) -> None:
         """For an error from before there was a trace."""
         self._start_files()
-        self._write_python()
+        if found := python_call():
+            with contextlib.suppress(Inconclusive, OSError):  # It is then reported as not known.
+                works = in_a_copy(functools.partial(works_unsharded, Call(*found)), arrays_to_share(found[1:]))
+                write_whole(self._caught.file("unsharded"), lambda file: pickle.dump(works, file))
         self._journal.note(self._caught)
         self.add_error(error)

@@ -15,6 +15,7 @@ import contextlib
 import functools
 import importlib
 import os
+import sys
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -51,6 +52,12 @@ class Listener(Protocol):
         self, source: str, arguments: Sequence[Any], steps: list[JitCall], results: Sequence[Any]
     ) -> None:
         """Outside jit, jax runs a `shard_map` as many small jitted `steps`."""
+
+    def traced_ahead(self, jit: Sequence[Any], args: tuple, kwargs: dict[str, Any], jaxpr: Any) -> None:
+        """By the `trace` or `lower` of a jitted function. `jit` is what jax makes that function of."""
+
+    def lowered(self, jaxpr: Any, params: Params) -> None:
+        """A jaxpr that was traced ahead."""
 
     def ran_unseen(self, name: str) -> None:
         """An executable for several devices, of which there is no trace."""
@@ -184,7 +191,16 @@ def _tracing(original: Callable, *parts: Any) -> Any:
     """Its last two arguments are the call's `args` and `kwargs`."""
     __tracebackhide__ = True
     function = parts[0] if callable(parts[0]) else parts[0].fun
-    return _reporting_refusal(lambda: _source_of(function), parts[-2:], lambda: original(*parts))
+    inferred = _reporting_refusal(lambda: _source_of(function), parts[-2:], lambda: original(*parts))
+    if (
+        sys._getframe(2).f_code.co_name in ("trace", "jit_trace")
+        and core.trace_state_clean()
+        and not _thread.is_listening
+    ):
+        params = inferred[0].params if hasattr(inferred[0], "params") else inferred[1]
+        for listener in _listeners():
+            _tell(listener.traced_ahead, parts[:-2], *parts[-2:], params["jaxpr"])
+    return inferred
 
 
 def _lowering(original: Callable, traced: Any, *args: Any, **kwargs: Any) -> Any:
@@ -195,6 +211,8 @@ def _lowering(original: Callable, traced: Any, *args: Any, **kwargs: Any) -> Any
     with contextlib.suppress(AttributeError):  # Its calls are then reported as unseen.
         if "jaxpr" in (params := params_of(traced)):  # An old pmap has other parameters.
             lowered._lowering.shardcheck_params = params
+            for listener in () if _thread.is_listening else _listeners():
+                _tell(listener.lowered, traced.jaxpr, params)
     return lowered
 
 

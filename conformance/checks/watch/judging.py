@@ -19,16 +19,15 @@ from ...faults.outcomes import Outcome
 from ...faults.results import Environment
 from ...faults.sites import about_known_fault
 from ...support.text import first_line
-from ...workers.callbacks import silence_callbacks
 from ...workers.logs import is_runtime_error
-from ...workers.pickling import Parcel
 from ...workers.sending import Packed
 from ...workers.worker import RemoteError, Worker, WorkerDied
 from ..audit.audit import audit_in
-from ..steps.across import MOST_DEVICES, same_in
-from ..steps.match import with_retries, worker_for_steps
-from ..steps.matching import Matching, about_device_count
-from ..steps.tracing import traces_unsharded_in
+from ..engine.allowing import NOTHING, Allowed
+from ..steps.choosing import MOST_DEVICES
+from ..steps.match import DependsOnMesh, Match, StepIsWrong, with_retries, worker_for_steps
+from ..steps.matching import Matching
+from ..steps.meshes import same_in
 from .rows import Row
 from .spool import Caught, Function, StoredTrace
 
@@ -36,10 +35,6 @@ RECYCLE_AFTER = 100  # Calls. A worker keeps all that it has compiled.
 _BLIND = (
     "results of its backward pass do not move on any data that could be tried, so a wrong gradient would not show. "
     "Use a learning rate above 0, or check later calls with --first N"
-)
-_NO_PYTHON = (
-    "other meshes need its Python function, which is not at hand for a pmap, a compiled executable or a call under "
-    "grad or vmap. Put the whole step under one jax.jit"
 )
 _WORKS_UNSHARDED = {
     True: "It works unsharded.",
@@ -50,13 +45,6 @@ _WORKS_UNSHARDED = {
 
 def _trace_of(caught: Caught) -> Packed:
     return Packed(caught.function.name, StoredTrace(caught), pickle.loads(caught.options))
-
-
-def _python_of(caught: Caught) -> Packed | None:
-    if not caught.file("python").exists():
-        return None
-    parcel = Parcel(caught.file("python").read_bytes(), caught.import_path, os.getcwd())
-    return Packed(caught.function.name, parcel, pickle.loads(caught.options))
 
 
 class CallJudge:
@@ -70,8 +58,11 @@ class CallJudge:
         folder: str,
         audit: bool = False,
         meshes: Sequence[MeshSpec] | None = None,
+        allowed: Allowed = NOTHING,
         tell: Callable[[str], None] = lambda text: None,
     ):
+        self._allowed = allowed
+        self._is_users_mistake = False  # Of the latest call. Other meshes would only say the same again.
         self.rows: dict[tuple[Function, str], Row] = {}
         self._folder, self._meshes, self._tell = folder, meshes, tell
         self._further_checks: dict[str, Callable[[Worker, Caught, Row], None]] = {}
@@ -107,37 +98,49 @@ class CallJudge:
             row.wrong = [error]
             self._tell(f"  {row.name}: WRONG; looking for the op")
 
+        self._is_users_mistake = False
         matching = Matching(worker, _trace_of(caught), keep_for_now, has_run=True)
-        match = matching.match_op() if caught.function.is_op else matching.match()
+        try:
+            if caught.function.is_op:
+                match, on_one_device = matching.match_op(), Match(0, [], "")
+            else:
+                match, on_one_device = matching.match_and_depend(self._allowed)
+        except StepIsWrong as error:
+            row.not_checked += filter(None, [error.left_unchecked])
+            self._is_users_mistake = isinstance(error, DependsOnMesh) or (error.replicas_disagree and not error.fault)
+            raise
         if match.is_partial:
             row.not_checked.append(f"too many of its results could not be told. {match.text}")
         elif match.shows_nothing:
             row.blind.append(_BLIND)
         else:
-            depends, words = False, ""
-            if self._meshes is None and not caught.function.is_op:
-                depends, words = about_device_count(worker, matching, _python_of(caught))
             row.right += 1
             row.on_other_data = bool(match.other_data)
-            if match.unclear or match.lacks_other_data or depends:
-                row.warnings.append(f"{match.text}\n{words}".strip())
-            elif words:
-                self._tell(f"  {words}")
+            if match.unclear or match.lacks_other_data:
+                row.warnings.append(match.text)
+        if isinstance(on_one_device, Inconclusive):
+            row.not_checked.append(str(on_one_device))
+        else:
+            self._add_notes(row, on_one_device)
+
+    def _add_notes(self, row: Row, on_meshes: Match) -> None:
+        if on_meshes.is_partial:
+            row.not_checked.append(f"too many of its results could not be compared with one device. {on_meshes.text}")
+        elif on_meshes.has_notes:
+            row.warnings[:] = ["\n".join([*row.warnings, on_meshes.text])]
+        elif on_meshes.text and not on_meshes.leaves:
+            self._tell(f"  {on_meshes.text}")
 
     def _compare_on_meshes(self, worker: Worker, caught: Caught, row: Row) -> None:
-        python = _python_of(caught)
-        if python is None:
-            reason = caught.file("no-python")
-            raise Inconclusive(
-                f"its Python could not be copied: {reason.read_text()}" if reason.exists() else _NO_PYTHON
-            )
-        worker.set_up, worker.prepare = silence_callbacks, None
-        worker.restart()
-        row.warnings += same_in(worker, python, self._meshes or None, ())[1]
-        row.right += 1
+        if self._is_users_mistake:
+            return
+        match = same_in(worker, _trace_of(caught), self._allowed)
+        if match.leaves:
+            row.right += 1
+            self._add_notes(row, match)
 
     def _audit(self, worker: Worker, caught: Caught, row: Row) -> None:
-        audit_in(worker, _trace_of(caught)).assert_clean()
+        audit_in(worker, _trace_of(caught)).assert_clean(self._allowed.in_function(caught.function.name))
         row.right += 1
 
     def _explain_error(self, worker: Worker, caught: Caught, row: Row) -> None:
@@ -150,8 +153,8 @@ class CallJudge:
                 works = matching.works_unsharded()
                 if works and is_runtime_error(raised.error_type):
                     matching.match_op()
-            elif python := _python_of(caught):
-                works = traces_unsharded_in(worker, python)
+            elif caught.file("unsharded").exists():
+                works = pickle.loads(caught.file("unsharded").read_bytes())
         except (TypeError, ValueError, RemoteError, WorkerDied) as error:
             doubt = f" ({first_line(str(error))})"
         words = [
@@ -183,7 +186,7 @@ class CallJudge:
         finally:
             row.seconds = time.monotonic() - started
             self.row(row.function, row.check).add(row)
-        worker.set_up = worker.prepare = None
+        worker.prepare = None
         self._calls += 1
         # One call must not meet the caches, flags or classes of another. jax's own ops are many, and bring none.
         if not is_quick or row.wrong or row.not_checked or self._calls % RECYCLE_AFTER == 0:

@@ -18,8 +18,8 @@ COMPLETE = "complete"  # An empty file, which is there for as long as every call
 class Orders:
     """The `first` calls of each function and signature go to `folder`, unless they hold more than `most_bytes`.
 
-    `only` has patterns for the functions to take. `with_python`: other meshes are asked for, so each call's function is
-    copied too. `owner` is the id of the process that may end the program, or 0. `prefix` is that of our own Python.
+    `only` has patterns for the functions to take. `meshes` are those to trace each call for: None for none, and empty
+    for our choice. `owner` is the id of the process that may end the program, or 0. `prefix` is that of our own Python.
     With `has_rounds`, calls count as first calls again after each of the watcher's rounds, such as a test.
     """
 
@@ -27,7 +27,7 @@ class Orders:
     first: int
     most_bytes: int
     only: list[str] = field(default_factory=list)
-    with_python: bool = False
+    meshes: list[str] | None = None
     owner: int = 0
     prefix: str = ""
     has_rounds: bool = False

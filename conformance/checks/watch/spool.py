@@ -5,7 +5,6 @@ into memory. A copied call has files of its own.
 """
 
 import contextlib
-import errno
 import mmap
 import os
 import pickle
@@ -17,7 +16,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import msgspec
 
@@ -58,12 +57,12 @@ class Caught(msgspec.Struct):
     def file(self, kind: str) -> Path:
         """`trace` is written before the call, and `ending` or `raised` after it.
 
-        `python` is for other meshes, and `no-python` says why that is missing.
+        `unsharded` says whether a call that jax refused can be traced without its sharding.
         """
         return Path(f"{self.stem}.{kind}")
 
     def remove_files(self) -> None:
-        for kind in ("trace", "ending", "raised", "python", "no-python") if self.stem else ():
+        for kind in ("trace", "ending", "raised", "unsharded") if self.stem else ():
             self.file(kind).unlink(missing_ok=True)
 
 
@@ -85,25 +84,6 @@ class StoredTrace:
         return trace
 
 
-class TooLarge(OSError):
-    def __init__(self) -> None:
-        super().__init__(errno.EFBIG, "it is larger than --max-mib allows")
-
-
-@dataclass
-class LimitedFile:
-    """It refuses a write past its limit, before anything is copied."""
-
-    file: IO[bytes]
-    room: float
-
-    def write(self, data: Any) -> int:
-        self.room -= memoryview(data).nbytes
-        if self.room < 0:
-            raise TooLarge
-        return self.file.write(data)
-
-
 def room_in(folder: str) -> int:
     """For further copies. They may take half of what would be free without them, as the program needs room too."""
     taken = 0
@@ -113,12 +93,12 @@ def room_in(folder: str) -> int:
     return (shutil.disk_usage(folder).free - taken) // 2
 
 
-def write_whole(path: Path, write: Callable[[Any], object], most_bytes: float = float("inf")) -> None:
+def write_whole(path: Path, write: Callable[[Any], object]) -> None:
     """Or not at all."""
     partial = path.with_suffix(".partial")
     try:
         with partial.open("wb") as file:
-            write(LimitedFile(file, most_bytes))
+            write(file)
         partial.rename(path)
     finally:
         partial.unlink(missing_ok=True)

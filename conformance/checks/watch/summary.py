@@ -56,10 +56,21 @@ def table_of(cells: Sequence[Cells]) -> str:
     return table([("function", "where", "calls", "checked", "verdict"), *lines], numeric=[2, 3])
 
 
-def accounts(row: Row) -> list[str]:
-    """Its reports and notes."""
-    reports = [str(error) for error in row.failures().values()]
-    return list(dict.fromkeys(f"{row.place}: {text}" for text in (*reports, *row.raised[:1], *row.warnings[:1])))
+def gist_of(error: AssertionError) -> str:
+    """What two reports of one mistake share, whatever their shapes and values."""
+    return " ".join(getattr(error, "lines", ())) or str(error)
+
+
+def new_accounts(row: Row, told: set[str]) -> list[str]:
+    """Those of its reports and notes that have not been `told`, which they then are."""
+    texts = [(gist_of(error), str(error)) for error in row.failures().values()]
+    texts += [(text, text) for text in (*row.raised[:1], *row.warnings[:1])]
+    accounts = []
+    for gist, text in texts:
+        if gist not in told:
+            told.add(gist)
+            accounts.append(f"{row.place}: {text}")
+    return accounts
 
 
 def about_gaps(row: Row) -> str:

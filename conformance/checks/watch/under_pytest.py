@@ -21,7 +21,9 @@ NOT_ALL_CHECKED = 3
 
 
 class WatchPlugin:
-    def __init__(self, most_bytes: int):
+    def __init__(self, config: pytest.Config, most_bytes: int):
+        self._config = config
+        self._told: dict[str, str] = {}  # The test that has each report, by its gist.
         self.accepted: Sequence[str] = ()
         self._resources = contextlib.ExitStack()
         self._watcher: Watcher | None = None
@@ -34,9 +36,14 @@ class WatchPlugin:
 
     @functools.cached_property
     def _judge(self) -> "CallJudge":
+        from ..engine.allowing import Allowed
         from .judging import CallJudge
 
-        return self._resources.enter_context(CallJudge(str(self._spool.folder)))
+        options = self._config.option
+        judge = CallJudge(
+            str(self._spool.folder), options.shardcheck_audit, allowed=Allowed.of(options.shardcheck_allow)
+        )
+        return self._resources.enter_context(judge)
 
     def _judge_caught(self) -> AssertionError | None:
         """Returns the first failure that is not accepted."""
@@ -71,13 +78,23 @@ class WatchPlugin:
         self._counted = calls
         return failures[0] if failures else None
 
-    def _phase(self) -> Generator[None, Any, Any]:
+    def _once_in_full(self, failure: AssertionError, test: str) -> AssertionError:
+        """Many tests may meet one mistake."""
+        from .summary import gist_of
+
+        first = self._told.setdefault(gist_of(failure), test)
+        if first == test:
+            return failure
+        place = "".join(f"\n  at {line}" for line in getattr(failure, "lines", ()))
+        return AssertionError(f"{str(failure).splitlines()[0]}{place}\nThe whole report is that of {first}.")
+
+    def _phase(self, item: pytest.Item) -> Generator[None, Any, Any]:
         __tracebackhide__ = True
         try:
             return (yield)
         finally:
             if failure := self._judge_caught():
-                raise failure.with_traceback(None)
+                raise self._once_in_full(failure, item.nodeid).with_traceback(None)
 
     # Innermost, so that unittest's plugin and pytest's capture see a failure as the test's own.
     pytest_runtest_setup = pytest.hookimpl(wrapper=True, trylast=True)(_phase)

@@ -15,10 +15,14 @@ import jax
 
 from ...compat.spellings import current_mesh, entries_of, is_ref, ref_contents
 from ...faults.sites import is_about_sharding
+from ...jaxpr.manual import regions_in
 from ...jaxpr.reading import CONSTRAINTS, OLD_PMAP_REFUSAL, name_of, size_in_bytes, walk
 from ...jaxpr.staging import Params, as_one_call, device_count_of, names_several_devices, refs_of, shardings_of
 from ...support.text import first_line, wildcard
-from .callers import calling_line, definition_in, function_behind, is_called_by_us
+from ..engine.call import Call
+from ..engine.trace import shape_of
+from .ahead import retrace_ahead
+from .callers import calling_line, definition_in, function_behind, is_called_by_us, make_jit
 from .copying import Copy
 from .interception import JitCall
 from .orders import Orders
@@ -119,6 +123,7 @@ class Watcher:
     def __init__(self, orders: Orders):
         self.orders = orders
         self._round = 0
+        self._traced_ahead: tuple[Any, Call] | None = None  # The latest jaxpr, with its call.
         self._lock = threading.RLock()
         self._digests: weakref.WeakKeyDictionary[Any, bytes] = weakref.WeakKeyDictionary()
         self._start_afresh()
@@ -238,6 +243,18 @@ class Watcher:
             copy = self._copy(form) if self._takes_a_copy(form) else None
         if copy and copy.add_call(as_one_call(arguments, steps, results), arguments, has_own_jit=False):
             copy.add_results(results)
+
+    @_without_harm
+    def traced_ahead(self, jit: Sequence[Any], args: tuple, kwargs: dict[str, Any], jaxpr: Any) -> None:
+        self._traced_ahead = None
+        if (self.orders.meshes is not None or regions_in(jaxpr)) and not is_called_by_us():
+            self._traced_ahead = jaxpr, Call(make_jit(*jit), args, kwargs).without_values(shape_of)
+
+    @_without_harm
+    def lowered(self, jaxpr: Any, params: Params) -> None:
+        latest, self._traced_ahead = self._traced_ahead, None
+        if latest and latest[0] is jaxpr and self._is_picked(_function_at(*function_behind(params))):
+            retrace_ahead(latest[1], params, self.orders)
 
     @_without_harm
     def ran_unseen(self, name: str) -> None:

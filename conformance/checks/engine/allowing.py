@@ -1,0 +1,77 @@
+"""The one way to say that a finding is intended: `--allow`, `--shardcheck-allow` and `allow=`."""
+
+import re
+import shlex
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+
+from ...errors import UsageError
+from ...support.text import wildcard
+from .paths import is_below
+
+MESH, DRIFT = "mesh", "drift"
+KINDS = (
+    *(MESH, DRIFT, "uneven", "one-device", "replicated", "unused-axis", "state-moved", "memory-kind"),
+    *("whole-intermediate", "large-gather", "rematerialization", "constraint-ignored"),
+)
+Allow = str | Iterable[str] | Mapping[str, str | Iterable[str]]
+
+
+def _rule(entry: str) -> tuple[str, Iterable[str]]:
+    found = re.fullmatch(r"(.*)=([\w,-]*)", entry)
+    return (found[1], found[2].split(",")) if found else (entry, KINDS)
+
+
+@dataclass(frozen=True)
+class Allowed:
+    """Each rule has a place and the kinds of finding that are intended there.
+
+    A place is a pytree path, a source line or a function's name. `NAME:PATH` is a path in that function alone.
+    """
+
+    rules: tuple[tuple[str, frozenset[str]], ...] = ()
+
+    @classmethod
+    def of(cls, allow: Allow | None) -> "Allowed":
+        """Takes entries like `PATH` and `PATH=KIND`, or a dict from paths to kinds."""
+        entries = [allow] if isinstance(allow, str) else allow or ()
+        places = list(entries) if isinstance(entries, Iterable) else [entries]
+        if not all(isinstance(place, str) for place in places):
+            raise TypeError(f"allow= takes paths such as 'out[1]', or a dict from paths to kinds, got {allow!r:.80}")
+        pairs = entries.items() if isinstance(entries, Mapping) else map(_rule, places)
+        rules = tuple((place, frozenset([kinds] if isinstance(kinds, str) else kinds)) for place, kinds in pairs)
+        for place, kinds in rules:
+            if unknown := sorted(kinds - set(KINDS)):
+                raise UsageError(f"allow names the kinds {unknown}: use some of {', '.join(KINDS)}")
+            if not place:
+                raise UsageError("allow needs a path, a source line or a function. For all of them, write *=KIND")
+        return cls(rules)
+
+    def in_function(self, name: str) -> "Allowed":
+        """With the rules that name this function turned into plain paths."""
+        rules = list(self.rules)
+        for place, kinds in self.rules:
+            function, _, path = place.partition(":")
+            if wildcard((function,)).fullmatch(name):
+                rules.append((path or "*", kinds))
+        return Allowed(tuple(rules))
+
+    def __iter__(self) -> Iterator[str]:
+        """The entries that `of` takes."""
+        return (f"{place}={','.join(kinds)}" for place, kinds in self.rules)
+
+    def covers(self, kind: str, where: str) -> bool:
+        """`where` is a path or a source line. A path covers all below it, and a file all its lines."""
+        for place, kinds in self.rules:
+            as_line = wildcard((f"{place}:*", f"*/{place}", f"*/{place}:*"))
+            if kind in kinds and (is_below(where, place) or as_line.fullmatch(where)):
+                return True
+        return False
+
+
+NOTHING = Allowed()
+
+
+def how_to_allow(name: str, path: str) -> str:
+    """A sentence for the end of a report."""
+    return f"If that is intended, pass allow=[{path!r}], or to `watch` --allow {shlex.quote(f'{name}:{path}')}."

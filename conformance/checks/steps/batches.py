@@ -1,0 +1,105 @@
+"""A pmap whose axis is a batch should give the same on one device that holds all the rows.
+
+Nothing in a pmap says that its axis is a batch, so that is read from the call. Each argument that differs between the
+devices must have the same number of rows on each. A result is then compared only if it has been through a collective,
+and does not care in which order a device holds its rows.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from ...jaxpr.dataflow import Dependence
+from ...jaxpr.manual import cuts_of, is_keys, outermost_region
+from ...jaxpr.reading import is_key, name_of, walk
+from ...jaxpr.unsharding import COLLECTIVES
+from ...judging.measures import distance, norm
+from ...workers.shard_copies import host_copy
+from ..engine.rounding import NO_NOISE
+from ..engine.trace import Trace
+from ..engine.traced import TracedCall
+
+Shape = tuple[int, ...]
+
+
+def mapped_dims(jaxpr: Any) -> list[int | None]:
+    """A pmap's `in_axes`, for each of its flat arguments."""
+    cuts = cuts_of(outermost_region(jaxpr), "in")
+    own = cuts[len(cuts) - len(jaxpr.in_avals) :]  # Constants come first.
+    return [next((dim for dim, axes in cut.items() if axes), None) for cut in own]
+
+
+def is_same_along(values: np.ndarray, dim: int) -> bool:
+    return not distance(values, values.take([0], dim)).any()
+
+
+def merged_shapes(trace: Trace) -> list[list[Shape]]:
+    """Ways in which one device could hold the arguments that have dims, the likeliest first. None if it is no batch.
+
+    What is equal on all devices is shared, as weights are. But it may also be a mask of ones, or a state for each row.
+    """
+    jaxpr = trace.params["jaxpr"]
+    collectives = [place[-1] for place in walk(jaxpr) if name_of(place[-1]) in COLLECTIVES]
+    dims, avals = mapped_dims(jaxpr), jaxpr.in_avals
+    if not collectives or any(each.params.get("axis_index_groups") for each in collectives) or any(dims):
+        return []
+    is_one_key = [is_keys(aval) and aval.ndim == (1 if is_key(aval) else 2) for aval in avals]
+    mapped = [at for at, dim in enumerate(dims) if dim == 0 and not is_one_key[at]]
+    if any(isinstance(trace.arguments[at], jax.ShapeDtypeStruct) for at in mapped):
+        return []
+    values = {at: host_copy(trace.arguments[at]) for at in mapped}
+    differing = [at for at in mapped if not is_same_along(values[at], 0)]
+    rows = {avals[at].shape[1:2] for at in differing}
+    if len(rows) != 1 or rows == {()}:
+        return []
+    fitting = [at for at in mapped if avals[at].shape[1:2] in rows]
+    alike = [at for at in fitting if at in differing or is_same_along(values[at], 1)]
+    between = [at for at in fitting if differing[0] <= at <= differing[-1]]
+    after_the_first = [at for at in fitting if differing[0] <= at]
+
+    def shape(at: int, merged: Sequence[int]) -> Shape:
+        whole = avals[at].shape
+        if at in merged:
+            return (1, whole[0] * whole[1], *whole[2:])
+        return whole if dims[at] is None else (1, *whole[1:])
+
+    given = [at for at, aval in enumerate(avals) if aval.ndim and trace.in_keys[at][0] != "closed over"]
+    ways = dict.fromkeys(map(tuple, (between, alike, after_the_first, differing)))
+    return [[shape(at, merged) for at in given] for merged in ways]
+
+
+def _is_merged(shape: Shape, on_one_device: Shape) -> bool:
+    return len(shape) > 1 and on_one_device == (1, shape[0] * shape[1], *shape[2:])
+
+
+def batch_results(call: TracedCall, on_one: TracedCall, values: Sequence[np.ndarray]) -> list[int]:
+    """The positions of the results that all devices share, or that have a row for each of the batch's."""
+    from_all = Dependence(call.jaxpr, lambda place: name_of(place[-1]) in COLLECTIVES).results
+    positions = []
+    for at, (aval, twin) in enumerate(zip(call.jaxpr.out_avals, on_one.jaxpr.out_avals)):
+        if not from_all[at] or is_keys(aval):
+            continue
+        if aval.shape == twin.shape or (
+            twin.shape == (1, *aval.shape[1:]) if is_same_along(values[at], 0) else _is_merged(aval.shape, twin.shape)
+        ):
+            positions.append(at)
+    return positions
+
+
+def minding_the_order(call: TracedCall, on_one: TracedCall, wanted: dict[int, np.ndarray]) -> list[int]:
+    """Those results that change with the order of one device's rows, by a fair part of what they are off by."""
+
+    def turned(values: Sequence[Any], avals: Sequence[Any], twins: Sequence[Any]) -> list[Any]:
+        def rolled(rows: Any) -> Any:
+            return rows.at[0].set(rows[0][np.roll(np.arange(rows.shape[1]), 1)])
+
+        pairs = zip(values, avals, twins)
+        return [rolled(jax.numpy.asarray(x)) if _is_merged(aval.shape, twin.shape) else x for x, aval, twin in pairs]
+
+    with call.options():
+        before = turned(call.on_one_device(call.values, NO_NOISE), call.jaxpr.out_avals, on_one.jaxpr.out_avals)
+        after = call.on_one_device(turned(call.values, call.jaxpr.in_avals, on_one.jaxpr.in_avals), NO_NOISE)
+    plain = call.on_one_device(call.values, NO_NOISE)
+    return [at for at in wanted if norm(distance(before[at], after[at])) > 0.01 * norm(distance(plain[at], wanted[at]))]

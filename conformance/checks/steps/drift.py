@@ -1,0 +1,101 @@
+"""Finds the state of a pmap that goes in equal on every device and comes out different, as it does without a `pmean`.
+
+State is a result that carries an argument of its own shape (jaxpr/carrying.py). These differ by design, and are passed
+over:
+
+- What is only added to and never used, such as a bias in a forward pass or a running total.
+- State with a row for each of the batch's, such as that of an environment or an RNN.
+- What differs only by each device's own noise or index, unless that has gone through a gradient.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ...jaxpr.carrying import Carried, Carrying
+from ...jaxpr.dataflow import Dependence
+from ...jaxpr.manual import is_keys
+from ...jaxpr.noise import OnThePlace
+from ...jaxpr.reading import Place, is_backward
+from ...jaxpr.sources import lines_of
+from ...judging.measures import distance, is_float
+from ...support.source_lines import with_code
+from ..engine.allowing import DRIFT, Allowed, how_to_allow
+from ..engine.reference import Reference
+from ..engine.traced import TracedCall
+from .batches import is_same_along, mapped_dims
+from .other_data import gradient_results
+
+
+@dataclass(frozen=True)
+class Drift:
+    """`lines` lead to the op that last adds to the state. `spread` is the largest difference between two devices."""
+
+    path: str
+    lines: list[str]
+    spread: float
+    is_from_gradient: bool
+
+    def is_among(self, allowed: Allowed) -> bool:
+        return any(allowed.covers(DRIFT, place) for place in (self.path, *self.lines))
+
+
+def about_drift(name: str, drifts: Sequence[Drift]) -> tuple[str, tuple[str, ...]]:
+    """The report, and the line that it blames."""
+    first = next((drift for drift in drifts if drift.is_from_gradient), drifts[0])
+    lines = [
+        f"{name} lets its state drift apart. {len(drifts)} of its results go in equal on every device, and come out "
+        "different:",
+        *(f"  {drift.path}: the devices differ by up to {drift.spread:.3g}" for drift in drifts[:6]),
+        f"\nEach device adds its own {'gradient' if first.is_from_gradient else 'values'} to {first.path} at:",
+        f"  {with_code(first.lines[0])}",
+        *(f"  called from {line}" for line in first.lines[1:3]),
+        f"\nIs a lax.pmean missing before that?\n{how_to_allow(name, first.path)}",
+    ]
+    return "\n".join(lines), tuple(first.lines[:1])
+
+
+def _differing_by_data(call: TracedCall, differing: Sequence[int]) -> list[bool]:
+    on_the_place = OnThePlace(call.jaxpr, call.mesh_spec.names)
+
+    def is_own_gradient(place: Place) -> bool:
+        return is_backward(place) and any(on_the_place.operands_of(place))
+
+    return Dependence(call.jaxpr, is_own_gradient, [at in differing for at in range(len(call.values))]).results
+
+
+def drifting_state(call: TracedCall, reference: Reference, paths: Sequence[str]) -> list[Drift]:
+    dims, carrying, gradients = mapped_dims(call.jaxpr), Carrying(call.jaxpr), gradient_results(call)
+    numbers = [at for at, aval in enumerate(call.jaxpr.in_avals) if not is_keys(aval)]
+    by_device = {at: np.moveaxis(call.values[at], dim, 0) for at in numbers if (dim := dims[at]) is not None}
+    differing = [at for at, values in by_device.items() if not is_same_along(values, 0)]
+    rows = {by_device[at].shape[1] for at in differing if by_device[at].ndim > 1}
+    by_data = _differing_by_data(call, differing)
+
+    def is_state(argument: int, carried: Carried, result: int) -> bool:
+        if not carried.last_sum or argument not in numbers:
+            return False
+        if dims[argument] is None:
+            return result in gradients and reference.values[result].shape[1:] == call.values[argument].shape
+        is_used = argument in carrying.read or carried.is_scaled
+        return is_used and reference.values[result].shape == call.values[argument].shape
+
+    def is_for_each_row(argument: int) -> bool:
+        values = by_device.get(argument, np.zeros(0))
+        return values.ndim > 1 and values.shape[1] in rows and is_same_along(values, 1)
+
+    drifts: list[tuple[Drift, bool]] = []
+    has_shared_weights = False
+    for result, marks in enumerate(carrying.results):
+        state = [argument for argument, carried in marks.items() if is_state(argument, carried, result)]
+        if not state or set(state) & set(differing) or not is_float(reference.values[result].dtype):
+            continue
+        values = np.moveaxis(reference.values[result], dims[state[0]] or 0, 0)
+        spread = float(distance(values, values[:1]).max(initial=0))
+        has_shared_weights |= result in gradients and not is_for_each_row(state[0])
+        if spread and by_data[result]:
+            drift = Drift(paths[result], lines_of(marks[state[0]].last_sum), spread, result in gradients)
+            drifts.append((drift, is_for_each_row(state[0])))
+    # A gradient is for some weights. If there are no others, they only look like a state for each row.
+    return [drift for drift, per_row in drifts if not per_row or (drift.is_from_gradient and not has_shared_weights)]

@@ -1,0 +1,140 @@
+"""Numbers in a trace that should follow the mesh and do not, or that do and should not.
+
+Two traces of one step are laid side by side, and the numbers that they multiply or divide by are paired by source line
+and order. What such a pair may stand for is its `Role`.
+"""
+
+import enum
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from shardcheck.meshes import MeshSpec
+
+from ...jaxpr.dataflow import Dependence
+from ...jaxpr.reading import Equation, Place, inner_jaxprs, is_backward, is_literal, name_of, opened
+from ...jaxpr.sources import lines_of
+from ...jaxpr.unsharding import COLLECTIVES
+from ...support.source_lines import with_code
+from .frozen_sizes import A_RATE
+
+_ON_THE_WAY = ("pvary", "pbroadcast", "convert_element_type", "broadcast_in_dim")
+Site = tuple[tuple[str, ...], str, bool]  # The source lines, the primitive, and whether it is in the backward pass.
+
+
+class Role(enum.Enum):
+    RATE = "a learning rate that is scaled by the mesh's size"  # It always keeps its value.
+    MULTIPLE = "a multiple of the mesh's size that stays as it is"  # Such as a global batch size.
+    WRITTEN_OUT = "the mesh's size"  # As in `psum(x) / 4`.
+    COINCIDENT = "perhaps the mesh's size"  # The same, but away from any collective.
+
+
+@dataclass(frozen=True)
+class _Use:
+    """The number is operand `position` of `holder`, and ends up in the op at `place`."""
+
+    place: Place
+    holder: Equation
+    position: int
+    is_after_a_collective: bool
+
+    @property
+    def value(self) -> float:
+        return float(self.holder.invars[self.position].val)
+
+
+def _is_number(variable: Any) -> bool:
+    return is_literal(variable) and not np.ndim(variable.val) and not np.iscomplexobj(variable.val)
+
+
+def _uses_in(jaxpr: Any, outside: Place = ()) -> Iterator[_Use]:
+    held: dict[int, Equation] = {}  # Variables that are a number, by their ids.
+    collected: set[int] = set()
+    for equation in opened(jaxpr).eqns:
+        place, name, operands = (*outside, equation), name_of(equation), equation.invars
+        if name in _ON_THE_WAY and operands and (_is_number(operands[0]) or id(operands[0]) in held):
+            held[id(equation.outvars[0])] = held.get(id(operands[0]), equation)
+        elif name in COLLECTIVES or (name in _ON_THE_WAY and operands and id(operands[0]) in collected):
+            collected.update(map(id, equation.outvars))
+        for position in {"mul": (0, 1), "div": (1,)}.get(name, ()):
+            is_after = id(operands[1 - position]) in collected
+            if _is_number(operands[position]):
+                yield _Use(place, equation, position, is_after)
+            elif id(operands[position]) in held:
+                yield _Use(place, held[id(operands[position])], 0, is_after)
+        for inner in inner_jaxprs(equation):
+            yield from _uses_in(inner, place)
+
+
+def _by_site(jaxpr: Any) -> dict[Site, list[_Use]]:
+    sites = defaultdict(list)
+    for use in _uses_in(jaxpr):
+        sites[tuple(lines_of(use.place)), name_of(use.place[-1]), is_backward(use.place)].append(use)
+    return sites
+
+
+@dataclass(frozen=True)
+class Literal:
+    """The `order`th number at its `site`. `value` is that on the step's own mesh. No `axis` means all devices."""
+
+    role: Role
+    site: Site
+    order: int
+    value: float
+    axis: str | None
+
+    def __str__(self) -> str:
+        return f"the {abs(self.value):.4g} at {self.site[0][0]}"
+
+    def on(self, mesh: MeshSpec) -> float:
+        if self.role in (Role.RATE, Role.MULTIPLE):
+            return self.value
+        return mesh.sizes[self.axis] if self.axis else mesh.size
+
+
+def _role(own: _Use, on_one: float, size: int, is_on_a_gradient: bool) -> Role | None:
+    code, name = with_code(lines_of(own.place)[0]).partition(": ")[2], name_of(own.place[-1])
+    if own.value == on_one == size and name == "div" and re.search(rf"/=?\s*{size}(\.0?)?(?![\d.])", code):
+        if own.is_after_a_collective:
+            return Role.WRITTEN_OUT
+        return Role.COINCIDENT if size > 2 else None  # Halving is too common.
+    if not on_one or not any(math.isclose(own.value, on_one * by, rel_tol=0.01) for by in (size, math.sqrt(size))):
+        return None
+    if name == "mul" and not is_backward(own.place) and (A_RATE.search(code) or (is_on_a_gradient and abs(on_one) < 1)):
+        return Role.RATE
+    return Role.MULTIPLE if abs(on_one) != 1 else None
+
+
+def literals_of(on_its_mesh: Any, on_one_device: Any, mesh: MeshSpec) -> list[Literal]:
+    """Those that have a role."""
+    theirs, found = _by_site(on_one_device), []
+    gradients = Dependence(on_its_mesh, lambda place: is_backward(place) and not inner_jaxprs(place[-1]))
+    sizes = [(axis, size) for axis, size in (*mesh.sizes.items(), (None, mesh.size)) if size > 1]
+    for site, uses in _by_site(on_its_mesh).items():
+        twins = theirs[site] if len(theirs[site]) == len(uses) else []
+        for order, (use, twin) in enumerate(zip(uses, twins)):
+            roles = [
+                (_role(use, twin.value, size, any(gradients.operands_of(use.place))), axis) for axis, size in sizes
+            ]
+            found += [Literal(role, site, order, use.value, axis) for role, axis in roles if role][:1]
+    written = {literal.site[0] for literal in found if literal.role is Role.WRITTEN_OUT}
+    # The backward pass divides on the same line, but before the collective.
+    return [
+        replace(each, role=Role.WRITTEN_OUT) if each.role is Role.COINCIDENT and each.site[0] in written else each
+        for each in found
+    ]
+
+
+def set_literals(jaxpr: Any, literals: Iterable[Literal], mesh: MeshSpec) -> None:
+    """In place, so that the jaxpr keeps its source lines."""
+    sites = _by_site(jaxpr) if literals else {}
+    for literal in literals:
+        for use in sites[literal.site][literal.order : literal.order + 1]:
+            operands, old = list(use.holder.invars), use.holder.invars[use.position]
+            operands[use.position] = type(old)(np.asarray(literal.on(mesh), old.aval.dtype), old.aval)
+            use.holder.invars = operands

@@ -1,0 +1,250 @@
+"""In the user's process: traces a step again for other meshes, since a trace has its block shapes written in.
+
+Each trace is made in a forked copy of the process (workers/forking.py), whose meshes have been resized. The step is
+traced once more on its own mesh too, because the first trace has used up NumPy's draws, and may have changed other
+state. All copies start from the same moment, so they can be compared with each other.
+"""
+
+import enum
+import functools
+import io
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import jax
+from jax.sharding import NamedSharding
+
+from shardcheck.meshes import MeshSpec
+
+from ...errors import Inconclusive
+from ...jaxpr.manual import manual_regions, pmap_region
+from ...jaxpr.reading import meshes_in, walk
+from ...jaxpr.tracebacks import frames_of
+from ...workers.forking import SharingPickler, arrays_to_share, in_a_copy, in_a_further_copy
+from ...workers.pickling import dump
+from ...workers.resizing import live_meshes, resize_meshes, set_device_count
+from ..engine.call import Call
+from ..engine.trace import Trace, shape_of, trace_of
+from .batches import merged_shapes
+from .choosing import mesh_of, meshes_to_try, split_dims
+from .frozen_sizes import Choice, apply_guess, frozen_numbers, guesses_of
+from .variables import Reach, parameters_of, positional
+
+SMALL_STEP = 500  # Equations. A larger one that can be traced is not traced again for each coincidence.
+
+
+class Evidence(enum.IntEnum):
+    """For taking a number to follow the mesh."""
+
+    WEAK = enum.auto()  # Its value alone.
+    LIKELY = enum.auto()  # Its name or its place too.
+    CERTAIN = enum.auto()  # The source says so.
+
+
+@dataclass(frozen=True)
+class Guess:
+    """Names the `numbers` that were made to follow the mesh. `traces` has a pickle, or why not, for each mesh."""
+
+    numbers: tuple[str, ...]
+    evidence: Evidence
+    traces: dict[MeshSpec, bytes | str]
+
+
+@dataclass
+class Retraces:
+    """What travels with a trace for the comparison with other meshes, or `why_not`.
+
+    `is_due` says that it has a manual region or is a pmap, and so needs the comparison by default. `own` is the step on
+    `mesh` again. With `is_same_call` that takes the arguments of the first trace, which a call under an eager `grad`
+    does not. `numbers` are those of its arguments that a guess could change, by position. `unexplained` names
+    numbers that are from the mesh and could not follow it. `arrays` are those that the pickles refer to by id.
+    """
+
+    mesh: MeshSpec
+    is_pmap: bool
+    is_due: bool
+    are_meshes_named: bool
+    why_not: str = ""
+    why_no_others: str = ""
+    own: bytes = b""
+    is_same_call: bool = True
+    numbers: dict[int, float] = field(default_factory=dict)
+    guesses: list[Guess] = field(default_factory=list)
+    unexplained: list[str] = field(default_factory=list)
+    arrays: dict[int, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class _Made:
+    """One trace. `asked` names the calls for a device count that were answered with the new size."""
+
+    data: bytes
+    shared: set[int]
+    is_same_call: bool
+    numbers: dict[int, float]
+    asked: list[str]
+
+
+def one_device(mesh: MeshSpec) -> MeshSpec:
+    return MeshSpec(mesh.names, (1,) * len(mesh.names))
+
+
+def _on_resized_mesh(leaf: Any, shape: tuple[int, ...] | None = None) -> Any:
+    """A sharding has its own record of its devices, so it is made anew."""
+    home = leaf.sharding
+    home = NamedSharding(home.mesh, home.spec, memory_kind=home.memory_kind) if hasattr(home, "mesh") else None
+    weak = {"weak_type": True} if getattr(leaf, "weak_type", False) else {}
+    return jax.ShapeDtypeStruct(shape or leaf.shape, leaf.dtype, sharding=home, **weak)
+
+
+def _types_of(trace: Trace) -> list[list[tuple]]:
+    jaxpr = trace.params["jaxpr"]
+    return [[(aval.shape, aval.dtype) for aval in avals] for avals in (jaxpr.in_avals, jaxpr.out_avals)]
+
+
+class _Retracing:
+    """Made in the process, and used in its copy."""
+
+    def __init__(self, call: Call, first: Trace, mesh: MeshSpec, may_ask: bool):
+        self.first, self.mesh, self.may_ask = first, mesh, may_ask
+        self.arrays = [leaf for _, leaf in call.inputs]
+        self.call = call.without_values(shape_of)
+        self.shared: set[int] = set()
+
+    def _pickled(self, trace: Trace, is_own: bool, asked: list[str]) -> _Made:
+        is_same_call = _types_of(trace) == _types_of(self.first)
+        if is_own and not is_same_call:
+            given = iter(self.arrays)
+            arguments = [next(given, a) if isinstance(a, jax.ShapeDtypeStruct) else a for a in trace.arguments]
+            trace = replace(trace, arguments=arguments)
+        if self.may_ask:
+            trace.pack_callbacks()
+        pickler = SharingPickler(buffer := io.BytesIO(), trace.callbacks)
+        dump(trace.to_send(), pickler, by_value=True, what="its trace")
+        numbers = {at: argument for at, argument in enumerate(trace.arguments) if isinstance(argument, int | float)}
+        return _Made(buffer.getvalue(), pickler.shared, is_same_call, numbers, asked)
+
+    def _trace(self, mesh: MeshSpec, guess: Sequence[Choice], shapes: Sequence[Any]) -> _Made:
+        """In a further copy. `shapes` replace those of the arguments that have dims."""
+        asked = set_device_count(mesh.size) if jax.device_count() == self.mesh.size != mesh.size else []
+
+        def new_sizes(sizes: dict[str, int]) -> dict[str, int] | None:
+            if mesh.size == 1:
+                return dict.fromkeys(sizes, 1) if max(sizes.values()) > 1 else None
+            return mesh.sizes if sizes == self.mesh.sizes != mesh.sizes else None
+
+        resize_meshes(self.meshes, new_sizes)
+        apply_guess(guess, mesh)
+        jax.clear_caches()
+        remaining = iter(shapes)
+        call = self.call.without_values(
+            lambda leaf: _on_resized_mesh(leaf, next(remaining, None) if leaf.shape else ())
+        )
+        trace = trace_of(call, summed=True)
+        kept = [kept for kept in meshes_in(trace.params["jaxpr"]) if kept.size > 1 and dict(kept.shape) != mesh.sizes]
+        if kept and mesh.sizes != self.mesh.sizes:
+            raise Inconclusive("it keeps a mesh of its own: make the mesh outside the step")
+        return self._pickled(trace, mesh == self.mesh, asked)
+
+    def _made(self, mesh: MeshSpec, guess: Sequence[Choice] = (), shapes: Sequence[Any] = ()) -> _Made:
+        made = in_a_further_copy(functools.partial(self._trace, mesh, guess, shapes))
+        self.shared |= made.shared
+        return made
+
+    def _traced(self, mesh: MeshSpec, guess: Sequence[Choice], shapes: Sequence[Any], asked: list[str]) -> bytes | str:
+        try:
+            made = self._made(mesh, guess, shapes)
+        except Inconclusive as error:
+            return str(error)
+        asked += made.asked
+        return made.data
+
+    def _guess(
+        self, guess: Sequence[Choice], choices: Sequence[Sequence[MeshSpec]], shapes: Sequence[Any] = ()
+    ) -> Guess:
+        """Of each list of alternatives, the first that can be traced is taken."""
+        one, names = one_device(self.mesh), [str(number) for number, _ in guess]
+        traces = {one: self._traced(one, guess, shapes, names)}
+        for alternatives in choices if isinstance(traces[one], bytes) else ():
+            for mesh in alternatives:
+                traces[mesh] = self._traced(mesh, guess, (), names)
+                if isinstance(traces[mesh], bytes):
+                    break
+        levels = (Evidence(1 + number.is_likely + number.is_certain) for number, _ in guess)
+        return Guess(tuple(dict.fromkeys(names)), min(levels, default=Evidence.CERTAIN), traces)
+
+    def _reach(self) -> Reach:
+        """A library that the step's equations come from counts as the user's code."""
+        call, tracebacks = self.call, (place[-1].source_info.traceback for place in walk(self.first.params["jaxpr"]))
+        files = {frames[0][0] for traceback in tracebacks if traceback and (frames := frames_of(traceback))}
+        reach = Reach([call.function, call.args, call.kwargs], files)
+        write = functools.partial(setattr, call, "args")
+        reach.variables += positional(parameters_of(call.function), lambda: call.args, write)
+        return reach
+
+    def all_traces(
+        self, empty: Retraces, choices: Sequence[Sequence[MeshSpec]], merges: Sequence[Sequence[Any]]
+    ) -> Retraces:
+        """`merges` has, for a pmap, the ways in which one device could hold its arguments."""
+        self.meshes = live_meshes()
+        own = self._made(self.mesh)
+        numbers = frozen_numbers(self._reach(), self.mesh, split_dims(self.first))
+        meshes = [one_device(self.mesh), *(mesh for alternatives in choices for mesh in alternatives)]
+        is_small = sum(1 for _ in walk(self.first.params["jaxpr"])) < SMALL_STEP
+        guesses: list[Guess] = []
+
+        def has_a_trace() -> bool:
+            return any(isinstance(guess.traces[meshes[0]], bytes) for guess in guesses)
+
+        for shapes in merges or [()]:
+            if has_a_trace():
+                break
+            for guess in guesses_of(numbers, meshes):
+                if is_small or not has_a_trace() or all(number.is_likely for number, _ in guess):
+                    guesses.append(self._guess(guess, choices, shapes))
+            if not has_a_trace() and any(number.is_certain for number in numbers):
+                guesses.append(self._guess((), choices, shapes))  # They may be sizes of the data too.
+        unexplained = [str(number) for number in numbers if not number.formulas]
+        return replace(
+            empty,
+            own=own.data,
+            is_same_call=own.is_same_call,
+            numbers=own.numbers,
+            guesses=guesses,
+            unexplained=unexplained,
+            arrays=dict.fromkeys(self.shared),
+        )
+
+
+def retraces_of(
+    call: Call | str, first: Trace, meshes: Sequence[MeshSpec] | None = None, may_ask: bool = False
+) -> Retraces | None:
+    """None if there is nothing to compare. In place of the `call` stands why it is not at hand, if so.
+
+    With `meshes` None, a step with a manual region is traced for one device alone. If it is empty, we choose further
+    meshes. `may_ask` lets a worker run the step's callbacks.
+    """
+    jaxpr, mesh = first.params["jaxpr"], mesh_of(first)
+    is_pmap = pmap_region(jaxpr) is not None
+    is_due = is_pmap or bool(manual_regions(jaxpr))
+    if mesh is None or (meshes is None and not is_due):
+        return None
+    retraces, choices = Retraces(mesh, is_pmap, is_due, bool(meshes)), []
+    merges = merged_shapes(first) if is_pmap else []
+    if is_pmap and not merges:
+        return retraces
+    if isinstance(call, str):
+        return replace(retraces, why_not=call)
+    try:
+        if meshes is not None and not is_pmap:
+            choices = meshes_to_try(meshes, mesh, split_dims(first))
+    except Inconclusive as error:
+        retraces.why_no_others = str(error)
+    retracing = _Retracing(call, first, mesh, may_ask)
+    arrays = arrays_to_share(retracing.arrays)
+    try:
+        retraces = in_a_copy(functools.partial(retracing.all_traces, retraces, choices, merges), arrays)
+    except Inconclusive as error:
+        return replace(retraces, why_not=str(error))
+    return replace(retraces, arrays={number: arrays[number] for number in retraces.arrays})

@@ -1,0 +1,247 @@
+"""Judges a call's results by those of its *twin*: the same step, traced for a mesh of one device.
+
+The twin gives the values, and the simulation of the call gives the allowances for rounding (engine/reference.py).
+A result that differs is then given each innocent explanation in turn:
+
+1. Its shape follows the mesh, as that of a loss for each device does. It is right if its parts combine to the twin's.
+2. It has noise that each device draws for itself. Both calls are run again with those draws held constant.
+3. That noise picks among a block's rows, which no constant does alike on two meshes. Both are run on rows that are all
+   the same, which still shows a wrong factor.
+4. It is a pmap's, whose axis is no batch after all (batches.py).
+"""
+
+import contextlib
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import jax
+import numpy as np
+
+from ...jaxpr.dataflow import Dependence
+from ...jaxpr.manual import cuts_of, regions_in
+from ...jaxpr.noise import HoldingStill, PerDeviceNoise
+from ...jaxpr.reading import is_key
+from ...judging.judge import bits_of
+from ...judging.measures import largest, roughly_equal, widen
+from ...support.text import first_line
+from ..engine.comparison import RIGHT, LeafResult, Reason, Verdict, compare
+from ..engine.reference import Reference
+from ..engine.trace import is_a_placement
+from ..engine.traced import TracedCall, as_results
+from .batches import batch_results, minding_the_order
+
+LEFT_OUT = LeafResult(Verdict.UNCLEAR)
+
+
+def fitted(value: Any, shape: tuple[int, ...]) -> Any:
+    """A pmap's argument, as one device holds it: with all the rows, or as the first device has it."""
+    if value.shape == shape:
+        return value
+    return value.reshape(shape) if math.prod(value.shape) == math.prod(shape) else value[:1]
+
+
+def _spread(value: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """The reverse, for a result."""
+    return value.reshape(shape) if value.size == math.prod(shape) else np.broadcast_to(value, shape)
+
+
+@dataclass(frozen=True)
+class Twin:
+    """`fixed` are the positions of arguments that are sizes of the mesh, and so stay the twin's own.
+
+    `shapes` are those of the call's results. `stand_ins` take the place of the results that are not compared.
+    """
+
+    call: TracedCall
+    fixed: Collection[int] = ()
+    heeding_callbacks: Callable[[], contextlib.AbstractContextManager] = contextlib.nullcontext
+    shapes: Sequence[tuple[int, ...]] = ()
+    stand_ins: Mapping[int, np.ndarray] = field(default_factory=dict)
+
+    def arguments_for(self, values: Sequence[Any]) -> list[Any]:
+        own = enumerate(self.call.values)
+        return [mine if at in self.fixed else fitted(values[at], mine.shape) for at, mine in own]
+
+    def own_results(self, values: Sequence[Any]) -> list[np.ndarray]:
+        with self.heeding_callbacks():
+            return self.call.without_noise(self.arguments_for(values))
+
+    def results(self, values: Sequence[Any]) -> list[np.ndarray]:
+        own = enumerate(self.own_results(values))
+        return [self.stand_ins[at] if at in self.stand_ins else _spread(value, self.shapes[at]) for at, value in own]
+
+    def widened(self, least: str) -> "Twin":
+        return replace(self, call=self.call.widened(least))
+
+
+def _combines_to(parts: np.ndarray, whole: np.ndarray) -> bool:
+    if parts.ndim != whole.ndim or not whole.size or any(size % part for size, part in zip(parts.shape, whole.shape)):
+        return False
+    shape = [size for ours, theirs in zip(parts.shape, whole.shape) for size in (ours // theirs, theirs)]
+    stacked, dims = widen(parts).reshape(shape), tuple(range(0, len(shape), 2))
+    return any(
+        roughly_equal(way(stacked, dims), widen(whole), whole.dtype) for way in (np.sum, np.mean, np.max, np.min)
+    )
+
+
+def _counts_per_device(call: TracedCall) -> set[int]:
+    """The sizes of dims that have one entry for each device, where other dims on the same axes have more."""
+    sizes: dict[int, set[int]] = {}
+    for *_, region in regions_in(call.jaxpr):
+        for variable, cuts in zip(region.invars, cuts_of(region, "in")):
+            if axes := cuts.get(0):
+                sizes.setdefault(math.prod(region.params["mesh"].shape[axis] for axis in axes), set()).add(
+                    variable.aval.shape[0]
+                )
+    return {count for count, dims in sizes.items() if count in dims and len(dims) > 1}
+
+
+def _with_rows_alike(call: TracedCall, twin: TracedCall) -> TracedCall:
+    """The first row stands for all, along each dim that is split or that a pmap's twin has merged."""
+    split = {
+        (variable.aval.shape, dim)
+        for *_, region in regions_in(call.jaxpr)
+        for variable, cuts in zip(region.invars, cuts_of(region, "in"))
+        for dim, axes in cuts.items()
+        if axes
+    }
+    arguments = []
+    for argument, values, other in zip(call.arguments, call.values, twin.values):
+        if values.shape == other.shape:
+            sharding = getattr(argument, "sharding", None)
+            block = sharding.shard_shape(values.shape) if sharding else values.shape
+            dims = [dim for dim, size in enumerate(values.shape) if (values.shape, dim) in split or block[dim] < size]
+        else:
+            dims = [0, 1] if values.size == other.size else []
+        if dims and not is_key(values):
+            first = values[tuple(slice(1 if dim in dims else None) for dim in range(values.ndim))]
+            values, home = np.broadcast_to(first, values.shape).copy(), getattr(argument, "sharding", None)
+            with call.options():
+                argument = jax.device_put(values, home) if is_a_placement(home) else values
+        arguments.append(argument)
+    return call.with_arguments(arguments)
+
+
+def _differs(leaf: LeafResult) -> bool:
+    return leaf.error is not None and leaf.reason is not Reason.REPLICAS
+
+
+@dataclass
+class Judgement:
+    """Of `call` by its `twin`. `left_out` are results that need no verdict.
+
+    `noise_from` is a call of the same arguments and results, whose simulation has been compiled already. With
+    `is_simulated`, the call is never run on its mesh. Afterwards `held_still` says whether noise was held constant, and
+    `evidence` is the call on the data that showed the last difference.
+    """
+
+    call: TracedCall
+    twin: Twin
+    noise_from: TracedCall
+    left_out: set[int]
+    is_pmap: bool = False
+    is_simulated: bool = False
+    held_still: bool = False
+
+    def __post_init__(self) -> None:
+        self.evidence = self.call
+        self.noise = PerDeviceNoise(
+            self.call.jaxpr, [axis for axis, size in self.call.mesh_spec.sizes.items() if size > 1]
+        )
+
+    def _once(
+        self, call: TracedCall, twin: Twin, results: Sequence[Any], only: Collection[int]
+    ) -> tuple[list[LeafResult], Reference]:
+        stand_ins = {at: np.asarray(bits_of(result)) for at, result in enumerate(results) if at not in only}
+        twin = replace(twin, shapes=[bits_of(result).shape for result in results], stand_ins=stand_ins)
+        reference = Reference([self.noise_from if call is self.call else call], call.values, source=twin)
+        with call.options():
+            return compare(results, reference, None if self.is_simulated else lambda: call), reference
+
+    def _run(self, call: TracedCall) -> list[Any]:
+        with call.options():
+            return as_results(call.without_noise(call.values)) if self.is_simulated else call.run()
+
+    def _held_at(self, share: float) -> tuple[TracedCall, Twin]:
+        call, twin = (
+            each.rewritten(HoldingStill(self.noise.sites, share), each.arguments)
+            for each in (self.call, self.twin.call)
+        )
+        return call, replace(self.twin, call=twin)
+
+    def _without_noise(self, leaves: list[LeafResult], compared: set[int]) -> None:
+        """Steps 2 and 3."""
+        call, twin = self._held_at(0.5)
+        judged, reference = self._once(call, twin, self._run(call), compared)
+        if (chosen := {at for at in compared if _differs(judged[at])}) and self.noise.picks_rows(self.twin.call.jaxpr):
+            call = _with_rows_alike(call, twin.call)
+            again, _ = self._once(call, twin, self._run(call), chosen)
+            judged = [again[at] if at in chosen and self.noise.results[at] else leaf for at, leaf in enumerate(judged)]
+            self.evidence = self.call.with_arguments(call.arguments)
+        else:
+            self._leave_out_what_minds_the_order(call, judged, reference)
+        # Held at its middle, noise is next to nothing. A result that is nothing but noise needs another constant.
+        empty = {at for at in compared if self.noise.results[at] and largest(reference.values[at]) <= 1e-5}
+        if empty:
+            call, twin = self._held_at(0.25)
+            again, _ = self._once(call, twin, self._run(call), empty)
+            for at in empty:
+                judged[at] = (
+                    RIGHT
+                    if again[at].verdict is Verdict.RIGHT
+                    else LeafResult(Verdict.UNCLEAR, Reason.PER_DEVICE_NOISE)
+                )
+        for at in compared:
+            leaves[at] = judged[at]
+        self.held_still = True
+
+    def _leave_out_what_minds_the_order(self, call: TracedCall, leaves: list[LeafResult], reference: Reference) -> None:
+        """Step 4."""
+        wanted = {at: reference.values[at] for at, leaf in enumerate(leaves) if _differs(leaf)}
+        for at in minding_the_order(call, self.twin.call, wanted) if self.is_pmap and wanted else ():
+            leaves[at] = LEFT_OUT
+
+    def _comparable(self, values: Sequence[np.ndarray]) -> set[int]:
+        if self.is_pmap:
+            return set(batch_results(self.call, self.twin.call, values)) - self.left_out
+        pairs = enumerate(zip(self.call.jaxpr.out_avals, self.twin.call.jaxpr.out_avals))
+        return {at for at, (aval, twin) in pairs if aval.shape == twin.shape} - self.left_out
+
+    def _with_parts_combined(self, leaves: list[LeafResult], values: Sequence[np.ndarray], compared: set[int]) -> None:
+        """Step 1. A state for each device keeps its shape on one device, but not its meaning."""
+        counts = _counts_per_device(self.call)
+        is_computed = Dependence(self.call.jaxpr, lambda place: False, from_arguments=True).results
+        following = set(range(len(leaves))) - compared - self.left_out
+        wholes = self.twin.own_results(self.call.values) if following else []
+        for at, leaf in enumerate(leaves):
+            if _differs(leaf) and not is_computed[at] and values[at].size == 1:  # It says how large the mesh is.
+                leaves[at] = LEFT_OUT
+            elif at in following and _combines_to(values[at], wholes[at]):
+                leaves[at] = RIGHT
+            elif at in following or (_differs(leaf) and values[at].ndim and len(values[at]) in counts):
+                leaves[at] = LeafResult(Verdict.UNCLEAR, Reason.SHAPE_FOLLOWS_MESH)
+
+    def of(self, results: Sequence[Any] | None) -> tuple[list[LeafResult], Reference]:
+        """`results` are those of the call, if they are at hand."""
+        results = self._run(self.call) if results is None else results
+        values = [np.asarray(bits_of(result)) for result in results]
+        compared = self._comparable(values)
+        leaves, reference = self._once(self.call, self.twin, results, compared)
+        leaves = [
+            leaf if at in compared or leaf.reason is Reason.REPLICAS else LEFT_OUT for at, leaf in enumerate(leaves)
+        ]
+        noisy = [at for at in compared if _differs(leaves[at]) and self.noise.results[at]]
+        if noisy:
+            try:
+                self._without_noise(leaves, {at for at in compared if leaves[at].reason is not Reason.REPLICAS})
+            except Exception as error:
+                note = f"it could not be held constant ({first_line(str(error))})"
+                for at in noisy:
+                    leaves[at] = LeafResult(Verdict.UNCLEAR, Reason.PER_DEVICE_NOISE, note=note)
+        else:
+            self._leave_out_what_minds_the_order(self.call, leaves, reference)
+        if not self.is_pmap:
+            self._with_parts_combined(leaves, values, compared)
+        return leaves, reference

@@ -1,0 +1,140 @@
+"""Finds the Python variables that a step can read: in closures, globals, defaults, attributes and dicts."""
+
+import functools
+import types
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from ...support.source_lines import is_users
+
+MOST_OBJECTS = 50_000
+
+
+@dataclass(frozen=True)
+class Variable:
+    """`reader` is the code that reads it by its bare name. An attribute or an item has none."""
+
+    name: str
+    value: Any
+    assign: Callable[[Any], None]
+    reader: types.CodeType | None = None
+
+
+def _items(mapping: Any, names: Iterable[Any], reader: types.CodeType | None = None) -> list[Variable]:
+    return [
+        Variable(name, mapping[name], functools.partial(mapping.__setitem__, name), reader)
+        for name in list(names)
+        if isinstance(name, str) and name in mapping
+    ]
+
+
+def _attributes(owner: Any, names: Iterable[str]) -> list[Variable]:
+    members = vars(owner)
+    return [Variable(name, members[name], functools.partial(setattr, owner, name)) for name in names if name in members]
+
+
+def _names_in(code: types.CodeType) -> list[str]:
+    inner = [
+        name for constant in code.co_consts if isinstance(constant, types.CodeType) for name in _names_in(constant)
+    ]
+    return list(dict.fromkeys([*code.co_names, *inner]))
+
+
+def positional(names: Iterable[str], read: Callable[[], tuple], write: Callable[[tuple], None]) -> list[Variable]:
+    """For the entries of a tuple, which can only be replaced as a whole."""
+
+    def assign(position: int, value: Any) -> None:
+        write((*read()[:position], value, *read()[position + 1 :]))
+
+    pairs = enumerate(zip(names, read()))
+    return [Variable(name, value, functools.partial(assign, position)) for position, (name, value) in pairs]
+
+
+def parameters_of(function: Any) -> tuple[str, ...]:
+    """The names of its positional ones."""
+    while hasattr(function, "__wrapped__"):
+        function = function.__wrapped__
+    code = getattr(function, "__code__", None)
+    return code.co_varnames[: code.co_argcount] if code else ()
+
+
+class Reach:
+    """All `variables` that are reached from `roots`, and the source `files` that were met on the way.
+
+    The search goes through a library's wrappers, but takes variables only from the user's files and from `also`.
+    """
+
+    def __init__(self, roots: Iterable[Any], also: Collection[str]):
+        self._also = also
+        self.variables: list[Variable] = []
+        self.files: set[str] = set()
+        pending, seen = deque(roots), dict[int, Any]()
+        while pending and len(seen) < MOST_OBJECTS:
+            thing = pending.popleft()
+            if id(thing) not in seen and type(thing) not in (int, float, str, bytes):
+                seen[id(thing)] = thing
+                pending.extend(self._held_by(thing))
+
+    def _is_own(self, file: Any) -> bool:
+        return isinstance(file, str) and (is_users(file) or file in self._also)
+
+    def _taken(self, variables: list[Variable]) -> list[Any]:
+        self.variables += variables
+        return [variable.value for variable in variables]
+
+    def _held_by_function(self, function: types.FunctionType) -> Iterator[Any]:
+        code = function.__code__
+        cells = [
+            Variable(name, cell.cell_contents, functools.partial(setattr, cell, "cell_contents"), code)
+            for name, cell in zip(code.co_freevars, function.__closure__ or ())
+            if not repr(cell).endswith("empty>")
+        ]
+        yield from vars(function).values()
+        if not self._is_own(code.co_filename):
+            yield from (cell.value for cell in cells)
+            return
+        self.files.add(code.co_filename)
+        names, defaults = _names_in(code), function.__defaults__ or ()
+        with_defaults = code.co_varnames[code.co_argcount - len(defaults) : code.co_argcount]
+        write = functools.partial(setattr, function, "__defaults__")
+        yield from self._taken(positional(with_defaults, lambda: function.__defaults__ or (), write))
+        yield from self._taken(_items(function.__kwdefaults__, function.__kwdefaults__ or ()))
+        for value in self._taken([*cells, *_items(function.__globals__, names, code)]):
+            if type(value) is not types.ModuleType:
+                yield value
+            elif self._is_own(file := vars(value).get("__file__")):
+                self.files.add(str(file))
+                yield from self._taken(_attributes(value, names))
+
+    def _held_by_partial(self, partial: Any) -> list[Any]:
+        def write(arguments: tuple) -> None:
+            partial.__setstate__((partial.func, arguments, partial.keywords, vars(partial)))
+
+        given = positional(parameters_of(partial.func), lambda: partial.args, write)
+        return [partial.func, partial.keywords, *partial.args, *self._taken(given)]
+
+    def _held_by(self, thing: Any) -> Iterable[Any]:
+        kind = type(thing)  # `isinstance` would run the code of a proxy.
+        if kind is types.FunctionType:
+            return self._held_by_function(thing)
+        if kind is types.MethodType:
+            return thing.__func__, thing.__self__
+        if issubclass(kind, functools.partial):
+            return self._held_by_partial(thing)
+        if issubclass(kind, list | tuple):
+            return thing
+        if issubclass(kind, dict):
+            return self._taken(_items(thing, thing))
+        if issubclass(kind, type):
+            functions = [member for member in vars(thing).values() if type(member) is types.FunctionType]
+            if not any(self._is_own(function.__code__.co_filename) for function in functions):
+                return functions
+            return [*thing.__bases__, *self._taken(_attributes(thing, list(vars(thing))))]
+        if kind is types.ModuleType or not kind.__dictoffset__:
+            return ()
+        attributes = object.__getattribute__(thing, "__dict__")
+        if kind.__module__.startswith("jax"):
+            return [value for value in attributes.values() if callable(value)]
+        return kind, attributes

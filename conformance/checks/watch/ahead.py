@@ -1,0 +1,41 @@
+"""In a watched process: gets a call's traces for other meshes, also where it was compiled ahead of time."""
+
+import weakref
+from typing import Any
+
+import jax
+
+from shardcheck.meshes import parse_mesh
+
+from ...jaxpr.staging import Params, argument_names, result_names
+from ..engine.call import Call
+from ..engine.trace import Trace
+from ..steps.retracing import Retraces, retraces_of
+from .callers import python_call
+from .orders import Orders
+
+_NO_PYTHON = (
+    "its Python function is not at hand, as under jax.vjp or jax.jvp outside jit. Put the whole step under one jax.jit"
+)
+_made_ahead: weakref.WeakKeyDictionary[Any, Retraces | None] = weakref.WeakKeyDictionary()  # By the jaxpr.
+
+
+def _retraces(call: Call | None, trace: Trace, orders: Orders) -> Retraces | None:
+    meshes = None if orders.meshes is None else list(map(parse_mesh, orders.meshes))
+    return retraces_of(call or _NO_PYTHON, trace, meshes)
+
+
+def retrace_ahead(call: Call, params: Params, orders: Orders) -> None:
+    """While it is lowered, since its contexts may be gone by the time that it is called."""
+    shapes = [leaf for _, leaf in call.inputs]
+    if len(shapes) != len(avals := params["jaxpr"].in_avals):
+        shapes = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals]
+    trace = Trace(call.name, params, shapes, argument_names(params), result_names(params))
+    _made_ahead[params["jaxpr"]] = _retraces(call, trace, orders)
+
+
+def retraces_for(trace: Trace, params: Params, orders: Orders) -> Retraces | None:
+    found = python_call()
+    if found is None and params["jaxpr"] in _made_ahead:
+        return _made_ahead[params["jaxpr"]]
+    return _retraces(found and Call(*found), trace, orders)

@@ -1,0 +1,210 @@
+"""Runs a user's Python a second time, in a forked copy of their process.
+
+A copy sees all that the process does: its environment, flags, context variables, registrations and random state. What
+it changes in memory goes with it, and harmless.py keeps it from changing anything else.
+
+A copy has none of XLA's threads, so it can trace, but would wait for ever for a compile. It therefore asks the process
+to compute for it. Arrays that both have are passed by their `id`, which a fork leaves the same.
+"""
+
+import contextlib
+import gc
+import io
+import os
+import pickle
+import random
+import signal
+import time
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from multiprocessing.connection import Connection, Pipe
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+import psutil
+
+from ..compat.features import find
+from ..errors import Inconclusive
+from ..support.source_lines import line_that_raised
+from ..support.text import first_line
+from .contexts import no_mesh
+from .harmless import change_nothing
+from .logs import authors_error
+from .pickling import mesh_options, rebuild_mesh
+from .trace_pickling import TracePickler
+
+Value = TypeVar("Value")
+IDLE_SECONDS = 10  # Then it waits for a lock or a thread that the fork has left behind.
+MOST_CPU_SECONDS = 900
+
+
+class SharingPickler(TracePickler):
+    """In a copy: an array that the process has too is written as its id, with its sharding. `shared` lists those."""
+
+    def __init__(self, file: Any, callbacks: Sequence[Any] = ()):
+        super().__init__(file, callbacks)
+        self.shared: set[int] = set()
+
+    def persistent_id(self, value: Any) -> Any:
+        if id(value) not in _link.arrays:
+            return None
+        self.shared.add(id(value))
+        return id(value), getattr(value, "sharding", None)
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, jax.sharding.Mesh) and len(set(value.devices.flat)) < value.size:  # See resizing.py.
+            ids = np.arange(value.size).reshape(value.devices.shape)
+            return rebuild_mesh, (ids, value.axis_names, mesh_options(value))
+        return super().reducer_override(value)
+
+
+def load_shared(data: bytes, array_for: Callable[[int, Any], Any]) -> Any:
+    """Opens what a `SharingPickler` wrote. `array_for` gets an id and a sharding."""
+
+    class Unpickler(pickle.Unpickler):
+        def persistent_load(self, reference: Any) -> Any:
+            return array_for(*reference)
+
+    return Unpickler(io.BytesIO(data)).load()
+
+
+@dataclass
+class _Link:
+    """In a copy: the way to the process, and the arrays that it had."""
+
+    connection: Any = None
+    arrays: Mapping[int, Any] = field(default_factory=dict)
+
+
+_link = _Link()
+
+
+def _dumps(value: Any, pickler: type[TracePickler]) -> bytes:
+    buffer = io.BytesIO()
+    pickler(buffer).dump(value)
+    return buffer.getvalue()
+
+
+def _ending_of(work: Callable[[], Any]) -> tuple[str, Any]:
+    try:
+        return "value", work()
+    except Inconclusive as error:
+        return "error", str(error)
+    except Exception as error:
+        return "error", f"{first_line(authors_error(error), 300)}, at {line_that_raised(error)}"
+
+
+def _value_of(kind: str, value: Any) -> Any:
+    if kind == "error":
+        raise Inconclusive(value)
+    return value
+
+
+def ask_the_process(function: Callable[..., Value], *arguments: Any) -> Value:
+    """In a copy: has the process that it was made of call `function`."""
+    _link.connection.send(("question", _dumps((function, arguments), SharingPickler)))
+    return _value_of(*pickle.loads(_link.connection.recv_bytes()))
+
+
+def _evaluated(primitive: Any, operands: Sequence[Any], params: dict[str, Any]) -> Any:
+    with no_mesh(), jax.ensure_compile_time_eval():
+        return jax.device_get(primitive.bind(*jax.device_get(operands), **params))
+
+
+def _compute_in_the_process() -> None:
+    """For what a function computes while it is traced, as under `jax.ensure_compile_time_eval`."""
+    core = find("jax._src.core")
+
+    def process_primitive(trace: Any, primitive: Any, operands: Sequence[Any], params: dict[str, Any]) -> Any:
+        if primitive.name == "device_put":
+            return list(operands)
+        return ask_the_process(_evaluated, primitive, operands, params)
+
+    core.EvalTrace.process_primitive = process_primitive
+    core.trace_state_clean = lambda: False  # Or a jitted function would go straight to the compiler.
+
+
+@contextlib.contextmanager
+def _forked(work: Callable[[Connection], Any]) -> Iterator[tuple[int, Connection]]:
+    """Yields the child's id, and the connection on which its ending comes."""
+    ours, theirs = Pipe()
+    draws = random.getstate()  # Python seeds a child anew.
+    with warnings.catch_warnings(action="ignore"):  # jax and Python warn of the threads that are left behind.
+        child = os.fork()
+    if not child:
+        try:
+            ours.close()
+            random.setstate(draws)
+            signal.setitimer(signal.ITIMER_PROF, MOST_CPU_SECONDS)
+            theirs.send(_ending_of(lambda: work(theirs)))
+        finally:
+            os._exit(0)
+    theirs.close()
+    try:
+        with ours:
+            yield child, ours
+    except EOFError:
+        raise Inconclusive("the copy of the process that traced it has died") from None
+    finally:
+        with contextlib.suppress(ChildProcessError):  # The program may reap all its children.
+            os.waitpid(child, 0)
+
+
+def _cpu_seconds(child: int) -> float:
+    total = 0.0
+    with contextlib.suppress(psutil.Error):  # One has just ended, which is progress too.
+        for process in (psutil.Process(child), *psutil.Process(child).children()):
+            total += sum(process.cpu_times()[:4])
+    return total
+
+
+def _next_message(child: int, connection: Connection) -> tuple[str, Any]:
+    used, since = 0.0, time.monotonic()
+    while not connection.poll(1):
+        if (now := _cpu_seconds(child)) != used:
+            used, since = now, time.monotonic()
+        elif time.monotonic() - since > IDLE_SECONDS:
+            raise Inconclusive("it waits for another thread, which a copy of the process does not have")
+    return connection.recv()
+
+
+def in_a_copy(work: Callable[[], Value], arrays: Mapping[int, Any]) -> Value:
+    """Returns what `work` does, or raises `Inconclusive` with its error. `arrays` are shared with it, by their ids."""
+
+    def start(connection: Connection) -> Value:
+        gc.disable()  # A finalizer is the process's to run.
+        change_nothing(keeping=connection.fileno())
+        _link.connection, _link.arrays = connection, arrays
+        _compute_in_the_process()
+        return work()
+
+    def answer(question: bytes) -> Any:
+        function, arguments = load_shared(question, lambda number, _: arrays[number])
+        return function(*arguments)
+
+    try:
+        with _forked(start) as (child, connection):
+            try:
+                while (message := _next_message(child, connection))[0] == "question":
+                    connection.send_bytes(_dumps(_ending_of(lambda: answer(message[1])), TracePickler))
+            finally:
+                for kill in (os.kill, os.killpg):  # It may not have made its group yet.
+                    with contextlib.suppress(ProcessLookupError):
+                        kill(child, signal.SIGKILL)
+    except OSError as error:
+        raise Inconclusive(f"the process could not be copied ({error.strerror})") from None
+    return _value_of(*message)
+
+
+def in_a_further_copy(work: Callable[[], Value]) -> Value:
+    """In a copy, which then stays as it is for the next."""
+    with _forked(lambda _: work()) as (_, connection):
+        return _value_of(*connection.recv())
+
+
+def arrays_to_share(arguments: Any) -> dict[int, Any]:
+    """All of jax's, and those of NumPy among these arguments."""
+    leaves = [leaf for leaf in jax.tree.leaves(arguments) if hasattr(leaf, "__array_interface__")]
+    return {id(array): array for array in (*jax.live_arrays(), *leaves)}

@@ -1,0 +1,78 @@
+"""In a copy of a user's process: gives its meshes other sizes, wherever they are held.
+
+A mesh may be in a closure, a global, a cache, a sharding or a context. So each mesh object is rewritten in place, and
+all that refer to it follow. Only a copy can afford that, and all that it can then do is trace.
+"""
+
+import gc
+import math
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from .pickling import mesh_options
+
+# Given a mesh's axis sizes, its new ones. None leaves it as it is.
+Resize = Callable[[dict[str, int]], Mapping[str, int] | None]
+_KINDS = tuple(getattr(jax.sharding, name) for name in ("Mesh", "AbstractMesh") if hasattr(jax.sharding, name))
+
+
+def live_meshes() -> list[Any]:
+    return [thing for thing in gc.get_objects() if type(thing) in _KINDS and thing.axis_names]
+
+
+def _devices(count: int) -> list[Any]:
+    """They repeat if there are too few, which a trace does not mind."""
+    return (jax.devices() * count)[:count]
+
+
+def _with_sizes(mesh: Any, sizes: Mapping[str, int]) -> Any:
+    shape = [sizes[name] for name in mesh.axis_names]
+    devices = np.array(_devices(math.prod(shape))).reshape(shape)
+    if isinstance(mesh, jax.sharding.Mesh):
+        return jax.sharding.Mesh(devices, mesh.axis_names, **mesh_options(mesh))
+    if hasattr(mesh, "update"):
+        return mesh.update(axis_sizes=tuple(shape))
+    types = {"axis_types": mesh.axis_types} if hasattr(mesh, "axis_types") else {}
+    return jax.sharding.Mesh(devices, mesh.axis_names, **types).abstract_mesh
+
+
+def _hand_out_instead(kind: Any, stand_ins: Mapping[int, Any]) -> None:
+    """Newer releases keep one object for each mesh and compare by identity, so a rewritten one must be that object."""
+    make = kind.__new__
+    if make is not object.__new__:
+        kind.__new__ = lambda *args, **kwargs: stand_ins.get(id(made := make(*args, **kwargs)), made)
+
+
+_kept_alive: list[Any] = []
+
+
+def resize_meshes(meshes: list[Any], resize: Resize) -> None:
+    pairs = [(mesh, _with_sizes(mesh, sizes)) for mesh in meshes if (sizes := resize(dict(mesh.shape)))]
+    _kept_alive.extend(pairs)
+    for mesh, resized in pairs:
+        attributes = {name: value for name, value in vars(resized).items() if name != "abstract_mesh"}
+        vars(mesh).clear()
+        vars(mesh).update(attributes)
+    for kind in _KINDS:
+        _hand_out_instead(kind, {id(resized): mesh for mesh, resized in pairs})
+
+
+def set_device_count(count: int) -> list[str]:
+    """For all but jax itself. Returns a list that gets the name of each such function when it is called."""
+    devices, called = _devices(count), []
+
+    def answering(name: str, answer: Any) -> Callable:
+        return lambda *args, **kwargs: (called.append(f"jax.{name}()"), answer)[1]
+
+    answers = {"device_count": count, "local_device_count": count, "devices": devices, "local_devices": devices}
+    real = {name: getattr(jax, name) for name in answers}
+    for home, module in list(sys.modules.items()):
+        members = getattr(module, "__dict__", {})
+        for name, answer in answers.items():
+            if members.get(name) is real[name] and not home.startswith("jax."):
+                members[name] = answering(name, answer)
+    return called
