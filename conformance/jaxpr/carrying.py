@@ -1,7 +1,7 @@
 """Which results of a jaxpr are an argument brought up to date, as new weights are the old ones plus an update.
 
-A value *carries* an argument if it is made of it by adding, subtracting, scaling by a number, selecting or changing its
-form. A gradient carries nothing, although it is made of the weights too.
+A value *carries* an argument if it is made of it by adding, subtracting, scaling by a number, selecting, writing into
+it or changing its form. A gradient carries nothing, although it is made of the weights too.
 """
 
 import math
@@ -82,6 +82,8 @@ class Carrying:
         whole = _merged([marks for marks, variable in zip(operands, equation.invars) if _size(variable) == size])
         if name in _CHANGING_THE_FORM or name == "select_n":
             return whole
+        if name == "dynamic_update_slice" or name.startswith("scatter"):
+            return operands[0]
         if name in _ADDING:
             return {at: Carried(place, carried.is_scaled) for at, carried in whole.items()}
         arrays = [each for each in equation.invars if not is_literal(each) and (_size(each) > 1 or size == 1)]

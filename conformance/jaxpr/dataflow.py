@@ -84,3 +84,8 @@ class Dependence:
             if grown == carry:
                 return [*carry, *results[len(carry) :]]
             carry = grown
+
+
+def from_gradients(jaxpr: Any) -> Dependence:
+    """Marks what a backward pass feeds."""
+    return Dependence(jaxpr, lambda place: is_backward(place) and not inner_jaxprs(place[-1]))

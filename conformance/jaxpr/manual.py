@@ -1,7 +1,7 @@
 """The parameters of a `shard_map` equation, in one spelling."""
 
-import itertools
 import math
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,11 +10,9 @@ from jax.sharding import PartitionSpec
 from shardcheck.meshes.placement import axes_of
 
 from ..compat.spellings import entries_of, shard_map, unreduced_axes
-from ..support.source_lines import is_users
 from .interpreter import context_of
 from .reading import Equation, Place, inner_jaxprs, is_call, is_key, name_of, opened, walk
 from .sources import lines_of
-from .tracebacks import is_jaxs
 
 Cuts = dict[int, tuple[str, ...]]  # For each dim of one value, the manual axes that cut it.
 
@@ -71,10 +69,9 @@ def regions_in(jaxpr: Any) -> list[Place]:
 
 
 def _is_from_pmap(equation: Equation) -> bool:
-    """Only the process that traced it can tell: jax's frames are not sent on."""
-    codes = equation.source_info.traceback.raw_frames()[0] if equation.source_info.traceback else []
-    in_jax = itertools.takewhile(lambda code: not is_users(code.co_filename), codes)
-    return any(is_jaxs(code.co_filename) and code.co_filename.endswith("pmap.py") for code in in_jax)
+    """jax describes its body by a function of its own."""
+    source = getattr(opened(equation.params["jaxpr"]).debug_info, "func_src_info", None) or ""
+    return bool(re.search(r"jax[/\\]_src[/\\](pmap|linear_util)\.py:\d+$", source))
 
 
 def manual_regions(jaxpr: Any) -> list[Place]:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from .dataflow import Dependence
-from .manual import cuts_of, is_keys
+from .manual import cuts_of, is_keys, manual_axes, regions_in
 from .reading import Equation, Place, collective_axes, name_of, walk
 from .sources import lines_of
 from .widening import IntoManualRegions
@@ -19,10 +19,12 @@ _CHOOSING = ("gather", "dynamic_slice", "sort", "scatter", "dynamic_update_slice
 
 
 class OnThePlace(Dependence):
-    """What depends on a device's index along some axes, or on keys that are dealt out along them."""
+    """What depends on a device's index, or on keys that are dealt out to the devices."""
 
-    def __init__(self, jaxpr: Any, axes: Collection[str]):
-        self._axes = set(axes)
+    def __init__(self, jaxpr: Any):
+        self._axes = {
+            axis for *_, region in regions_in(jaxpr) for axis, size in manual_axes(region).items() if size > 1
+        }
         super().__init__(jaxpr, self._is_index)
 
     def _is_index(self, place: Place) -> bool:
@@ -40,8 +42,8 @@ class OnThePlace(Dependence):
 class PerDeviceNoise:
     """`results` marks those that it reaches, and `sites` are its draws."""
 
-    def __init__(self, jaxpr: Any, axes: Collection[str]):
-        on_the_place = OnThePlace(jaxpr, axes)
+    def __init__(self, jaxpr: Any):
+        on_the_place = OnThePlace(jaxpr)
 
         def is_draw(place: Place) -> bool:
             return name_of(place[-1]) in _DRAWS and any(on_the_place.operands_of(place)[:1])

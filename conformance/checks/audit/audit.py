@@ -22,6 +22,7 @@ from ..engine.trace import Trace, shape_of, trace_of
 from .boundary import Layouts, donation_notes, moved_state
 from .compiling import compile_step
 from .constraints import find_constraints, result_lines
+from .ignored import ignored_constraints
 from .intermediates import Intermediates
 from .pairing import carried_state
 from .report import CPU_LIMITS, Audit, AuditFinding
@@ -133,7 +134,7 @@ def audit_here(trace: Trace, large: int | None) -> Audit:
     mesh = _mesh([value.sharding for value in values] + [sharding for _, sharding in constraints])
     layouts, text = Layouts(MeshSpec.of(mesh)), step.executable.as_text() or ""
     sources, collectives = HloSources(text), read_collectives(text, layouts.mesh)
-    inside, state = Intermediates(step.dump, layouts.mesh, large), list(carried_state(step.inputs, step.outputs))
+    inside, state = Intermediates(step.dump, layouts.mesh, large), carried_state(step, trace.params["jaxpr"])
     arguments = [value.shape for value in step.inputs]
 
     findings = [AuditFinding("uneven", c.source, c.describe_problem()) for c, _ in constraints if c.problem]
@@ -141,6 +142,8 @@ def audit_here(trace: Trace, large: int | None) -> Audit:
     findings += moved_state(state, layouts, dict(zip(out_paths, result_lines(step.jaxpr))))
     if not step.dump:
         findings.append(_NO_DUMP)
+    else:
+        findings += ignored_constraints(step.jaxpr, inside)
     findings += inside.held_whole(arguments, [value.shape for value in values if layouts.is_whole(value)])
     findings += inside.large_gathers(collectives, sources, arguments)
     findings += [inside.rematerialization(warning, sources) for warning in rematerialization_warnings(step.log)]

@@ -48,7 +48,7 @@ class Layouts:
         return totals
 
     def waste(self, value: Value, large: int) -> AuditFinding | None:
-        if value.bytes < large or math.prod(value.shape) <= 1:
+        if value.bytes < large or math.prod(value.shape) <= 1 or value.is_whole_by_type:
             return None
         blocks, size = self.blocks(value), show_bytes(value.bytes)
         if len(blocks) == 1:

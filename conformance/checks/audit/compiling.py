@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+from jax.sharding import NamedSharding, PartitionSpec
 
 from ...compat import configured
+from ...compat.spellings import entries_of, is_unreduced, unreduced_axes
 from ...hlo.logs import copy_of_stderr
 from ...hlo.propagation import dump_options, read_dump
 from ...jaxpr.reading import donated_arguments, opened
@@ -19,13 +21,15 @@ from ..engine.trace import Trace
 
 @dataclass(frozen=True)
 class Value:
-    """An argument or a result."""
+    """An argument or a result. One that is reduced or unreduced over an axis `is_whole_by_type` along it."""
 
+    position: int
     keys: Keys
     shape: tuple[int, ...]
     dtype: Any
     sharding: Any
     donated: bool = False
+    is_whole_by_type: bool = False
 
     @property
     def path(self) -> str:
@@ -48,6 +52,17 @@ class Compiled:
     dump: str
 
 
+def _as_blocks(sharding: Any) -> Any:
+    """jax gives no blocks for the parts of a sum. Each is as large as a replica would be."""
+    spec = getattr(sharding, "spec", None)
+    return sharding.update(spec=PartitionSpec(*entries_of(spec))) if unreduced_axes(spec) else sharding
+
+
+def _is_typed_so(value: Any) -> bool:
+    spec = getattr(getattr(value, "sharding", None), "spec", None)
+    return bool(unreduced_axes(spec) or getattr(spec, "reduced", None))
+
+
 def _inputs(trace: Trace, lowered: Any, executable: Any) -> list[Value]:
     """A jitted function also traces Python numbers, which are passed over."""
     if trace.has_own_jit:
@@ -60,7 +75,17 @@ def _inputs(trace: Trace, lowered: Any, executable: Any) -> list[Value]:
     for position, (keys, leaf, home) in enumerate(zip(trace.in_keys, trace.arguments, [*hoisted, *chosen])):
         if is_array(leaf):
             sharding = getattr(leaf, "sharding", None) or home
-            values.append(Value(keys, leaf.shape, leaf.dtype, sharding, position in donated))
+            values.append(
+                Value(
+                    position,
+                    keys,
+                    leaf.shape,
+                    leaf.dtype,
+                    _as_blocks(sharding),
+                    position in donated,
+                    _is_typed_so(leaf),
+                )
+            )
     return values
 
 
@@ -73,5 +98,9 @@ def compile_step(trace: Trace) -> Compiled:
         dump = read_dump(folder)
     jaxpr = opened(trace.staged.jaxpr if trace.staged else trace.params["jaxpr"])  # With the types that the user sees.
     results = zip(trace.out_keys, jaxpr.outvars, jax.tree.leaves(executable.output_shardings), strict=True)
-    outputs = [Value(keys, variable.aval.shape, variable.aval.dtype, sharding) for keys, variable, sharding in results]
+    outputs = []
+    for position, (keys, variable, sharding) in enumerate(results):
+        aval = variable.aval
+        sharding = NamedSharding(sharding.mesh, aval.sharding.spec) if is_unreduced(aval) else sharding
+        outputs.append(Value(position, keys, aval.shape, aval.dtype, _as_blocks(sharding), False, _is_typed_so(aval)))
     return Compiled(_inputs(trace, lowered, executable), outputs, jaxpr, executable, log[0], dump)

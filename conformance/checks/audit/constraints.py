@@ -9,6 +9,7 @@ from jax.sharding import PartitionSpec
 
 from shardcheck.meshes.placement import axes_of, show_spec
 
+from ...compat.spellings import entries_of
 from ...jaxpr.reading import CONSTRAINTS, Place, constraint_sharding, inner_jaxprs, name_of, opened
 from ...jaxpr.sources import lines_of
 
@@ -30,12 +31,19 @@ class Constraint:
 
 
 def _problem(shape: Sequence[int], sharding: Any) -> str:
-    for dim, (size, entry) in enumerate(zip(shape, getattr(sharding, "spec", ()))):
+    for dim, (size, entry) in enumerate(zip(shape, entries_of(getattr(sharding, "spec", ())))):
         axes = () if entry is PartitionSpec.UNCONSTRAINED else axes_of(entry)
         pieces = math.prod(sharding.mesh.shape[axis] for axis in axes)
         if size % pieces:
             return f"dim {dim} has size {size}, which {'+'.join(axes)} ({pieces} ways) does not divide"
     return ""
+
+
+def _shown(spec: Any) -> str:
+    kinds = {kind: sorted(getattr(spec, kind, None) or ()) for kind in ("unreduced", "reduced")}
+    return " ".join(
+        [show_spec(entries_of(spec)), *(f"{kind} over {'+'.join(axes)}" for kind, axes in kinds.items() if axes)]
+    )
 
 
 def find_constraints(
@@ -51,7 +59,7 @@ def find_constraints(
         if name_of(equation) in CONSTRAINTS:
             sharding, (source, *callers) = constraint_sharding(equation), lines_of(place)
             shape, path = equation.outvars[0].aval.shape, max(named([*equation.invars, *equation.outvars]))
-            spec = show_spec(sharding.spec) if hasattr(sharding, "spec") else str(sharding)
+            spec = _shown(sharding.spec) if hasattr(sharding, "spec") else str(sharding)
             yield Constraint(source, path, shape, spec, _problem(shape, sharding), tuple(callers)), sharding
             continue
         is_jit = name_of(equation) in ("jit", "pjit")

@@ -12,7 +12,7 @@ Close = Callable[[np.ndarray, np.ndarray], bool]
 class Agreement(enum.Enum):
     WHOLE = enum.auto()  # The blocks repeat it or tile it.
     PARTIAL = enum.auto()  # They combine to it by a sum, a mean, a maximum or a minimum.
-    MOVED = enum.auto()  # They hold its values in other places, with zeros between, as after a local sort.
+    MOVED = enum.auto()  # They hold its values in other places, or parts of them, as after a local sort.
     NONE = enum.auto()
     NO_TWIN = enum.auto()  # One device has no such value, or none that could be compared.
 
@@ -47,11 +47,12 @@ def agreement_of(blocks: np.ndarray, axes: int, whole: np.ndarray, is_close: Clo
     shape = blocks.shape[axes:]
     is_comparable = len(shape) == whole.ndim and all(block <= size for block, size in zip(shape, whole.shape))
     split = [size for size in blocks.shape[:axes] if size > 1]
-    blocks = blocks.reshape(*split, *shape)
+    blocks = blocks.reshape((*split, *shape))
     for order in itertools.permutations(range(len(split))) if is_comparable else ():
-        found = _joined(blocks.transpose(*order, *range(len(split), blocks.ndim)), len(split), whole, is_close)
+        found = _joined(blocks.transpose((*order, *range(len(split), blocks.ndim))), len(split), whole, is_close)
         if found is not Agreement.NONE:
             return found
-    if _has_the_same_values(blocks, whole, is_close):
+    summed = (some for count in range(max(len(split), 1)) for some in itertools.combinations(range(len(split)), count))
+    if any(_has_the_same_values(np.asarray(blocks.sum(some)), whole, is_close) for some in summed):
         return Agreement.MOVED
     return Agreement.NONE if is_comparable else Agreement.NO_TWIN

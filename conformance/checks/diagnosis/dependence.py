@@ -108,6 +108,7 @@ class _DependenceSearch:
     def culprit_on(self, path: Sequence[Intermediate]) -> Intermediate:
         """Steps 4 and 5."""
         differing = [value for value in path if self.agreement(value) is Agreement.NONE]
+        differing = [value for value in differing if value.lines[0]] or differing  # pmap adds ops of its own.
         first = next(filter(_is_data, differing), differing[0] if differing else path[-1])
         before = self.path_to(first)
         if all(map(_repeats, before)):  # Such as positions that lack the block's offset.
@@ -135,9 +136,9 @@ class _DependenceSearch:
         if _repeats(value):
             factor = factor_between(_blocks(value)[0], whole, self.mesh, value.held.dtype)
             return f"it is {factor}" if factor else ""
-        kinds = {self.agreement(operand) for operand in value.operands}
-        if value.primitive in ("add", "sub") and kinds == {Agreement.WHOLE, Agreement.PARTIAL}:
-            return "it joins a whole value and a partial one, so a later sum would count the whole one on each device"
+        kinds = {(self.agreement(operand), _repeats(operand)) for operand in value.operands}
+        if value.primitive == "add" and kinds == {(Agreement.WHOLE, True), (Agreement.PARTIAL, False)}:
+            return "it adds a whole value to a partial one, so a sum over the devices counts the whole one many times"
         return "its blocks neither tile nor add up to its value on one device"
 
     def _is_on_a_diagonal(self, value: Intermediate) -> bool:
@@ -150,8 +151,10 @@ class _DependenceSearch:
             return True
         if any(map(self._is_on_a_diagonal, self.path_to(value))):
             return True
-        inputs = [operand for operand in value.operands if self.agreement(operand) is not Agreement.WHOLE]
-        return not inputs and value.primitive in ("add", "sub", "mul", "div", "dot_general") and not _repeats(value)
+        if _repeats(value) or any(self.agreement(operand) is Agreement.PARTIAL for operand in value.operands):
+            return False
+        is_of_whole_blocks = all(self.agreement(operand) is Agreement.WHOLE for operand in value.operands)
+        return "dot" in value.primitive or (is_of_whole_blocks and value.primitive in ("add", "sub", "mul", "div"))
 
     def block_only_origin(self, value: Intermediate) -> Intermediate | None:
         """Where an operand is a partial result: the op that first made it one."""
@@ -161,17 +164,16 @@ class _DependenceSearch:
         return self.leading_to(partial[0], Agreement.PARTIAL)[0]
 
     def index_lines(self, value: Intermediate) -> list[str]:
-        """Of the indices and masks that it takes and that differ, from the nearest backwards."""
-        found, pending = [], [value]
-        for user in pending:
-            for operand in user.operands:
-                if operand not in pending and operand.axes and self.agreement(operand) is not Agreement.WHOLE:
-                    if not _is_data(operand):
-                        found.append(operand.lines[0])
-                        pending.append(operand)
-                    elif self.agreement(operand) is Agreement.MOVED:
-                        pending.append(operand)
-        return list(dict.fromkeys(found))
+        """Of the indices and masks that differ: first those that it takes, then those that have moved its data."""
+        indices: list[Intermediate] = []
+        for user in reversed(self.leading_to(value, Agreement.MOVED)):
+            pending = [user]
+            for reached in pending:
+                differing = [each for each in reached.operands if self.agreement(each) is not Agreement.WHOLE]
+                pending += [each for each in differing if each.axes and each not in pending and not _is_data(each)]
+            indices += pending[1:]
+        # A helper's line says less than the line that calls it.
+        return list(dict.fromkeys(line for index in indices for line in index.lines[:2] if line not in value.lines))
 
 
 def _collectives_in(value: Intermediate) -> list[Place]:
@@ -185,10 +187,10 @@ def _report(search: _DependenceSearch, culprit: Intermediate, path: Sequence[Int
     lines = [with_code(culprit.lines[0]), *(f"called from {line}" for line in culprit.lines[1:3]), f"op: {op}"]
     named = {culprit.lines[0]}
 
-    def add(words: str, line: str) -> None:
-        if line not in named:
-            named.add(line)
-            lines.append(f"{words} {with_code(line)}")
+    def add(heading: str, places: Sequence[str]) -> None:
+        if new := [line for line in places if line and line not in named][:MOST_LINES]:
+            named.update(new)
+            lines.extend([heading, *(f"  {with_code(line)}" for line in new)])
 
     if how := search.how(culprit):
         lines.append(f"how: {how}")
@@ -198,16 +200,12 @@ def _report(search: _DependenceSearch, culprit: Intermediate, path: Sequence[Int
         in_the_body = [
             line for operand in culprit.operands if culprit.primitive == "shard_map" for line in operand.lines
         ]
-        for line in lines_of_specs([*in_the_body, *culprit.lines]):
-            add("the shard_map's specs decide which blocks meet there:", line)
-    for line in search.index_lines(culprit)[:MOST_LINES]:
-        add("it takes indices or a mask from", line)
-    onward = {lines_of(place)[0]: name_of(place[-1]) for value in path for place in _collectives_in(value)}
-    for value in path[path.index(culprit) if culprit in path else 0 :]:
-        if value.axes or value.primitive == "shard_map":
-            onward.setdefault(value.lines[0], value.primitive)
-    for line, name in list(onward.items())[:MOST_LINES]:
-        add(f"it goes through {name} at", line)
+        add("the shard_map's specs decide which blocks meet there:", lines_of_specs([*in_the_body, *culprit.lines]))
+    add("it takes indices or masks that differ between the devices from:", search.index_lines(culprit))
+    later = path[path.index(culprit) :] if culprit in path else path
+    onward = [lines_of(place)[0] for value in later for place in _collectives_in(value)]
+    onward += [value.lines[0] for value in later if value.axes or value.primitive == "shard_map"]
+    add("on its way to the result, it goes through:", list(dict.fromkeys(onward)))
     return "The first value that depends on the mesh:\n" + textwrap.indent("\n".join(lines), "  ")
 
 

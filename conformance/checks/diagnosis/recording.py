@@ -12,13 +12,13 @@ import numpy as np
 
 from ...jaxpr.manual import manual_axes
 from ...jaxpr.noise import Site, held_still, is_held
-from ...jaxpr.reading import Equation, Place, is_backward, is_call, name_of, scan_parts, uses_refs
+from ...jaxpr.reading import Equation, Place, inner_jaxprs, is_backward, is_call, name_of, scan_parts, uses_refs
 from ...jaxpr.sources import lines_of
 from ...jaxpr.unsharding import Unsharded
 from ...judging.judge import bits_of
 from ..engine.traced import TracedCall
 
-MOST_TRIPS = 16  # A longer loop counts as one op.
+MOST_EQUATIONS = 2000  # Of a loop, over all its trips. Of a longer one, only the first trip is recorded.
 
 
 @dataclass(eq=False)
@@ -38,6 +38,11 @@ class Intermediate:
     @property
     def primitive(self) -> str:
         return name_of(self.place[-1])
+
+
+def _unrolled_size(equation: Equation) -> int:
+    inside = sum(_unrolled_size(inner) for jaxpr in inner_jaxprs(equation) for inner in jaxpr.eqns)
+    return 1 + inside * (equation.params["length"] if name_of(equation) == "scan" else 1)
 
 
 class _Recording(Unsharded):
@@ -66,8 +71,13 @@ class _Recording(Unsharded):
         name, place = name_of(equation), self.place
         if self._in_one_op or is_call(equation):
             return super().evaluate(equation, operands)
-        if name == "scan" and 0 < equation.params["length"] <= MOST_TRIPS:
-            return self._trip_by_trip(equation, operands)
+        first_trip: list[Intermediate | None] = []
+        if name == "scan" and equation.params["length"]:
+            if _unrolled_size(equation) <= MOST_EQUATIONS:
+                return self._trip_by_trip(equation, operands)
+            constants, carry, scanned = scan_parts(equation, operands)
+            rows = self._rows(scanned, -1 if equation.params["reverse"] else 0)
+            first_trip = list(map(self.maker_of, self.run(equation.params["jaxpr"], [*constants, *carry, *rows])))
         if name == "shard_map" and not self._manual:
             results = super().evaluate(equation, operands)
             for position, result in enumerate(results):
@@ -78,7 +88,9 @@ class _Recording(Unsharded):
         self._in_one_op = False
         for position, result in enumerate(results):
             if not uses_refs(equation) and not any(result is operand for operand in operands):
-                self._record(place, position, result, list(map(self.maker_of, operands)))
+                self._record(
+                    place, position, result, [*map(self.maker_of, operands), *first_trip[position : position + 1]]
+                )
         return results
 
     def _trip_by_trip(self, equation: Equation, operands: list[Any]) -> list[Any]:
@@ -86,14 +98,16 @@ class _Recording(Unsharded):
         constants, carry, scanned = scan_parts(equation, operands)
         trips = {}
         for trip in sorted(range(params["length"]), reverse=params["reverse"]):
-            rows = [self._part_of(array, jnp.asarray(array)[trip]) for array in scanned]
-            results = self.run(params["jaxpr"], [*constants, *carry, *rows])
+            results = self.run(params["jaxpr"], [*constants, *carry, *self._rows(scanned, trip)])
             carry, trips[trip] = results[: len(carry)], results[len(carry) :]
         stacks = []
         for position, rows in enumerate(map(list, zip(*(trips[trip] for trip in sorted(trips))))):
             stacks.append(jnp.stack(rows))
             self._record(place, position, stacks[-1], list(map(self.maker_of, rows)))
         return [*carry, *stacks]
+
+    def _rows(self, scanned: Sequence[Any], trip: int) -> list[Any]:
+        return [self._part_of(array, jnp.asarray(array)[trip]) for array in scanned]
 
     def _part_of(self, whole: Any, part: Any) -> Any:
         if maker := self.maker_of(whole):

@@ -29,14 +29,21 @@ def _calls_around(tree: ast.Module, lines: set[int]) -> Iterator[ast.Call]:
                 yield call
 
 
+def _names_in(node: ast.AST) -> Iterator[ast.Name]:
+    """Less the functions that it calls, and its conditions."""
+    if isinstance(node, ast.Name):
+        yield node
+    for child in ast.iter_child_nodes(node):
+        if child not in (getattr(node, "func", None), getattr(node, "test", None)):
+            yield from _names_in(child)
+
+
 def _lines_behind(origins: Origins, specs: list[ast.expr]) -> list[int]:
     """Their own, and then those of the variables in them."""
     found = list(specs)
     for spec in found:
-        is_called = {id(node.func) for node in ast.walk(spec) if isinstance(node, ast.Call)}
-        for name in ast.walk(spec):
-            if isinstance(name, ast.Name) and id(name) not in is_called:
-                found += [value for value in origins.values_of(name.id, name.lineno) if value not in found]
+        for name in _names_in(spec):
+            found += [value for value in origins.values_of(name.id, name.lineno) if value not in found]
     return [spec.lineno for spec in found]
 
 

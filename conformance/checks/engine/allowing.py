@@ -74,4 +74,6 @@ NOTHING = Allowed()
 
 def how_to_allow(name: str, path: str) -> str:
     """A sentence for the end of a report."""
-    return f"If that is intended, pass allow=[{path!r}], or to `watch` --allow {shlex.quote(f'{name}:{path}')}."
+    entry = f"{name}:{path}"
+    quoted = f'"{entry}"' if "'" in entry and not set(entry) & set('"$`\\!') else shlex.quote(entry)
+    return f"If that is intended, pass allow=[{path!r}], or to `watch` --allow {quoted}."

@@ -62,11 +62,15 @@ def _about_blocks(
     blocks: list[Block], got: np.ndarray, want: np.ndarray, dtype: Any, primitives: Collection[str] | None
 ) -> str:
     held = [got[_cut(block)] for block in blocks]
+    if all(np.array_equal(want[_cut(block)], want[_cut(blocks[0])]) for block in blocks):
+        return ""
     if all(np.array_equal(values, held[0]) for values in held):
         suspects = {
             ("random",): "do all devices use the same key",
             ("iota", "dynamic"): "is the block's offset missing",
         }
+        if primitives and "axis_index" in primitives:  # The program does tell its devices apart.
+            suspects = {}
         return _with_suspects("every block repeats the first", primitives, suspects)
     unmatched = [want[_cut(block)] for block in blocks]
     for values in held:

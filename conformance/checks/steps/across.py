@@ -42,12 +42,10 @@ class _Reading:
     evidence: Evidence
 
     def __str__(self) -> str:
-        sentences = (
-            [f"It rests on taking {', '.join(self.sizes)} to follow the size of the mesh."] if self.sizes else []
-        )
+        parts = [f"{', '.join(self.sizes)} to follow the size of the mesh"] if self.sizes else []
         if self.kept:
-            sentences.append(f"It rests on taking {', '.join(self.kept)} to be scaled by that size on purpose.")
-        return " ".join(sentences)
+            parts.append(f"{', '.join(self.kept)} to be scaled by the number of devices on purpose")
+        return f"The verdict rests on taking {', and '.join(parts)}." if parts else ""
 
 
 @dataclass
@@ -163,11 +161,7 @@ class Across:
             listed(wrong, how_wrong),
             *([f"  hint: {comparison.hint}"] if comparison.hint and not blame.allowed else []),
             f"\n{blame.text}\n",
-            *(
-                [f"This verdict holds for one reading of the step's numbers. {tour.reading}"]
-                if str(tour.reading)
-                else []
-            ),
+            *filter(None, [str(tour.reading)]),
             how_to_allow(self.name, wrong[0].path),
         ]
         raise DependsOnMesh("\n".join(lines), blame.lines, blame.text)
@@ -234,7 +228,7 @@ class Across:
             raise Inconclusive(self.plan.why_no_others)
         on_other_meshes &= not self.plan.is_pmap
         tour = self._best_tour(on_other_meshes, is_simulated)
-        if self.plan.is_pmap and (tour is None or not (tour.failure or tour.ran)):
+        if self.plan.is_pmap and not (tour and (tour.failure or any(each.leaves for each in tour.ran.values()))):
             return Match(0, [], f"The axis of {self.name} is no batch, so it was not compared with fewer devices.")
         if tour is None:
             raise self._inconclusive(

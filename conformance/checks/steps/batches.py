@@ -5,6 +5,8 @@ devices must have the same number of rows on each. A result is then compared onl
 and does not care in which order a device holds its rows.
 """
 
+import itertools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -35,6 +37,29 @@ def is_same_along(values: np.ndarray, dim: int) -> bool:
     return not distance(values, values.take([0], dim)).any()
 
 
+def _runs(positions: Sequence[int], rows: dict[int, int]) -> list[list[int]]:
+    """Of neighbours that have as many rows. They are likely to be the leaves of one argument."""
+    groups = itertools.groupby(enumerate(positions), lambda pair: (pair[1] - pair[0], rows[pair[1]]))
+    return [run for _, pairs in groups if len(run := [position for _, position in pairs]) > 1]
+
+
+def _ways_around(differing: list[int], rows: dict[int, int], alike: list[int]) -> list[list[int]]:
+    """Which arguments to merge, where these must be."""
+    count = rows.get(differing[0])
+    if count is None or any(rows.get(at) != count for at in differing):
+        return []
+    fitting = [at for at in rows if rows[at] == count]
+    neighbours = [
+        at for run in _runs([at for at in alike if at in fitting], rows) if set(run) & set(differing) for at in run
+    ]
+    return [
+        sorted({*differing, *neighbours}),
+        [at for at in fitting if at in alike],
+        [at for at in fitting if at >= differing[0]],
+        differing,
+    ]
+
+
 def merged_shapes(trace: Trace) -> list[list[Shape]]:
     """Ways in which one device could hold the arguments that have dims, the likeliest first. None if it is no batch.
 
@@ -51,13 +76,12 @@ def merged_shapes(trace: Trace) -> list[list[Shape]]:
         return []
     values = {at: host_copy(trace.arguments[at]) for at in mapped}
     differing = [at for at in mapped if not is_same_along(values[at], 0)]
-    rows = {avals[at].shape[1:2] for at in differing}
-    if len(rows) != 1 or rows == {()}:
-        return []
-    fitting = [at for at in mapped if avals[at].shape[1:2] in rows]
-    alike = [at for at in fitting if at in differing or is_same_along(values[at], 1)]
-    between = [at for at in fitting if differing[0] <= at <= differing[-1]]
-    after_the_first = [at for at in fitting if differing[0] <= at]
+    rows = {at: avals[at].shape[1] for at in mapped if avals[at].ndim > 1}
+    alike = [at for at in rows if at in differing or is_same_along(values[at], 1)]
+    if differing:
+        ways = _ways_around(differing, rows, alike)
+    else:  # Each device may make its own data from its key, as in an environment that always starts alike.
+        ways = sorted(_runs(alike, rows), key=len, reverse=True)[:3] if any(is_one_key) else []
 
     def shape(at: int, merged: Sequence[int]) -> Shape:
         whole = avals[at].shape
@@ -66,11 +90,10 @@ def merged_shapes(trace: Trace) -> list[list[Shape]]:
         return whole if dims[at] is None else (1, *whole[1:])
 
     given = [at for at, aval in enumerate(avals) if aval.ndim and trace.in_keys[at][0] != "closed over"]
-    ways = dict.fromkeys(map(tuple, (between, alike, after_the_first, differing)))
-    return [[shape(at, merged) for at in given] for merged in ways]
+    return [[shape(at, merged) for at in given] for merged in dict.fromkeys(map(tuple, ways))]
 
 
-def _is_merged(shape: Shape, on_one_device: Shape) -> bool:
+def is_merged(shape: Shape, on_one_device: Shape) -> bool:
     return len(shape) > 1 and on_one_device == (1, shape[0] * shape[1], *shape[2:])
 
 
@@ -82,21 +105,31 @@ def batch_results(call: TracedCall, on_one: TracedCall, values: Sequence[np.ndar
         if not from_all[at] or is_keys(aval):
             continue
         if aval.shape == twin.shape or (
-            twin.shape == (1, *aval.shape[1:]) if is_same_along(values[at], 0) else _is_merged(aval.shape, twin.shape)
+            twin.shape == (1, *aval.shape[1:]) if is_same_along(values[at], 0) else is_merged(aval.shape, twin.shape)
         ):
             positions.append(at)
     return positions
 
 
+def _collectives_run(jaxpr: Any) -> int:
+    places = [place for place in walk(jaxpr) if name_of(place[-1]) in COLLECTIVES]
+    return sum(math.prod(each.params["length"] for each in place if name_of(each) == "scan") for place in places)
+
+
 def minding_the_order(call: TracedCall, on_one: TracedCall, wanted: dict[int, np.ndarray]) -> list[int]:
-    """Those results that change with the order of one device's rows, by a fair part of what they are off by."""
+    """Those results that change with the order of one device's rows, by a fair part of what they are off by.
+
+    That is all of them if the devices communicate once for each row, which is then a step and no example.
+    """
+    if _collectives_run(call.jaxpr) < _collectives_run(on_one.jaxpr):
+        return list(wanted)
 
     def turned(values: Sequence[Any], avals: Sequence[Any], twins: Sequence[Any]) -> list[Any]:
         def rolled(rows: Any) -> Any:
             return rows.at[0].set(rows[0][np.roll(np.arange(rows.shape[1]), 1)])
 
         pairs = zip(values, avals, twins)
-        return [rolled(jax.numpy.asarray(x)) if _is_merged(aval.shape, twin.shape) else x for x, aval, twin in pairs]
+        return [rolled(jax.numpy.asarray(x)) if is_merged(aval.shape, twin.shape) else x for x, aval, twin in pairs]
 
     with call.options():
         before = turned(call.on_one_device(call.values, NO_NOISE), call.jaxpr.out_avals, on_one.jaxpr.out_avals)

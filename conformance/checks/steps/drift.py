@@ -10,6 +10,7 @@ over:
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -17,7 +18,7 @@ from ...jaxpr.carrying import Carried, Carrying
 from ...jaxpr.dataflow import Dependence
 from ...jaxpr.manual import is_keys
 from ...jaxpr.noise import OnThePlace
-from ...jaxpr.reading import Place, is_backward
+from ...jaxpr.reading import Place, inner_jaxprs, is_backward, name_of, walk
 from ...jaxpr.sources import lines_of
 from ...judging.measures import distance, is_float
 from ...support.source_lines import with_code
@@ -26,6 +27,8 @@ from ..engine.reference import Reference
 from ..engine.traced import TracedCall
 from .batches import is_same_along, mapped_dims
 from .other_data import gradient_results
+
+_JOINING = ("psum", "psum2", "psum_invariant", "pmax", "pmin", "all_gather", "all_gather_invariant")
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,7 @@ class Drift:
     lines: list[str]
     spread: float
     is_from_gradient: bool
+    gradient_lines: list[str]
 
     def is_among(self, allowed: Allowed) -> bool:
         return any(allowed.covers(DRIFT, place) for place in (self.path, *self.lines))
@@ -48,30 +52,47 @@ def about_drift(name: str, drifts: Sequence[Drift]) -> tuple[str, tuple[str, ...
         f"{name} lets its state drift apart. {len(drifts)} of its results go in equal on every device, and come out "
         "different:",
         *(f"  {drift.path}: the devices differ by up to {drift.spread:.3g}" for drift in drifts[:6]),
-        f"\nEach device adds its own {'gradient' if first.is_from_gradient else 'values'} to {first.path} at:",
+        f"\nEach device adds its own values to {first.path} at:",
         f"  {with_code(first.lines[0])}",
         *(f"  called from {line}" for line in first.lines[1:3]),
+        *(f"  after the gradient at {with_code(line)}" for line in first.gradient_lines),
         f"\nIs a lax.pmean missing before that?\n{how_to_allow(name, first.path)}",
     ]
     return "\n".join(lines), tuple(first.lines[:1])
 
 
-def _differing_by_data(call: TracedCall, differing: Sequence[int]) -> list[bool]:
-    on_the_place = OnThePlace(call.jaxpr, call.mesh_spec.names)
+class _Unsynced(Dependence):
+    """What each device makes of its own data, or of a gradient with its own noise, until a collective joins that."""
 
-    def is_own_gradient(place: Place) -> bool:
-        return is_backward(place) and any(on_the_place.operands_of(place))
+    def __init__(self, jaxpr: Any, differing: Sequence[int]):
+        on_the_place = OnThePlace(jaxpr)
 
-    return Dependence(call.jaxpr, is_own_gradient, [at in differing for at in range(len(call.values))]).results
+        def is_own_gradient(place: Place) -> bool:
+            return is_backward(place) and not inner_jaxprs(place[-1]) and any(on_the_place.operands_of(place))
+
+        super().__init__(jaxpr, is_own_gradient, [at in differing for at in range(len(jaxpr.in_avals))])
+
+    def through_equation(self, place: Place, operands: list[bool]) -> list[bool]:
+        if name_of(place[-1]) in _JOINING and not place[-1].params.get("axis_index_groups"):
+            return [False] * len(place[-1].outvars)
+        return super().through_equation(place, operands)
 
 
-def drifting_state(call: TracedCall, reference: Reference, paths: Sequence[str]) -> list[Drift]:
+def _gradient_lines(jaxpr: Any, update: Sequence[str]) -> list[str]:
+    """Where the function that has this `update` takes its gradient."""
+    backward = (lines_of(place) for place in walk(jaxpr) if is_backward(place) and not inner_jaxprs(place[-1]))
+    return [line for line in next(backward, ()) if line not in update][-2:]
+
+
+def drifting_state(call: TracedCall, reference: Reference, paths: Sequence[str], batch_rows: set[int]) -> list[Drift]:
+    """`batch_rows` has the number of rows on each device, if one device could be traced with all of them."""
     dims, carrying, gradients = mapped_dims(call.jaxpr), Carrying(call.jaxpr), gradient_results(call)
     numbers = [at for at, aval in enumerate(call.jaxpr.in_avals) if not is_keys(aval)]
     by_device = {at: np.moveaxis(call.values[at], dim, 0) for at in numbers if (dim := dims[at]) is not None}
     differing = [at for at, values in by_device.items() if not is_same_along(values, 0)]
-    rows = {by_device[at].shape[1] for at in differing if by_device[at].ndim > 1}
-    by_data = _differing_by_data(call, differing)
+    # Where only the keys differ, any state may have a row for each example.
+    rows = batch_rows or {by_device[at].shape[1] for at in differing or by_device if by_device[at].ndim > 1}
+    unsynced = _Unsynced(call.jaxpr, differing).results
 
     def is_state(argument: int, carried: Carried, result: int) -> bool:
         if not carried.last_sum or argument not in numbers:
@@ -94,8 +115,10 @@ def drifting_state(call: TracedCall, reference: Reference, paths: Sequence[str])
         values = np.moveaxis(reference.values[result], dims[state[0]] or 0, 0)
         spread = float(distance(values, values[:1]).max(initial=0))
         has_shared_weights |= result in gradients and not is_for_each_row(state[0])
-        if spread and by_data[result]:
-            drift = Drift(paths[result], lines_of(marks[state[0]].last_sum), spread, result in gradients)
+        if spread and unsynced[result]:
+            lines = lines_of(marks[state[0]].last_sum)
+            gradient_lines = _gradient_lines(call.jaxpr, lines) if result in gradients else []
+            drift = Drift(paths[result], lines, spread, result in gradients, gradient_lines)
             drifts.append((drift, is_for_each_row(state[0])))
     # A gradient is for some weights. If there are no others, they only look like a state for each row.
     return [drift for drift, per_row in drifts if not per_row or (drift.is_from_gradient and not has_shared_weights)]

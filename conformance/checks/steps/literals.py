@@ -16,7 +16,7 @@ import numpy as np
 
 from shardcheck.meshes import MeshSpec
 
-from ...jaxpr.dataflow import Dependence
+from ...jaxpr.dataflow import from_gradients
 from ...jaxpr.reading import Equation, Place, inner_jaxprs, is_backward, is_literal, name_of, opened
 from ...jaxpr.sources import lines_of
 from ...jaxpr.unsharding import COLLECTIVES
@@ -113,7 +113,7 @@ def _role(own: _Use, on_one: float, size: int, is_on_a_gradient: bool) -> Role |
 def literals_of(on_its_mesh: Any, on_one_device: Any, mesh: MeshSpec) -> list[Literal]:
     """Those that have a role."""
     theirs, found = _by_site(on_one_device), []
-    gradients = Dependence(on_its_mesh, lambda place: is_backward(place) and not inner_jaxprs(place[-1]))
+    gradients = from_gradients(on_its_mesh)
     sizes = [(axis, size) for axis, size in (*mesh.sizes.items(), (None, mesh.size)) if size > 1]
     for site, uses in _by_site(on_its_mesh).items():
         twins = theirs[site] if len(theirs[site]) == len(uses) else []

@@ -24,6 +24,7 @@ from ..engine.comparison import Reason, Verdict
 from ..engine.session import Comparison
 from ..engine.trace import Trace
 from ..engine.traced import TracedCall, as_results, on_host
+from .batches import is_merged
 from .drift import Drift, drifting_state
 from .literals import Literal, literals_of, set_literals
 from .other_data import OtherData
@@ -185,7 +186,7 @@ class StepOnMeshes(TracedStep):
         try:
             is_kept = move.data is None and step.trace.results is not None
             if move.is_simulated:
-                results = None
+                results = []
             else:
                 results = as_results(step.trace.results or ()) if is_kept else step.run(move.data)
         except Exception as error:
@@ -198,7 +199,7 @@ class StepOnMeshes(TracedStep):
         except Exception as error:
             return Comparison(Outcome("skip", _why(error)))
         self._judgements = {move: judgement}
-        named = step.named(leaves, None if judgement.held_still else results, reference)
+        named = step.named(leaves, [] if judgement.held_still else results, reference)
         kept = [named for named, leaf in zip(named.leaves, leaves) if leaf is not LEFT_OUT]
         return replace(named, leaves=kept, held_still=judgement.held_still)
 
@@ -232,4 +233,10 @@ class StepOnMeshes(TracedStep):
         return first_dependent_value(call, on_one, results, held, functools.partial(move.allowed.covers, MESH))
 
     def drift(self, data: OtherData | None) -> list[Drift]:
-        return drifting_state(self.traced(data), self.reference_for(data), self.paths)
+        mesh, rows = self._retraces.mesh, set()
+        traces = [guess.traces[one_device(mesh)] for guess in self._retraces.guesses]
+        if made := [number for number, trace in enumerate(traces) if isinstance(trace, bytes)]:
+            twins = self._on_one(Move(mesh, made[0])).trace.params["jaxpr"].in_avals
+            pairs = zip(self.trace.params["jaxpr"].in_avals, twins)
+            rows = {aval.shape[1] for aval, twin in pairs if is_merged(aval.shape, twin.shape)}
+        return drifting_state(self.traced(data), self.reference_for(data), self.paths, rows)

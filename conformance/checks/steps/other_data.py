@@ -13,8 +13,8 @@ import jax
 import numpy as np
 
 from ...compat.spellings import is_unreduced
-from ...jaxpr.dataflow import Dependence
-from ...jaxpr.reading import inner_jaxprs, is_backward, is_key
+from ...jaxpr.dataflow import from_gradients
+from ...jaxpr.reading import is_key
 from ...judging.measures import is_float
 from ..engine.rounding import NO_NOISE
 from ..engine.trace import is_a_placement
@@ -73,7 +73,7 @@ def _is_counter(values: np.ndarray) -> bool:
 
 def gradient_results(call: TracedCall) -> list[int]:
     """The positions of the float results that a backward pass feeds."""
-    from_gradient = Dependence(call.jaxpr, lambda place: is_backward(place) and not inner_jaxprs(place[-1]))
+    from_gradient = from_gradients(call.jaxpr)
     avals = call.jaxpr.out_avals
     return [at for at, is_fed in enumerate(from_gradient.results) if is_fed and is_float(avals[at].dtype)]
 

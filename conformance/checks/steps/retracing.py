@@ -127,7 +127,6 @@ class _Retracing:
 
     def _trace(self, mesh: MeshSpec, guess: Sequence[Choice], shapes: Sequence[Any]) -> _Made:
         """In a further copy. `shapes` replace those of the arguments that have dims."""
-        asked = set_device_count(mesh.size) if jax.device_count() == self.mesh.size != mesh.size else []
 
         def new_sizes(sizes: dict[str, int]) -> dict[str, int] | None:
             if mesh.size == 1:
@@ -135,6 +134,7 @@ class _Retracing:
             return mesh.sizes if sizes == self.mesh.sizes != mesh.sizes else None
 
         resize_meshes(self.meshes, new_sizes)
+        asked = set_device_count(mesh.size) if jax.device_count() == self.mesh.size != mesh.size else []
         apply_guess(guess, mesh)
         jax.clear_caches()
         remaining = iter(shapes)

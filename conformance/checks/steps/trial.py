@@ -18,6 +18,7 @@ from ...compat.spellings import is_unreduced, reduced
 from ...errors import Inconclusive, NotSharded, UsageError
 from ...faults.outcomes import outcome_of
 from ...jaxpr.dataflow import Dependence
+from ...jaxpr.manual import regions_in
 from ...jaxpr.reading import (
     FEEDS,
     OLD_PMAP,
@@ -104,6 +105,7 @@ class TracedStep:
         shardings = [*(array.sharding for array in arrays), *shardings_of(self.trace.params)]
         meshes = [getattr(sharding, "mesh", None) for sharding in shardings]
         if inside := meshes_in(jaxpr):
+            meshes = [*(region.params["mesh"] for *_, region in regions_in(jaxpr)), *meshes]
             meshes += [*inside, contexts.mesh, contexts.legacy_mesh]
         for sharding in shardings:
             if not hasattr(sharding, "mesh") and len(sharding.device_set) > 1:
@@ -234,7 +236,7 @@ class TracedStep:
                 leaves[number] = RIGHT
         return self.named(leaves, results, reference)
 
-    def named(self, leaves: list[LeafResult], results: list[Any] | None, reference: Reference) -> Comparison:
+    def named(self, leaves: list[LeafResult], results: list[Any], reference: Reference) -> Comparison:
         """With each result's path, and a hint from the first that is wrong."""
         wrong, words = next((at for at, leaf in enumerate(leaves) if leaf.verdict is Verdict.WRONG), None), ""
         if wrong is not None and results:

@@ -33,6 +33,8 @@ from ..engine.traced import TracedCall, as_results
 from .batches import batch_results, minding_the_order
 
 LEFT_OUT = LeafResult(Verdict.UNCLEAR)
+_NOISY = LeafResult(Verdict.UNCLEAR, Reason.PER_DEVICE_NOISE)
+Judged = tuple[list[LeafResult], Reference]
 
 
 def fitted(value: Any, shape: tuple[int, ...]) -> Any:
@@ -147,22 +149,23 @@ class Judgement:
 
     def __post_init__(self) -> None:
         self.evidence = self.call
-        self.noise = PerDeviceNoise(
-            self.call.jaxpr, [axis for axis, size in self.call.mesh_spec.sizes.items() if size > 1]
-        )
-
-    def _once(
-        self, call: TracedCall, twin: Twin, results: Sequence[Any], only: Collection[int]
-    ) -> tuple[list[LeafResult], Reference]:
-        stand_ins = {at: np.asarray(bits_of(result)) for at, result in enumerate(results) if at not in only}
-        twin = replace(twin, shapes=[bits_of(result).shape for result in results], stand_ins=stand_ins)
-        reference = Reference([self.noise_from if call is self.call else call], call.values, source=twin)
-        with call.options():
-            return compare(results, reference, None if self.is_simulated else lambda: call), reference
+        self.noise = PerDeviceNoise(self.call.jaxpr)
 
     def _run(self, call: TracedCall) -> list[Any]:
         with call.options():
             return as_results(call.without_noise(call.values)) if self.is_simulated else call.run()
+
+    def _once(self, call: TracedCall, twin: Twin, only: Collection[int], results: Sequence[Any] = ()) -> Judged:
+        """Of the other results, the replicas alone are compared."""
+        results = results or self._run(call)
+        stand_ins = {at: np.asarray(bits_of(result)) for at, result in enumerate(results) if at not in only}
+        twin = replace(twin, shapes=[bits_of(result).shape for result in results], stand_ins=stand_ins)
+        reference = Reference([self.noise_from if call is self.call else call], call.values, source=twin)
+        with call.options():
+            leaves = compare(results, reference, None if self.is_simulated else lambda: call)
+        return [
+            leaf if at in only or leaf.reason is Reason.REPLICAS else LEFT_OUT for at, leaf in enumerate(leaves)
+        ], reference
 
     def _held_at(self, share: float) -> tuple[TracedCall, Twin]:
         call, twin = (
@@ -171,31 +174,26 @@ class Judgement:
         )
         return call, replace(self.twin, call=twin)
 
-    def _without_noise(self, leaves: list[LeafResult], compared: set[int]) -> None:
+    def _without_noise(self, compared: set[int]) -> Judged:
         """Steps 2 and 3."""
         call, twin = self._held_at(0.5)
-        judged, reference = self._once(call, twin, self._run(call), compared)
-        if (chosen := {at for at in compared if _differs(judged[at])}) and self.noise.picks_rows(self.twin.call.jaxpr):
+        picks_rows = self.noise.picks_rows(self.twin.call.jaxpr)
+        leaves, reference = self._once(call, twin, compared)
+        chosen = {at for at in compared if _differs(leaves[at]) and self.noise.results[at]}
+        if chosen and picks_rows:
             call = _with_rows_alike(call, twin.call)
-            again, _ = self._once(call, twin, self._run(call), chosen)
-            judged = [again[at] if at in chosen and self.noise.results[at] else leaf for at, leaf in enumerate(judged)]
+            again, _ = self._once(call, twin, chosen)
+            leaves = [again[at] if at in chosen else leaf for at, leaf in enumerate(leaves)]
             self.evidence = self.call.with_arguments(call.arguments)
-        else:
-            self._leave_out_what_minds_the_order(call, judged, reference)
+        self._leave_out_what_minds_the_order(call, leaves, reference)
         # Held at its middle, noise is next to nothing. A result that is nothing but noise needs another constant.
         empty = {at for at in compared if self.noise.results[at] and largest(reference.values[at]) <= 1e-5}
-        if empty:
-            call, twin = self._held_at(0.25)
-            again, _ = self._once(call, twin, self._run(call), empty)
+        if empty := {at for at in empty if leaves[at].reason is not Reason.REPLICAS and leaves[at] is not LEFT_OUT}:
+            again, _ = self._once(*self._held_at(0.25), empty)
             for at in empty:
-                judged[at] = (
-                    RIGHT
-                    if again[at].verdict is Verdict.RIGHT
-                    else LeafResult(Verdict.UNCLEAR, Reason.PER_DEVICE_NOISE)
-                )
-        for at in compared:
-            leaves[at] = judged[at]
+                leaves[at] = RIGHT if again[at].verdict is Verdict.RIGHT else _NOISY
         self.held_still = True
+        return leaves, reference
 
     def _leave_out_what_minds_the_order(self, call: TracedCall, leaves: list[LeafResult], reference: Reference) -> None:
         """Step 4."""
@@ -213,7 +211,7 @@ class Judgement:
         """Step 1. A state for each device keeps its shape on one device, but not its meaning."""
         counts = _counts_per_device(self.call)
         is_computed = Dependence(self.call.jaxpr, lambda place: False, from_arguments=True).results
-        following = set(range(len(leaves))) - compared - self.left_out
+        following = {at for at, leaf in enumerate(leaves) if leaf is LEFT_OUT} - compared - self.left_out
         wholes = self.twin.own_results(self.call.values) if following else []
         for at, leaf in enumerate(leaves):
             if _differs(leaf) and not is_computed[at] and values[at].size == 1:  # It says how large the mesh is.
@@ -223,24 +221,29 @@ class Judgement:
             elif at in following or (_differs(leaf) and values[at].ndim and len(values[at]) in counts):
                 leaves[at] = LeafResult(Verdict.UNCLEAR, Reason.SHAPE_FOLLOWS_MESH)
 
-    def of(self, results: Sequence[Any] | None) -> tuple[list[LeafResult], Reference]:
-        """`results` are those of the call, if they are at hand."""
-        results = self._run(self.call) if results is None else results
+    def _has_other_noise(self, values: Sequence[np.ndarray], noisy: Collection[int]) -> bool:
+        """A key for each row of the whole gives the same noise on any mesh, and needs no holding."""
+        theirs = self.twin.own_results(self.call.values) if noisy else []
+        return not all(
+            np.allclose(widen(values[at]), widen(_spread(theirs[at], values[at].shape)), 1e-5, 1e-6) for at in noisy
+        )
+
+    def of(self, results: Sequence[Any]) -> Judged:
+        """`results` are those of the call. It is run if there are none."""
+        results = results or self._run(self.call)
         values = [np.asarray(bits_of(result)) for result in results]
         compared = self._comparable(values)
-        leaves, reference = self._once(self.call, self.twin, results, compared)
-        leaves = [
-            leaf if at in compared or leaf.reason is Reason.REPLICAS else LEFT_OUT for at, leaf in enumerate(leaves)
-        ]
-        noisy = [at for at in compared if _differs(leaves[at]) and self.noise.results[at]]
-        if noisy:
-            try:
-                self._without_noise(leaves, {at for at in compared if leaves[at].reason is not Reason.REPLICAS})
-            except Exception as error:
-                note = f"it could not be held constant ({first_line(str(error))})"
-                for at in noisy:
-                    leaves[at] = LeafResult(Verdict.UNCLEAR, Reason.PER_DEVICE_NOISE, note=note)
+        noisy = {at for at in compared if self.noise.results[at]}
+        try:
+            judged = self._without_noise(compared) if self._has_other_noise(values, noisy) else None
+            doubt = _NOISY
+        except Exception as error:
+            judged, doubt = None, replace(_NOISY, note=f"it could not be held constant ({first_line(str(error))})")
+        if judged:
+            leaves, reference = judged
         else:
+            leaves, reference = self._once(self.call, self.twin, compared, results)
+            leaves = [doubt if at in noisy and _differs(leaf) else leaf for at, leaf in enumerate(leaves)]
             self._leave_out_what_minds_the_order(self.call, leaves, reference)
         if not self.is_pmap:
             self._with_parts_combined(leaves, values, compared)
