@@ -30,7 +30,7 @@ from ..errors import Inconclusive
 from ..support.source_lines import line_that_raised
 from ..support.text import first_line
 from .contexts import no_mesh
-from .harmless import change_nothing
+from .harmless import change_nothing, detach_files
 from .logs import authors_error
 from .pickling import mesh_options, rebuild_mesh
 from .trace_pickling import TracePickler
@@ -200,7 +200,12 @@ def in_a_copy(work: Callable[[], Value], arrays: Mapping[int, Any]) -> Value:
 
 def in_a_further_copy(work: Callable[[], Value]) -> Value:
     """In a copy, which then stays as it is for the next."""
-    with _forked(lambda _: work()) as (_, connection):
+
+    def start(connection: Connection) -> Value:
+        detach_files([connection.fileno(), _link.connection.fileno()])
+        return work()
+
+    with _forked(start) as (_, connection):
         return _value_of(*connection.recv())
 
 

@@ -9,6 +9,7 @@ import random
 import signal
 import stat
 import sys
+from collections.abc import Collection
 from typing import Any
 
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
@@ -51,15 +52,20 @@ def _detach(descriptor: int) -> None:
     os.close(own)
 
 
+def detach_files(keeping: Collection[int]) -> None:
+    """From the process that this one was forked from, but for these descriptors."""
+    for descriptor in set(map(int, os.listdir("/dev/fd"))) - set(keeping):
+        with contextlib.suppress(OSError):  # That of the listing is closed by now.
+            _detach(descriptor)
+
+
 def change_nothing(keeping: int) -> None:
     """For the rest of this process's life. Of its open files, only the descriptor `keeping` stays as it is."""
     os.setpgid(0, 0)  # A terminal's signals are the program's.
     for number in signal.valid_signals():
         if callable(signal.getsignal(number)):
             signal.signal(number, signal.SIG_DFL)
-    for descriptor in set(map(int, os.listdir("/dev/fd"))) - {keeping}:
-        with contextlib.suppress(OSError):  # That of the listing is closed by now.
-            _detach(descriptor)
+    detach_files([keeping])
     # Two traces must draw alike, also from a generator that they seed from the system.
     os.urandom = random._urandom = random.Random(0).randbytes  # type: ignore[attr-defined, assignment]
     _write_nowhere()

@@ -142,8 +142,7 @@ def audit_here(trace: Trace, large: int | None) -> Audit:
     findings += moved_state(state, layouts, dict(zip(out_paths, result_lines(step.jaxpr))))
     if not step.dump:
         findings.append(_NO_DUMP)
-    else:
-        findings += ignored_constraints(step.jaxpr, inside)
+    findings += ignored_constraints(step, inside)
     findings += inside.held_whole(arguments, [value.shape for value in values if layouts.is_whole(value)])
     findings += inside.large_gathers(collectives, sources, arguments)
     findings += [inside.rematerialization(warning, sources) for warning in rematerialization_warnings(step.log)]

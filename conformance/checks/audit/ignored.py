@@ -6,18 +6,21 @@ has the constraint's line, any value of its shape will do.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any
 
 from jax.sharding import PartitionSpec
 
-from shardcheck.meshes.placement import axes_of, show_spec
+from shardcheck.meshes import MeshSpec
+from shardcheck.meshes.placement import Spec, axes_of, show_spec
 
 from ...compat.spellings import entries_of
-from ...hlo.propagation import Laid, pieces_of
+from ...hlo.propagation import Laid, Shape, pieces_of
 from ...jaxpr.dataflow import Dependence
 from ...jaxpr.reading import Equation, Place, is_key, name_of, walk
 from ...jaxpr.sources import lines_of
+from .compiling import Compiled
 from .intermediates import Intermediates
 from .report import AuditFinding
 
@@ -46,30 +49,37 @@ def _is_used(jaxpr: Any, equation: Equation) -> bool:
     return any(Dependence(jaxpr, lambda place: place[-1] is equation).results)
 
 
-def ignored_constraints(jaxpr: Any, inside: Intermediates) -> Iterator[AuditFinding]:
+def _fits(spec: Spec | None, due: dict[int, int], mesh: MeshSpec) -> bool:
+    """A layout that we cannot read is no finding."""
+    return spec is None or all(pieces_of(mesh, spec[dim]) == pieces for dim, pieces in due.items())
+
+
+def ignored_constraints(step: Compiled, inside: Intermediates) -> Iterator[AuditFinding]:
     """One that does not divide its dim has a finding of its own."""
-    constrained = [found for found in inside.instructions if "sharding_constraint" in found.metadata]
-    by_line: dict[str, list[Laid]] = {}
-    for instruction in constrained:
-        by_line.setdefault(inside.sources.line(instruction.metadata), []).extend(instruction.results)
+    by_line: dict[str, list[Laid]] = defaultdict(list)
+    for instruction in inside.instructions:
+        if "sharding_constraint" in instruction.metadata:
+            by_line[inside.sources.line(instruction.metadata)] += instruction.results
     everything = {laid for instruction in inside.instructions for laid in instruction.results}
+    is_on_one_device = all(len(value.sharding.device_set) == 1 for value in step.outputs if value.sharding)
 
-    def fits(specs: Sequence[Any], due: dict[int, int]) -> bool:
-        return any(spec is None or all(pieces_of(inside.mesh, spec[dim]) == due[dim] for dim in due) for spec in specs)
+    def how_it_is_held(line: str, shape: Shape, due: dict[int, int]) -> str:
+        """Empty if that is as it should be."""
+        splits = max(due.values(), default=1) > 1
+        if is_on_one_device:
+            return "runs on one device" if splits else ""
+        if own := [spec for other, spec in by_line[line] if other == shape]:
+            return (
+                "" if any(_fits(spec, due, inside.mesh) for spec in own) else f"holds it as {show_spec(own[0] or ())}"
+            )
+        is_found = any(_fits(spec, due, inside.mesh) for other, spec in everything if other == shape)
+        return "holds no such value" if step.dump and splits and not is_found else ""
 
-    for place in filter(_can_be_judged, walk(jaxpr)):
+    for place in filter(_can_be_judged, walk(step.jaxpr)):
         equation, line = place[-1], lines_of(place)[0]
         shape, due = equation.outvars[0].aval.shape, _pieces_due(equation)
-        own = [spec for other, spec in by_line.get(line, ()) if other == shape]
-        if any(shape[dim] % due[dim] for dim in due) or fits(own, due):
-            continue
-        if not own and (
-            max(due.values(), default=1) == 1 or fits([s for other, s in everything if other == shape], due)
-        ):
-            continue
-        if _is_used(jaxpr, equation):
+        held = "" if any(shape[dim] % due[dim] for dim in due) else how_it_is_held(line, shape, due)
+        if held and _is_used(step.jaxpr, equation):
             asked = show_spec(entries_of(equation.params["sharding"].spec))
-            held = f"holds it as {show_spec(own[0])}" if own else "holds no such value"
-            yield AuditFinding(
-                "constraint-ignored", line, f"{list(shape)} is constrained to {asked}, but the compiled program {held}"
-            )
+            detail = f"{list(shape)} is constrained to {asked}, but the compiled program {held}"
+            yield AuditFinding("constraint-ignored", line, detail)

@@ -88,15 +88,23 @@ class _DependenceSearch:
             found = agreement_of(widen(value.held), value.axes, whole, is_close)
         return Agreement.NONE if found is Agreement.MOVED and not is_float(value.held.dtype) else found
 
-    def leading_to(self, start: Intermediate, *agreements: Agreement) -> list[Intermediate]:
+    def _through(self, start: Intermediate, is_passed: Callable[[Intermediate], bool]) -> list[Intermediate]:
         """In the order in which they are made."""
         found, pending = {start}, [start]
         while pending:
             for operand in pending.pop().operands:
-                if operand not in found and self.agreement(operand) in agreements:
+                if operand not in found and is_passed(operand):
                     found.add(operand)
                     pending.append(operand)
         return [value for value in self.run.values if value in found]
+
+    def leading_to(self, start: Intermediate, *agreements: Agreement) -> list[Intermediate]:
+        return self._through(start, lambda value: self.agreement(value) in agreements)
+
+    def _may_be_misplaced(self, value: Intermediate) -> bool:
+        if self.agreement(value) is Agreement.NONE:
+            return value.primitive in (*_RESHAPING, *_EXCHANGING)
+        return self.agreement(value) in (Agreement.MOVED, Agreement.NO_TWIN)
 
     def path_to(self, value: Intermediate) -> list[Intermediate]:
         return self.leading_to(value, Agreement.NONE, Agreement.NO_TWIN)
@@ -119,7 +127,7 @@ class _DependenceSearch:
             later = (value for value in path[path.index(first) :] if value.primitive not in (*_RESHAPING, "pvary"))
             if (user := next(later, first)).primitive in _EXCHANGING:
                 return user
-        moved = [value for value in self.leading_to(first, Agreement.MOVED, Agreement.NO_TWIN) if _is_data(value)]
+        moved = [value for value in self._through(first, self._may_be_misplaced) if _is_data(value)]
         movers = [value for value in moved if value.primitive in _EXCHANGING]
         if not differing:
             movers = movers or [value for value in moved if value.primitive.startswith(_INDEXING)] or moved[:1]

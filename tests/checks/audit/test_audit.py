@@ -16,6 +16,10 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from shardcheck import assert_state_follows, audit
+from shardcheck.checks.audit import compiling
+from shardcheck.checks.audit.compiling import compile_step
+from shardcheck.checks.engine.call import Call
+from shardcheck.checks.engine.trace import trace_of
 
 CONFIG = transformer.Config(layers=1)
 
@@ -255,3 +259,44 @@ print(shardcheck.audit(lambda x: (jax.lax.with_sharding_constraint(x + 1, on("b"
 """
     done = run([sys.executable, "-c", code], TF_CPP_MIN_LOG_LEVEL=3, JAX_NUM_CPU_DEVICES=12)
     assert "whole [12, 12] to go from P('a', 'b') to P('b', 'a')" in done.stdout, done.output
+
+
+def test_a_layers_activations_are_no_state(mesh):
+    columns = NamedSharding(mesh, P("data", "model"))
+    x, w = abstract(mesh, (16, 16), "data"), abstract(mesh, (16, 16), "model")
+    for layer in (lambda w, x: x @ w, lambda w, x: x + jax.nn.relu(x @ w), lambda w, x: jax.nn.gelu(x) + 1 / w.size):
+        assert found(audit(lambda w, x, layer=layer: lax.with_sharding_constraint(layer(w, x), columns), w, x)) == set()
+    update = lambda w, x: lax.with_sharding_constraint(w - jax.grad(lambda w: (x @ w).var())(w), columns)
+    assert found(audit(update, w, x)) == {("state-moved", "args[0]")}
+
+
+@pytest.mark.needs_fault("abstract-mesh-dropped")
+def test_a_small_constraint_that_is_not_honoured(mesh):
+    rows = NamedSharding(mesh.abstract_mesh, P("data"))
+    report = audit(jax.jit(lambda x: 3 * lax.with_sharding_constraint(jnp.ones(8), rows)), abstract(mesh, (8,), "data"))
+    assert [finding.kind for finding in report.findings] == ["constraint-ignored"]
+    report.assert_clean(allow=["test_audit.py=constraint-ignored"])
+
+
+def test_a_constraint_that_the_compiler_loses_and_one_that_is_unused(mesh, monkeypatch):
+    rows, columns = (NamedSharding(mesh, spec) for spec in (P("data"), P("data", "model")))
+
+    def step(x):
+        lax.with_sharding_constraint(x[:8], columns)
+        return lax.with_sharding_constraint(jnp.sin(x), columns).sum(1)
+
+    assert found(audit(step, abstract(mesh, (16, 16), "data"))) == set()
+    read = compiling.read_dump
+    other = compile_step(trace_of(Call(lambda x: jnp.sin(x).sum(1), (abstract(mesh, (16, 16), *rows.spec),), {}))).dump
+    monkeypatch.setattr(compiling, "read_dump", lambda folder: read(folder) and other)
+    (finding,) = audit(step, abstract(mesh, (16, 16), "data")).findings
+    assert finding.kind == "constraint-ignored" and "[16, 16] is constrained to P('data', 'model')" in finding.detail
+
+
+def test_reduced_and_unreduced_values(shardcheck_devices):
+    with jax.set_mesh(jax.make_mesh((4,), ("x",), axis_types=(jax.sharding.AxisType.Explicit,))):
+        w, x = (jax.device_put(np.ones((8, 8), "float32"), spec) for spec in (P(reduced={"x"}), P("x")))
+        gradient = jax.jit(jax.grad(lambda w, x: (x @ w).sum()))
+        audit(gradient, w, x, large=16).assert_clean()
+        report = audit(lambda parts: jax.reshard(parts + parts, P(reduced={"x"})), gradient(w, x), large=16)
+        assert report.findings == [] and "reduced over x" in str(report)

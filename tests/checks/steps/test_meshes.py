@@ -11,10 +11,11 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 from mesh_mistakes import MISTAKES, ROWS, WHOLE, halo_from_the_wrong_side, sum_for_mean
 
-from shardcheck import assert_matches_unsharded, assert_same_on_meshes, audit_on_mesh
+from shardcheck import Inconclusive, assert_matches_unsharded, assert_same_on_meshes, audit_on_mesh
+from shardcheck.checks.engine.allowing import Allowed
 from shardcheck.checks.engine.call import Call
-from shardcheck.checks.steps.across import same_in
 from shardcheck.checks.steps.match import worker_for_steps
+from shardcheck.checks.steps.meshes import same_in, traced_for_meshes
 from shardcheck.meshes import parse_mesh
 
 KINDS = [AxisType.Auto, pytest.param(AxisType.Explicit, marks=pytest.mark.slow)]
@@ -23,8 +24,14 @@ KINDS = [AxisType.Auto, pytest.param(AxisType.Explicit, marks=pytest.mark.slow)]
 @pytest.fixture(scope="module")
 def same(shardcheck_devices):
     """As `assert_same_on_meshes`, on one worker for all. It returns the summary and the warnings."""
+
+    def check(step, *args, meshes=(), allow=()):
+        allowed = Allowed.of(allow)
+        match = same_in(worker, traced_for_meshes(Call(step, args, {}), meshes, allowed), allowed)
+        return match, [match.text] if match.has_notes else []
+
     with worker_for_steps(12) as worker:
-        yield lambda step, *args, meshes=None, allow=(): same_in(worker, Call(step, args, {}), meshes, allow)
+        yield check
 
 
 @pytest.fixture
@@ -87,13 +94,17 @@ def test_noise_for_each_device_is_said_and_the_rest_is_judged(same, mesh, reduce
         assert "noise for each device" in warning and match.unclear == []
 
 
-def test_a_sample_that_each_device_picks_for_itself_is_not_judged(same, mesh):
+@pytest.mark.parametrize("reduce", [lax.pmean, lax.psum])
+def test_a_sample_that_each_device_picks_for_itself_hides_no_wrong_factor(same, mesh, reduce):
     def body(w, x, key):
         rows = jax.random.randint(jax.random.fold_in(key, lax.axis_index("data")), (2,), 0, len(x))
-        return lax.pmean(x[rows].mean(), "data"), lax.psum(x.sum(), "data")
+        return reduce(x[rows].mean(), "data"), lax.psum(x.sum(), "data")
 
-    match, warnings = same(mapped(body, WHOLE, mesh=mesh), *arguments(mesh))
-    assert match.unclear == ["out[0]"] and "drawn for each device" in warnings[0]
+    if reduce is lax.psum:
+        with pytest.raises(AssertionError, match=r"(?s)1 of 2 results differ.*4 times too large"):
+            same(mapped(body, WHOLE, mesh=mesh), *arguments(mesh))
+    else:
+        assert same(mapped(body, WHOLE, mesh=mesh), *arguments(mesh))[0].unclear == []
 
 
 def test_a_key_that_is_folded_with_one_axis_of_two_is_a_mistake(same):
@@ -118,12 +129,12 @@ def test_sizes_that_were_read_beforehand_are_not_called_wrong(same, mesh, wrong)
             same(mapped(body, WHOLE, mesh=mesh), *arguments(mesh))
     else:
         _, (warning,) = same(mapped(body, WHOLE, mesh=mesh), *arguments(mesh))
-        assert "count" in warning and "lax.axis_size" in warning
+        assert "taking count = 4, shift to follow the size of the mesh" in warning
 
 
 def test_a_size_that_fits_no_formula_could_not_be_told(same, mesh):
-    divisor = 7 * mesh.shape["data"]
-    with pytest.raises(ValueError, match=r"divisor came from the mesh.*lax\.axis_size"):
+    divisor = 7 * mesh.shape["data"] + 1
+    with pytest.raises(ValueError, match=r"divisor = 29 came from the mesh.*lax\.axis_size"):
         same(mapped(lambda w, x, key: lax.psum(x.mean(), "data") / divisor, WHOLE, mesh=mesh), *arguments(mesh))
 
 
@@ -140,7 +151,7 @@ def test_one_row_for_each_device_could_not_be_told(same, mesh):
 
 
 def test_a_shape_that_follows_the_mesh_is_named_and_allow_takes_what_may_differ(same, mesh):
-    body = lambda w, x, key: {"each": x.sum()[None], "sum": lax.psum(x.sum(), "data"), "top": lax.pmax(x.min(), "data")}
+    body = lambda w, x, key: {"each": x.std()[None], "sum": lax.psum(x.sum(), "data"), "top": lax.pmax(x.min(), "data")}
     step = mapped(body, {"each": ROWS, "sum": WHOLE, "top": WHOLE}, mesh=mesh)
     with pytest.raises(AssertionError, match=r"allow=\[\"out\['top'\]\"\]"):
         same(step, *arguments(mesh))
@@ -170,12 +181,36 @@ def test_a_mesh_that_is_a_global_of_an_imported_module_moves_too(tmp_path, monke
         assert_same_on_meshes(step, arguments(mesh)[1], meshes=["x=2"])
 
 
-def test_the_unsharded_comparison_warns_of_a_result_that_depends_on_the_device_count(mesh, recwarn):
+def test_the_unsharded_comparison_fails_a_result_that_depends_on_the_device_count(mesh, recwarn):
     step = lambda wrong: mapped(functools.partial(sum_for_mean, wrong), WHOLE, mesh=mesh)
-    assert_matches_unsharded(step(False), *arguments(mesh))
-    assert not [warning for warning in recwarn if warning.category is RuntimeWarning]
-    with pytest.warns(RuntimeWarning, match="(?s)changes with the number of devices.*assert_same_on_meshes"):
+    assert "on the meshes data=4" in assert_matches_unsharded(step(False), *arguments(mesh)).text
+    with pytest.raises(AssertionError, match=r"(?s)depends on the size of 'data'.*# guilty.*allow=\['out'\]"):
         assert_matches_unsharded(step(True), *arguments(mesh))
+    assert assert_matches_unsharded(step(True), *arguments(mesh), allow=["out"]).leaves == 1
+    assert not [warning for warning in recwarn if warning.category is RuntimeWarning]
+
+
+def test_allowing_a_line_hides_no_other(same, mesh):
+    def body(w, x, key):
+        centred = x - x.mean(0)
+        return centred, lax.psum(w.sum() * x.mean(), "data")
+
+    step, line = mapped(body, (ROWS, WHOLE), mesh=mesh), body.__code__.co_firstlineno + 1
+    with pytest.raises(AssertionError, match=rf"(?s)1 of 2 results.*test_meshes.py:{line + 1}: "):
+        same(step, *arguments(mesh), allow=[f"test_meshes.py:{line}"])
+    assert same(step, *arguments(mesh), allow=[f"test_meshes.py:{at}=mesh" for at in (line, line + 1)])[1] == []
+
+
+def test_no_result_that_is_confirmed_is_no_pass(same, mesh):
+    with pytest.raises(Inconclusive, match="no result could be confirmed"):
+        same(mapped(lambda w, x, key: x.std()[None], ROWS, mesh=mesh), *arguments(mesh))
+
+
+def test_a_step_that_cannot_be_traced_for_one_device_is_inconclusive_unless_allowed(mesh):
+    step = mapped(lambda w, x, key: lax.pmean(x.reshape(36).mean(), "data"), WHOLE, mesh=mesh)
+    with pytest.raises(Inconclusive, match=r"(?s)cannot reshape.*test_meshes.py:\d+.*allow='\*=mesh'"):
+        assert_matches_unsharded(step, *arguments(mesh))
+    assert assert_matches_unsharded(step, *arguments(mesh), allow="*=mesh").leaves == 1
 
 
 def shapes(mesh, rows):

@@ -61,3 +61,22 @@ def test_the_gate_can_watch_and_is_not_green_if_it_saw_nothing(tmp_path):
     (tmp_path / name).write_text("def test_weak(): pass")
     done = cli(*options, "--watch", cwd=tmp_path)
     assert done.returncode == 1 and "nothing was checked" in done.stdout, done.output
+
+
+MISTAKES = """
+def loss(x): return lax.psum(x.mean(), "x")
+def replicates(x): return lax.with_sharding_constraint(x.sum() + jnp.ones(2**19), NamedSharding(mesh, P()))
+def test_one(): jax.jit(shard_map(loss, mesh, P("x"), P()))(rows())
+def test_two(): jax.jit(shard_map(loss, mesh, P("x"), P()))(2 * rows())
+def test_layout(): jax.jit(replicates)(rows())
+"""
+
+
+@pytest.mark.slow
+def test_a_dependence_and_an_audits_finding_fail_their_tests_unless_allowed(tmp_path):
+    done = watched_tests(tmp_path, MISTAKES, "--shardcheck-audit", "-rN")
+    assert "3 failed" in done.stdout and done.stdout.count("The first value that depends") == 1, done.output
+    assert "The whole report is that of test_it.py::test_one" in done.stdout
+    allowed = "--shardcheck-allow", "loss=mesh", "--shardcheck-allow", "replicates:out=replicated"
+    assert watched_tests(tmp_path, MISTAKES, "--shardcheck-audit", *allowed).returncode == 0
+    assert "names the kinds ['mush']" in watched_tests(tmp_path, MISTAKES, "--shardcheck-allow", "out=mush").stderr

@@ -224,11 +224,16 @@ def test_the_audit_and_other_meshes(tmp_path):
     def replicates(x): return lax.with_sharding_constraint(x.sum() + jnp.ones(2**19), NamedSharding(mesh, P()))
     @jax.shard_map(mesh=mesh, in_specs=P("x"), out_specs=P())
     def eager(x): return lax.psum(x.mean(), "x")
-    sum_of_means(rows()), replicates(rows()), eager(rows())
+    @jax.jit
+    @jax.shard_map(mesh=mesh, in_specs=P("x"), out_specs=P("x"))
+    def backwards(x):
+        count = lax.axis_size("x")
+        return jnp.append(lax.ppermute(x[-1], "x", [(at, (at - 1) % count) for at in range(count)]), x[:-1])
+    sum_of_means(rows()), replicates(rows()), eager(rows()), backwards(rows())
     """
     done = watch(tmp_path, text, "--audit", "--meshes", "x=4")
     others = {name: verdict for name, verdict in verdicts(done).items() if verdict != "right"}
-    wrong = dict.fromkeys(["sum_of_means [meshes]", "eager [meshes]", "replicates [audit]"], "WRONG")
+    wrong = dict.fromkeys(["sum_of_means", "eager", "backwards [meshes]", "replicates [audit]"], "WRONG")
     assert (done.returncode, others) == (1, wrong), done.output
 
 
