@@ -1,6 +1,7 @@
-"""What each further mesh of `assert_same_on_meshes` costs, against a bare compile and run on that mesh."""
+"""What the comparison with one device adds to a check, and what each further mesh costs against a bare run on it."""
 
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 import jax
@@ -31,7 +32,15 @@ def bare(mesh: str) -> float:
     return cpu_seconds_of(lambda: jax.block_until_ready(step(*arguments)))
 
 
+def check(make: Callable, allow: list[str]) -> float:
+    step, arguments = make(parse_mesh("data=2,model=2").build(), real_steps.flax_layer)
+    return cpu_seconds_of(lambda: shardcheck.assert_matches_unsharded(step, *arguments, allow=allow))
+
+
 bare("data=2,model=1")  # The first compile of a process costs more.
+for make in (real_steps.fsdp, real_steps.experts, real_steps.ring_attention, real_steps.pipeline):
+    without, compared = (min(check(make, allow) for _ in range(3)) for allow in (["*=mesh"], []))
+    print(f"{make.__name__}: {compared:.1f} CPU s, without the comparison {without:.1f}, {compared / without:.2f}x")
 further = ours(["data=2,model=1", *FURTHER]) - ours(["data=2,model=1"])
 plain = sum(map(bare, FURTHER))
 print(f"{len(FURTHER)} further meshes: {further:.1f} CPU s, bare {plain:.1f}, {further / plain:.2f}x")

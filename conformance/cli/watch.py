@@ -153,6 +153,7 @@ def execute(arguments: argparse.Namespace) -> int:
             arguments.first,
             arguments.max_mib * 2**20,
             arguments.only,
+            arguments.allow,
             meshes=arguments.meshes and [mesh.name for mesh in arguments.meshes],
             owner=os.getpid() if arguments.seconds else 0,
             prefix=sys.prefix,

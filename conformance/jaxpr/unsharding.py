@@ -162,6 +162,8 @@ class Unsharded(Interpreter):
                 self._manual = {**self._manual, axes[0]: (manual[axes[0]], place)}
                 return over(axes[1:])
 
+            if manual[axes[0]] == 1:  # A vmap would double the time to trace.
+                return [result[None] for result in on_device(np.int32(0))]
             return jax.vmap(on_device, axis_name=axes[0])(np.arange(manual[axes[0]], dtype="int32"))
 
         stacked = over(list(manual))
@@ -179,7 +181,7 @@ class Unsharded(Interpreter):
         rank = self._rank(axes)
         stack = jnp.where(rank >= 0, value, value)  # vmap's collectives are not all right for an unbatched operand.
         for axis in reversed(axes):
-            stack = lax.all_gather(stack, axis)
+            stack = lax.all_gather(stack, axis) if self._manual[axis][0] > 1 else stack[None]
         stack = stack.reshape(math.prod(stack.shape[: len(axes)]), *np.shape(value))
         if groups := equation.params.get("axis_index_groups"):
             own = [next(list(group) for group in groups if member in group) for member in range(len(stack))]

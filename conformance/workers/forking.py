@@ -32,7 +32,7 @@ from ..support.text import first_line
 from .contexts import no_mesh
 from .harmless import change_nothing, detach_files
 from .logs import authors_error
-from .pickling import mesh_options, rebuild_mesh
+from .pickling import look_up_names, mesh_options, rebuild_mesh
 from .trace_pickling import TracePickler
 
 Value = TypeVar("Value")
@@ -184,6 +184,7 @@ def in_a_copy(work: Callable[[], Value], arrays: Mapping[int, Any]) -> Value:
         function, arguments = load_shared(question, lambda number, _: arrays[number])
         return function(*arguments)
 
+    look_up_names()
     try:
         with _forked(start) as (child, connection):
             try:

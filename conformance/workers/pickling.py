@@ -147,6 +147,11 @@ def _import_names(module_count: int) -> dict[int, list[str]]:
     return {key: sorted(found, key=lambda name: not name.startswith("jax.")) for key, found in names.items()}
 
 
+def look_up_names() -> None:
+    """Ahead of a fork, so that each copy of the process need not."""
+    _import_names(len(sys.modules))
+
+
 def _names_of(value: Any) -> list[str]:
     """Those that still lead to it: an id can pass to another object."""
     found = []

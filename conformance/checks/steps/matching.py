@@ -269,7 +269,7 @@ def assert_matches_unsharded(step: Callable, /, *args: Any, allow: Any = None, *
     allowed = Allowed.of(allow)
     require_room_for(call)
     trace = traced_step(call)
-    trace.retraces = retraces_of(call, trace, may_ask=True)
+    trace.retraces = retraces_of(call, trace, allowed, may_ask=True)
     packed = trace.packed()
     with worker_for_steps(jax.device_count()) as worker:
         match, on_one_device = with_retries(lambda: Matching(worker, packed).match_and_depend(allowed))

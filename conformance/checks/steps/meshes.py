@@ -29,7 +29,7 @@ def traced_for_meshes(call: Call, meshes: Sequence[MeshSpec], allowed: Allowed) 
         is_path = ":" not in place and not place.endswith(".py") and place != call.name
         if is_path and not any(is_below(path, place) for path in paths):
             raise UsageError(f"allow= has {place!r}, but the results are {', '.join(paths[:12])}")
-    trace.retraces = retraces_of(call, trace, meshes, may_ask=True)
+    trace.retraces = retraces_of(call, trace, allowed, meshes, may_ask=True)
     return trace.packed()
 
 

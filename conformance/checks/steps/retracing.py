@@ -24,6 +24,7 @@ from ...jaxpr.tracebacks import frames_of
 from ...workers.forking import SharingPickler, arrays_to_share, in_a_copy, in_a_further_copy
 from ...workers.pickling import dump
 from ...workers.resizing import live_meshes, resize_meshes, set_device_count
+from ..engine.allowing import MESH, Allowed
 from ..engine.call import Call
 from ..engine.trace import Trace, shape_of, trace_of
 from .batches import merged_shapes
@@ -218,7 +219,7 @@ class _Retracing:
 
 
 def retraces_of(
-    call: Call | str, first: Trace, meshes: Sequence[MeshSpec] | None = None, may_ask: bool = False
+    call: Call | str, first: Trace, allowed: Allowed, meshes: Sequence[MeshSpec] | None = None, may_ask: bool = False
 ) -> Retraces | None:
     """None if there is nothing to compare. In place of the `call` stands why it is not at hand, if so.
 
@@ -232,7 +233,7 @@ def retraces_of(
         return None
     retraces, choices = Retraces(mesh, is_pmap, is_due, bool(meshes)), []
     merges = merged_shapes(first) if is_pmap else []
-    if is_pmap and not merges:
+    if (is_pmap and not merges) or allowed.in_function(first.name).covers(MESH, "out"):
         return retraces
     if isinstance(call, str):
         return replace(retraces, why_not=call)

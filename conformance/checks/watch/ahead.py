@@ -8,6 +8,7 @@ import jax
 from shardcheck.meshes import parse_mesh
 
 from ...jaxpr.staging import Params, argument_names, result_names
+from ..engine.allowing import Allowed
 from ..engine.call import Call
 from ..engine.trace import Trace
 from ..steps.retracing import Retraces, retraces_of
@@ -22,15 +23,15 @@ _made_ahead: weakref.WeakKeyDictionary[Any, Retraces | None] = weakref.WeakKeyDi
 
 def _retraces(call: Call | None, trace: Trace, orders: Orders) -> Retraces | None:
     meshes = None if orders.meshes is None else list(map(parse_mesh, orders.meshes))
-    return retraces_of(call or _NO_PYTHON, trace, meshes)
+    return retraces_of(call or _NO_PYTHON, trace, Allowed.of(orders.allow), meshes)
 
 
-def retrace_ahead(call: Call, params: Params, orders: Orders) -> None:
+def retrace_ahead(name: str, call: Call, params: Params, orders: Orders) -> None:
     """While it is lowered, since its contexts may be gone by the time that it is called."""
     shapes = [leaf for _, leaf in call.inputs]
     if len(shapes) != len(avals := params["jaxpr"].in_avals):
         shapes = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals]
-    trace = Trace(call.name, params, shapes, argument_names(params), result_names(params))
+    trace = Trace(name, params, shapes, argument_names(params), result_names(params))
     _made_ahead[params["jaxpr"]] = _retraces(call, trace, orders)
 
 

@@ -18,8 +18,9 @@ COMPLETE = "complete"  # An empty file, which is there for as long as every call
 class Orders:
     """The `first` calls of each function and signature go to `folder`, unless they hold more than `most_bytes`.
 
-    `only` has patterns for the functions to take. `meshes` are those to trace each call for: None for none, and empty
-    for our choice. `owner` is the id of the process that may end the program, or 0. `prefix` is that of our own Python.
+    `only` has patterns for the functions to take, and `allow` the entries of that option.
+    `meshes` are those to trace each call for: None for none, and empty for our choice.
+    `owner` is the id of the process that may end the program, or 0. `prefix` is that of our own Python.
     With `has_rounds`, calls count as first calls again after each of the watcher's rounds, such as a test.
     """
 
@@ -27,6 +28,7 @@ class Orders:
     first: int
     most_bytes: int
     only: list[str] = field(default_factory=list)
+    allow: list[str] = field(default_factory=list)
     meshes: list[str] | None = None
     owner: int = 0
     prefix: str = ""

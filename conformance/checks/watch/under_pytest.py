@@ -32,7 +32,10 @@ class WatchPlugin:
         self._reported: list[dict[str, Any]] = []
         folder = self._resources.enter_context(guarded_folder())
         self._spool = Spool(folder)
-        watch_with(Orders(folder, 1, most_bytes, has_rounds=True), functools.partial(setattr, self, "_watcher"))
+        allow = getattr(config.known_args_namespace, "shardcheck_allow", [])
+        watch_with(
+            Orders(folder, 1, most_bytes, allow=allow, has_rounds=True), functools.partial(setattr, self, "_watcher")
+        )
 
     @functools.cached_property
     def _judge(self) -> "CallJudge":

@@ -253,8 +253,8 @@ class Watcher:
     @_without_harm
     def lowered(self, jaxpr: Any, params: Params) -> None:
         latest, self._traced_ahead = self._traced_ahead, None
-        if latest and latest[0] is jaxpr and self._is_picked(_function_at(*function_behind(params))):
-            retrace_ahead(latest[1], params, self.orders)
+        if latest and latest[0] is jaxpr and self._is_picked(function := _function_at(*function_behind(params))):
+            retrace_ahead(function.name, latest[1], params, self.orders)
 
     @_without_harm
     def ran_unseen(self, name: str) -> None:
