@@ -117,6 +117,15 @@ def first_rows_taken(on_one_device: Any, on_its_mesh: Any) -> list[str]:
     return lines
 
 
+def has_a_row_for_each_device(jaxpr: Any) -> bool:
+    """Whether a `shard_map` deals out an array as a pipeline does its stages. Keys do not count."""
+    for *_, region in regions_in(jaxpr):
+        for block, cuts in zip(opened(region.params["jaxpr"]).invars, cuts_of(region, "in")):
+            if cuts.get(0) and block.aval.shape[0] == 1 and not is_keys(block.aval):
+                return True
+    return False
+
+
 def places_beyond_the_mesh(on_one_device: Any) -> list[str]:
     """The lines at which a permutation names a second device."""
     permutations = [place for place in walk(on_one_device) if name_of(place[-1]) == "ppermute"]

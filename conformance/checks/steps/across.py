@@ -32,6 +32,10 @@ MOST_READINGS = 16
 USE_AXIS_SIZE = "Inside the shard_map, write lax.axis_size(AXIS), which follows the mesh."
 
 
+class BuiltForItsMesh(Inconclusive):
+    """A step has one stage, expert or state for each device, and so has no form for one device to compare it with."""
+
+
 @dataclass(frozen=True)
 class _Reading:
     """`sizes` names the numbers that it takes for sizes of the mesh, and `kept` those that do not follow it."""
@@ -66,7 +70,8 @@ class Across:
         self.allowed, self.data = allowed, data if plan.is_same_call else None
 
     def _inconclusive(self, why: str) -> Inconclusive:
-        return Inconclusive(
+        is_built_for_it = self.plan.has_a_row_for_each_device and not self.plan.why_not
+        return (BuiltForItsMesh if is_built_for_it else Inconclusive)(
             f"it could not be told whether {self.name} depends on the mesh: {why.rstrip('.')}.\n"
             f"To go without that check, pass allow='*={MESH}', or to `watch` --allow '{self.name}={MESH}'."
         )

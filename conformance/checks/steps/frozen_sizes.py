@@ -18,7 +18,7 @@ from typing import Any
 from shardcheck.meshes import MeshSpec
 
 from ...support.origins import origins_in
-from .variables import Reach, Variable
+from .variables import Reach, Variable, written_out
 
 MOST_GUESSES = 12
 A_RATE = re.compile(r"(?i)(\b|_)(lr|rate|eta|schedule|step_?size)(\b|_)")
@@ -149,6 +149,30 @@ def guesses_of(numbers: Sequence[Number], meshes: Sequence[MeshSpec]) -> list[tu
     )
     guesses = (guess for more in further for guess in itertools.product(*map(choices, (*certain, *more))))
     return list(itertools.islice(guesses, MOST_GUESSES))
+
+
+def guesses_with_written_numbers(
+    base: tuple[Choice, ...], reach: Reach, mesh: MeshSpec, dims: Dims, whole_dims: set[int]
+) -> list[tuple[Choice, ...]]:
+    """For a step that cannot be traced otherwise: its code may spell out a block's length, or the mesh's size.
+
+    Such a number may mean something else as well, above all if it is 2, or among the `whole_dims` of the arguments.
+    """
+
+    def chosen(formulas: dict[int, Formula], in_tuples_only: bool) -> list[Choice]:
+        choices = []
+        for value in sorted(formulas, reverse=True):  # What one is changed to must not be changed again.
+            if value > 1 and (variable := written_out(value, reach.functions, in_tuples_only)):
+                is_likely = value > 2 and value not in whole_dims and formulas[value].kind == "share"
+                choices.append((Number([variable], [formulas[value]], False, is_likely), formulas[value]))
+        return choices
+
+    blocks = {
+        dim // size: Formula("share", axis, dim) for axis, size in _axes(mesh) for dim in dims.get(axis or "", ())
+    }
+    sizes = {size: Formula("multiple", axis) for axis, size in _axes(mesh)}
+    ways = [chosen(blocks, True), chosen(blocks, False), chosen(sizes, False), chosen(sizes | blocks, False)]
+    return [(*base, *way) for way in ways if way]
 
 
 def apply_guess(guess: Sequence[Choice], mesh: MeshSpec) -> None:

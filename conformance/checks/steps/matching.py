@@ -16,7 +16,7 @@ from ..engine.allowing import Allowed
 from ..engine.call import call_and_options
 from ..engine.comparison import RIGHT, Reason, Verdict
 from ..engine.session import Comparison, Session
-from .across import Across
+from .across import Across, BuiltForItsMesh
 from .match import DependsOnMesh, Match, StepIsWrong, compared, prepare, step_is_wrong, with_retries, worker_for_steps
 from .memory import require_room_for
 from .moved import StepOnMeshes
@@ -273,6 +273,9 @@ def assert_matches_unsharded(step: Callable, /, *args: Any, allow: Any = None, *
     packed = trace.packed()
     with worker_for_steps(jax.device_count()) as worker:
         match, on_one_device = with_retries(lambda: Matching(worker, packed).match_and_depend(allowed))
+    if isinstance(on_one_device, BuiltForItsMesh):  # The unsharded run is all that such a step can be held to.
+        warn(text := f"{match.text}\nBut {on_one_device}")
+        return replace(match, text=text, is_partial=True)
     if isinstance(on_one_device, Inconclusive):
         raise on_one_device
     parts = [match.text, on_one_device.text]

@@ -18,7 +18,7 @@ from jax.sharding import NamedSharding
 from shardcheck.meshes import MeshSpec
 
 from ...errors import Inconclusive
-from ...jaxpr.manual import manual_regions, pmap_region
+from ...jaxpr.manual import has_a_row_for_each_device, manual_regions, pmap_region
 from ...jaxpr.reading import meshes_in, walk
 from ...jaxpr.tracebacks import frames_of
 from ...workers.forking import SharingPickler, arrays_to_share, in_a_copy, in_a_further_copy
@@ -29,7 +29,7 @@ from ..engine.call import Call
 from ..engine.trace import Trace, shape_of, trace_of
 from .batches import merged_shapes
 from .choosing import mesh_of, meshes_to_try, split_dims
-from .frozen_sizes import Choice, apply_guess, frozen_numbers, guesses_of
+from .frozen_sizes import Choice, apply_guess, frozen_numbers, guesses_of, guesses_with_written_numbers
 from .variables import Reach, parameters_of, positional
 
 SMALL_STEP = 500  # Equations. A larger one that can be traced is not traced again for each coincidence.
@@ -66,6 +66,7 @@ class Retraces:
     is_pmap: bool
     is_due: bool
     are_meshes_named: bool
+    has_a_row_for_each_device: bool
     why_not: str = ""
     why_no_others: str = ""
     own: bytes = b""
@@ -190,7 +191,8 @@ class _Retracing:
         """`merges` has, for a pmap, the ways in which one device could hold its arguments."""
         self.meshes = live_meshes()
         own = self._made(self.mesh)
-        numbers = frozen_numbers(self._reach(), self.mesh, split_dims(self.first))
+        reach, dims = self._reach(), split_dims(self.first)
+        numbers = frozen_numbers(reach, self.mesh, dims)
         meshes = [one_device(self.mesh), *(mesh for alternatives in choices for mesh in alternatives)]
         is_small = sum(1 for _ in walk(self.first.params["jaxpr"])) < SMALL_STEP
         guesses: list[Guess] = []
@@ -206,6 +208,12 @@ class _Retracing:
                     guesses.append(self._guess(guess, choices, shapes))
             if not has_a_trace() and any(number.is_certain for number in numbers):
                 guesses.append(self._guess((), choices, shapes))  # They may be sizes of the data too.
+        if not has_a_trace() and not merges:
+            whole_dims = {size for aval in self.first.params["jaxpr"].in_avals for size in aval.shape}
+            last_resorts = guesses_with_written_numbers(
+                guesses_of(numbers, meshes)[0], reach, self.mesh, dims, whole_dims
+            )
+            guesses += [self._guess(guess, choices) for guess in last_resorts]
         unexplained = [str(number) for number in numbers if not number.formulas]
         return replace(
             empty,
@@ -231,7 +239,7 @@ def retraces_of(
     is_due = is_pmap or bool(manual_regions(jaxpr))
     if mesh is None or (meshes is None and not is_due):
         return None
-    retraces, choices = Retraces(mesh, is_pmap, is_due, bool(meshes)), []
+    retraces, choices = Retraces(mesh, is_pmap, is_due, bool(meshes), has_a_row_for_each_device(jaxpr)), []
     merges = merged_shapes(first) if is_pmap else []
     if (is_pmap and not merges) or allowed.in_function(first.name).covers(MESH, "out"):
         return retraces

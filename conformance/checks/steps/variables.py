@@ -3,7 +3,7 @@
 import functools
 import types
 from collections import deque
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -60,8 +60,31 @@ def parameters_of(function: Any) -> tuple[str, ...]:
     return code.co_varnames[: code.co_argcount] if code else ()
 
 
+def _with_constant(constant: Any, old: int, new: int, in_tuples_only: bool) -> Any:
+    if isinstance(constant, types.CodeType):
+        return constant.replace(
+            co_consts=tuple(_with_constant(each, old, new, in_tuples_only) for each in constant.co_consts)
+        )
+    if type(constant) is tuple:
+        return tuple(_with_constant(each, old, new, False) for each in constant)
+    return new if type(constant) is int and constant == old and not in_tuples_only else constant
+
+
+def written_out(value: int, functions: Sequence[types.FunctionType], in_tuples_only: bool) -> Variable | None:
+    """Stands for each place at which these functions have this number in their code. None if there is none."""
+    having = [
+        each for each in functions if _with_constant(each.__code__, value, -value, in_tuples_only) != each.__code__
+    ]
+
+    def assign(new: int) -> None:
+        for function in having:
+            function.__code__ = _with_constant(function.__code__, value, new, in_tuples_only)
+
+    return Variable("a written-out number", value, assign) if having else None
+
+
 class Reach:
-    """All `variables` that are reached from `roots`, and the source `files` that were met on the way.
+    """All `variables` that are reached from `roots`, and the `functions` and source `files` that were met on the way.
 
     The search goes through a library's wrappers, but takes variables only from the user's files and from `also`.
     """
@@ -70,6 +93,7 @@ class Reach:
         self._also = also
         self.variables: list[Variable] = []
         self.files: set[str] = set()
+        self.functions: list[types.FunctionType] = []
         pending, seen = deque(roots), dict[int, Any]()
         while pending and len(seen) < MOST_OBJECTS:
             thing = pending.popleft()
@@ -96,6 +120,7 @@ class Reach:
             yield from (cell.value for cell in cells)
             return
         self.files.add(code.co_filename)
+        self.functions.append(function)
         names, defaults = _names_in(code), function.__defaults__ or ()
         with_defaults = code.co_varnames[code.co_argcount - len(defaults) : code.co_argcount]
         write = functools.partial(setattr, function, "__defaults__")

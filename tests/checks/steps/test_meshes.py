@@ -206,6 +206,19 @@ def test_no_result_that_is_confirmed_is_no_pass(same, mesh):
         same(mapped(lambda w, x, key: x.std()[None], ROWS, mesh=mesh), *arguments(mesh))
 
 
+@pytest.mark.parametrize("reduce", [lax.pmean, lax.psum])
+def test_a_blocks_length_that_is_written_out_follows_the_mesh(mesh, reduce):
+    step = mapped(lambda w, x, key: reduce(x.reshape(8, 2, 3).sum(0) / 8, "data"), WHOLE, mesh=mesh)
+    with pytest.raises(AssertionError, match="4 times") if reduce is lax.psum else pytest.warns(match="number = 8"):
+        assert_matches_unsharded(step, *arguments(mesh, rows=32))
+
+
+def test_a_stage_for_each_device_is_held_to_its_unsharded_run_with_a_warning(mesh):
+    step = mapped(lambda w, x, key: lax.psum(x[0] @ w, "data"), WHOLE, mesh=mesh)
+    with pytest.warns(match="takes the first row of a block"):
+        assert assert_matches_unsharded(step, *arguments(mesh, rows=4)).is_partial
+
+
 def test_a_step_that_cannot_be_traced_for_one_device_is_inconclusive_unless_allowed(mesh):
     step = mapped(lambda w, x, key: lax.pmean(x.reshape(36).mean(), "data"), WHOLE, mesh=mesh)
     with pytest.raises(Inconclusive, match=r"(?s)cannot reshape.*test_meshes.py:\d+.*allow='\*=mesh'"):
