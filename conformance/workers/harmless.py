@@ -67,6 +67,6 @@ def change_nothing(keeping: int) -> None:
             signal.signal(number, signal.SIG_DFL)
     detach_files([keeping])
     # Two traces must draw alike, also from a generator that they seed from the system.
-    os.urandom = random._urandom = random.Random(0).randbytes  # type: ignore[attr-defined, assignment]
+    os.urandom = random._urandom = random.Random(0).randbytes  # type: ignore[attr-defined]
     _write_nowhere()
     sys.addaudithook(_refuse_changes)

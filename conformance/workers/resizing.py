@@ -66,7 +66,11 @@ def set_device_count(count: int) -> list[str]:
     devices, called = _devices(count), []
 
     def answering(name: str, answer: Any) -> Callable:
-        return lambda *args, **kwargs: (called.append(f"jax.{name}()"), answer)[1]
+        def give_the_answer(*args: Any, **kwargs: Any) -> Any:
+            called.append(f"jax.{name}()")
+            return answer
+
+        return give_the_answer
 
     answers = {"device_count": count, "local_device_count": count, "devices": devices, "local_devices": devices}
     real = {name: getattr(jax, name) for name in answers}

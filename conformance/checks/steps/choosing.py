@@ -24,7 +24,8 @@ def shown(mesh: MeshSpec) -> str:
 
 def mesh_of(trace: Trace) -> MeshSpec | None:
     """The largest that it names, as sizes alone. None if that has one device."""
-    shardings = [*(getattr(argument, "sharding", None) for argument in trace.arguments), *shardings_of(trace.params)]
+    shardings: list[Any] = [getattr(argument, "sharding", None) for argument in trace.arguments]
+    shardings += shardings_of(trace.params)
     meshes = [*meshes_in(trace.params["jaxpr"]), *(each.mesh for each in shardings if hasattr(each, "mesh"))]
     sizes = dict(max(meshes, key=lambda mesh: mesh.size).shape) if meshes else {}
     return MeshSpec(tuple(sizes), tuple(sizes.values())) if any(size > 1 for size in sizes.values()) else None

@@ -194,7 +194,9 @@ class Matching:
     def across(self, allowed: Allowed) -> Across | None:
         """None if the step has no traces for other meshes."""
         plan = self.session.ask(StepOnMeshes.plan)
-        return plan and Across(self.session, self.name, plan, allowed.in_function(self.name), self._other_data)
+        if plan is None:
+            return None
+        return Across(self.session, self.name, plan, allowed.in_function(self.name), self._other_data)
 
     def match_and_depend(self, allowed: Allowed) -> tuple[Match, Match | Inconclusive]:
         """`match`, and then for a step with a manual region the comparison with a mesh of one device."""

@@ -100,6 +100,7 @@ class CallJudge:
 
         self._is_users_mistake = False
         matching = Matching(worker, _trace_of(caught), keep_for_now, has_run=True)
+        on_one_device: Match | Inconclusive
         try:
             if caught.function.is_op:
                 match, on_one_device = matching.match_op(), Match(0, [], "")
