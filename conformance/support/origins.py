@@ -82,6 +82,8 @@ class Origins:
             left, right = self._power(node.left, steps), self._power(node.right, steps)
             if isinstance(node.op, ast.Div | ast.FloorDiv):
                 return left - right
+            if isinstance(node.op, ast.Mod):  # Such as the padding that makes a length divisible.
+                return 0
             return left + right if isinstance(node.op, ast.Mult) else left or right
         parts = [child for child in ast.iter_child_nodes(node) if isinstance(child, ast.expr)]
         if isinstance(node, ast.Call) and _KEEPING_THE_POWER.search(ast.unparse(node.func)):

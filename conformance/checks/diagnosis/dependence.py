@@ -166,7 +166,9 @@ class _DependenceSearch:
 
     def block_only_origin(self, value: Intermediate) -> Intermediate | None:
         """Where an operand is a partial result: the op that first made it one."""
-        partial = [operand for operand in value.operands if self.agreement(operand) is Agreement.PARTIAL]
+        partial = [
+            operand for operand in value.operands if self.agreement(operand) is Agreement.PARTIAL and _is_data(operand)
+        ]
         if not partial or value.primitive in COLLECTIVES:
             return None
         return self.leading_to(partial[0], Agreement.PARTIAL)[0]
@@ -209,7 +211,9 @@ def _report(search: _DependenceSearch, culprit: Intermediate, path: Sequence[Int
             line for operand in culprit.operands if culprit.primitive == "shard_map" for line in operand.lines
         ]
         add("the shard_map's specs decide which blocks meet there:", lines_of_specs([*in_the_body, *culprit.lines]))
-    add("it takes indices or masks that differ between the devices from:", search.index_lines(culprit))
+    indices = [line for value in (culprit, *path[-MOST_LINES:]) for line in search.index_lines(value)]
+    add("indices or masks that differ between the devices come from:", list(dict.fromkeys(indices)))
+    add("it takes values that differ too from:", [each.lines[0] for each in reversed(search.path_to(culprit))][:3])
     later = path[path.index(culprit) :] if culprit in path else path
     onward = [lines_of(place)[0] for value in later for place in _collectives_in(value)]
     onward += [value.lines[0] for value in later if value.axes or value.primitive == "shard_map"]

@@ -26,8 +26,10 @@ def _cut(block: Block) -> tuple[slice, ...]:
 
 def factor_between(got: np.ndarray, want: np.ndarray, mesh: MeshSpec, dtype: Any) -> str:
     """Like `4 times too large, the size of axis 'data'`, or empty."""
-    sizes = {f"the size of axis {name!r}": size for name, size in mesh.sizes.items()} | {"the device count": mesh.size}
-    for what, size in sizes.items():
+    sizes = {mesh.size: "the device count"}
+    for size in mesh.shape:
+        sizes[size] = f"the size of axis {' or '.join(repr(name) for name in mesh.names if mesh.sizes[name] == size)}"
+    for size, what in sorted(sizes.items()):
         if size == 1 or not want.any():
             continue
         for factor, name in ((size, what), (math.sqrt(size), f"the square root of {what}")):

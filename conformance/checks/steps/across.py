@@ -133,23 +133,21 @@ class Across:
         except (RemoteError, WorkerDied) as error:
             return Blame(f"No value could be blamed: the search for it failed ({first_line(str(error), 200)}).")
 
+    def _doubt_about(self, reading: _Reading) -> str:
+        if self.plan.unexplained:
+            return f"{', '.join(self.plan.unexplained)} came from the mesh beforehand, and cannot follow it."
+        return f"that may come of a wrong guess. {reading}" if reading.evidence is Evidence.WEAK else ""
+
     def _raise_for(self, tour: _Tour) -> None:
         """It returns if every difference starts at a line that is allowed."""
         assert tour.failure is not None
         move, comparison = tour.failure
         wrong = comparison.having(Verdict.WRONG)
-        if wrong and all(leaf.reason is not Reason.REPLICAS for leaf in wrong):
-            if self.plan.unexplained:
-                names = ", ".join(self.plan.unexplained)
-                raise self._inconclusive(
-                    f"{names} came from the mesh beforehand, and cannot follow it. {USE_AXIS_SIZE}"
-                )
-            if obstacle := self.session.ask(StepOnMeshes.obstacle, move, timeout=REFERENCE_SECONDS):
-                raise self._inconclusive(obstacle)
-            if tour.reading.evidence is Evidence.WEAK:
-                raise self._inconclusive(
-                    f"it differs on one device, but that is unsure. {tour.reading} {USE_AXIS_SIZE}"
-                )
+        has_equal_replicas = wrong and all(leaf.reason is not Reason.REPLICAS for leaf in wrong)
+        if has_equal_replicas and (
+            obstacle := self.session.ask(StepOnMeshes.obstacle, move, timeout=REFERENCE_SECONDS)
+        ):
+            raise self._inconclusive(obstacle)
         blame = self._explained(move, [leaf.path for leaf in wrong]) if wrong else None
         if blame is None:
             name = f"{self.name}, on mesh {shown(move.mesh)},"
@@ -157,7 +155,10 @@ class Across:
         wrong = [leaf for at, leaf in enumerate(wrong) if at not in blame.allowed]
         if not wrong:
             return
-        axes = " and ".join(repr(axis) for axis, size in move.mesh.sizes.items() if size > 1)
+        if has_equal_replicas and (doubt := self._doubt_about(tour.reading)):
+            raise self._inconclusive(f"it differs on one device, but {doubt} {USE_AXIS_SIZE}\n{blame.text}")
+        split = [axis for axis, size in move.mesh.sizes.items() if size > 1]
+        axes = " or ".join(map(repr, [axis for axis in split if axis in self.plan.manual_axes] or split))
         on_data = ", and with other data in place of its zeros" if move.data else ""
         holding = " that holds all the rows" if self.plan.is_pmap else ""
         lines = [

@@ -26,6 +26,13 @@ from ..engine.traced import TracedCall
 Shape = tuple[int, ...]
 
 
+def fitted(value: Any, shape: tuple[int, ...]) -> Any:
+    """A pmap's argument, as one device holds it: with all the rows, or as the first device has it."""
+    if value.shape == shape:
+        return value
+    return value.reshape(shape) if math.prod(value.shape) == math.prod(shape) else value[:1]
+
+
 def mapped_dims(jaxpr: Any) -> list[int | None]:
     """A pmap's `in_axes`, for each of its flat arguments."""
     cuts = cuts_of(outermost_region(jaxpr), "in")
@@ -116,23 +123,33 @@ def _collectives_run(jaxpr: Any) -> int:
     return sum(math.prod(each.params["length"] for each in place if name_of(each) == "scan") for place in places)
 
 
-def minding_the_order(call: TracedCall, on_one: TracedCall, wanted: dict[int, np.ndarray]) -> list[int]:
-    """Those results that change with the order of one device's rows, by a fair part of what they are off by.
+def _pairs_rows_off(jaxpr: Any, on_one_device: Any) -> bool:
+    """Whether a collective joins each row with that of the same number on another device."""
 
-    That is all of them if the devices communicate once for each row, which is then a step and no example.
+    def operands(each: Any) -> list[Shape]:
+        joining = [place[-1] for place in walk(each) if name_of(place[-1]).startswith(("psum", "pm", "ppermute"))]
+        return [variable.aval.shape for equation in joining for variable in equation.invars]
+
+    return operands(jaxpr) != operands(on_one_device)
+
+
+def minding_the_order(call: TracedCall, on_one: TracedCall, differing: Sequence[int]) -> list[int]:
+    """Those of these results for which the rows are no examples, but have a meaning by their position.
+
+    That is all of them if the devices communicate once for each row, or row by row. Otherwise one device is given the
+    rows in another order, and a result minds that if it moves by a fair part of what the two meshes differ by.
     """
-    if _collectives_run(call.jaxpr) < _collectives_run(on_one.jaxpr):
-        return list(wanted)
+    if _collectives_run(call.jaxpr) < _collectives_run(on_one.jaxpr) or _pairs_rows_off(call.jaxpr, on_one.jaxpr):
+        return list(differing)
 
     def turned(values: Sequence[Any], avals: Sequence[Any], twins: Sequence[Any]) -> list[Any]:
-        def rolled(rows: Any) -> Any:
-            return rows.at[0].set(rows[0][np.roll(np.arange(rows.shape[1]), 1)])
+        return [
+            value[:, np.roll(np.arange(twin.shape[1]), 1)] if is_merged(aval.shape, twin.shape) else value
+            for value, aval, twin in zip(values, avals, twins)
+        ]
 
-        pairs = zip(values, avals, twins)
-        return [rolled(jax.numpy.asarray(x)) if is_merged(aval.shape, twin.shape) else x for x, aval, twin in pairs]
-
-    with call.options():
-        before = turned(call.on_one_device(call.values, NO_NOISE), call.jaxpr.out_avals, on_one.jaxpr.out_avals)
-        after = call.on_one_device(turned(call.values, call.jaxpr.in_avals, on_one.jaxpr.in_avals), NO_NOISE)
-    plain = call.on_one_device(call.values, NO_NOISE)
-    return [at for at in wanted if norm(distance(before[at], after[at])) > 0.01 * norm(distance(plain[at], wanted[at]))]
+    plain, on_its_mesh = on_one.without_noise(on_one.values), call.on_one_device(call.values, NO_NOISE)
+    before = turned(plain, call.jaxpr.out_avals, on_one.jaxpr.out_avals)
+    after = on_one.without_noise(turned(on_one.values, call.jaxpr.in_avals, on_one.jaxpr.in_avals))
+    gaps = {at: norm(distance(fitted(on_its_mesh[at], plain[at].shape), plain[at])) for at in differing}
+    return [at for at in differing if norm(distance(before[at], after[at])) > 0.01 * gaps[at]]

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import Any
 
 from shardcheck.meshes import MeshSpec
 from shardcheck.meshes.placement import axes_of

@@ -3,8 +3,8 @@
 A *guess* says which variables are such numbers, and by which formula each follows the mesh. The evidence is a
 variable's value, its name, and where the source has it from (support/origins.py):
 
-- What the source takes from the mesh as a size, a share of it or a ring is in every guess. Leaving it out would hide a
-  mistake such as dividing by the size twice.
+- What the source takes from the mesh as a size, a share of it or a ring is in every guess, and so is a block's length
+  that is named as one. Leaving it out would hide a mistake such as dividing by the size twice.
 - A learning rate that was multiplied by the size is in no guess, so that it cannot make up for a wrong gradient.
 - Any other number that fits a formula may be a coincidence, so guesses with and without it are tried.
 """
@@ -24,6 +24,7 @@ MOST_GUESSES = 12
 A_RATE = re.compile(r"(?i)(\b|_)(lr|rate|eta|schedule|step_?size)(\b|_)")
 _A_SIZE = re.compile(r"(?i)dev|shard|world|rank|replica|mesh|axis|parallel|perm|ring|shift|^(count|size|..?)$")
 _A_BLOCK = re.compile(r"(?i)per_|local|block|chunk|shard")
+_FOR_EACH_DEVICE = re.compile(r"(?i)per_?(device|replica|shard|gpu|core)|local")
 _OF_THE_MODEL = re.compile(r"(?i)expert|stage|head|layer|^e$")
 _RINGS = ("forwards", "backwards", "up", "down")
 
@@ -114,7 +115,8 @@ def _number(variables: list[Variable], power: float, mesh: MeshSpec, dims: Dims)
     is_ambiguous = is_multiple or A_RATE.search(name) or _OF_THE_MODEL.search(name)
     by_name = _A_BLOCK if formulas and formulas[0].kind == "share" else _A_SIZE
     is_likely = bool(power or by_name.search(name) or not isinstance(value, int | float))
-    return Number(variables, formulas, bool(power) and not is_ambiguous, is_likely)
+    is_named_so = by_name is _A_BLOCK and _FOR_EACH_DEVICE.search(name)
+    return Number(variables, formulas, bool(power or is_named_so) and not is_ambiguous, is_likely)
 
 
 def frozen_numbers(reach: Reach, mesh: MeshSpec, dims: Dims) -> list[Number]:

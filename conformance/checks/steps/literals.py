@@ -31,6 +31,7 @@ class Role(enum.Enum):
     RATE = "a learning rate that is scaled by the mesh's size"  # It always keeps its value.
     MULTIPLE = "a multiple of the mesh's size that stays as it is"  # Such as a global batch size.
     WRITTEN_OUT = "the mesh's size"  # As in `psum(x) / 4`.
+    LOCAL_COUNT = "the length of a block"  # As in `x.sum(0) / 6`.
     COINCIDENT = "perhaps the mesh's size"  # The same, but away from any collective.
 
 
@@ -42,6 +43,7 @@ class _Use:
     holder: Equation
     position: int
     is_after_a_collective: bool
+    counts: tuple[int, ...]  # If the other operand is a sum: the dims that were summed, and their product.
 
     @property
     def value(self) -> float:
@@ -55,18 +57,23 @@ def _is_number(variable: Any) -> bool:
 def _uses_in(jaxpr: Any, outside: Place = ()) -> Iterator[_Use]:
     held: dict[int, Equation] = {}  # Variables that are a number, by their ids.
     collected: set[int] = set()
+    sums: dict[int, tuple[int, ...]] = {}
     for equation in opened(jaxpr).eqns:
         place, name, operands = (*outside, equation), name_of(equation), equation.invars
         if name in _ON_THE_WAY and operands and (_is_number(operands[0]) or id(operands[0]) in held):
             held[id(equation.outvars[0])] = held.get(id(operands[0]), equation)
         elif name in COLLECTIVES or (name in _ON_THE_WAY and operands and id(operands[0]) in collected):
             collected.update(map(id, equation.outvars))
+        elif name == "reduce_sum":
+            dims = [operands[0].aval.shape[axis] for axis in equation.params["axes"]]
+            sums[id(equation.outvars[0])] = *dims, math.prod(dims)
         for position in {"mul": (0, 1), "div": (1,)}.get(name, ()):
-            is_after = id(operands[1 - position]) in collected
+            other = id(operands[1 - position])
+            circumstances = other in collected, sums.get(other, ())
             if _is_number(operands[position]):
-                yield _Use(place, equation, position, is_after)
+                yield _Use(place, equation, position, *circumstances)
             elif id(operands[position]) in held:
-                yield _Use(place, held[id(operands[position])], 0, is_after)
+                yield _Use(place, held[id(operands[position])], 0, *circumstances)
         for inner in inner_jaxprs(equation):
             yield from _uses_in(inner, place)
 
@@ -80,13 +87,17 @@ def _by_site(jaxpr: Any) -> dict[Site, list[_Use]]:
 
 @dataclass(frozen=True)
 class Literal:
-    """The `order`th number at its `site`. `value` is that on the step's own mesh. No `axis` means all devices."""
+    """The `order`th number at its `site`. `value` and the `size` of `axis` are those on the step's own mesh.
+
+    No `axis` means all devices.
+    """
 
     role: Role
     site: Site
     order: int
     value: float
     axis: str | None
+    size: int
 
     def __str__(self) -> str:
         return f"the {abs(self.value):.4g} at {self.site[0][0]}"
@@ -94,11 +105,15 @@ class Literal:
     def on(self, mesh: MeshSpec) -> float:
         if self.role in (Role.RATE, Role.MULTIPLE):
             return self.value
-        return mesh.sizes[self.axis] if self.axis else mesh.size
+        size = mesh.sizes[self.axis] if self.axis else mesh.size
+        return self.value * self.size / size if self.role is Role.LOCAL_COUNT else size
 
 
-def _role(own: _Use, on_one: float, size: int, is_on_a_gradient: bool) -> Role | None:
+def _role(own: _Use, twin: _Use, size: int, is_on_a_gradient: bool) -> Role | None:
     code, name = with_code(lines_of(own.place)[0]).partition(": ")[2], name_of(own.place[-1])
+    on_one = twin.value
+    if own.value == on_one and name == "div" and (own.value, own.value * size) in zip(own.counts, twin.counts):
+        return Role.LOCAL_COUNT
     if own.value == on_one == size and name == "div" and re.search(rf"/=?\s*{size}(\.0?)?(?![\d.])", code):
         if own.is_after_a_collective:
             return Role.WRITTEN_OUT
@@ -110,24 +125,29 @@ def _role(own: _Use, on_one: float, size: int, is_on_a_gradient: bool) -> Role |
     return Role.MULTIPLE if abs(on_one) != 1 else None
 
 
+def _with_their_transposes(literals: list[Literal], sites: dict[Site, list[_Use]]) -> list[Literal]:
+    """The backward pass divides by the same number on the same line, but after other ops."""
+    by_place = {(literal.site, literal.order): literal for literal in literals}
+    for literal in literals:
+        backward = literal.site[0], "div", True
+        for order, use in enumerate(sites.get(backward, ())):
+            if literal.role in (Role.WRITTEN_OUT, Role.LOCAL_COUNT) and use.value == literal.value:
+                by_place[backward, order] = replace(literal, site=backward, order=order)
+    return list(by_place.values())
+
+
 def literals_of(on_its_mesh: Any, on_one_device: Any, mesh: MeshSpec) -> list[Literal]:
     """Those that have a role."""
-    theirs, found = _by_site(on_one_device), []
+    ours, theirs, found = _by_site(on_its_mesh), _by_site(on_one_device), []
     gradients = from_gradients(on_its_mesh)
     sizes = [(axis, size) for axis, size in (*mesh.sizes.items(), (None, mesh.size)) if size > 1]
-    for site, uses in _by_site(on_its_mesh).items():
+    for site, uses in ours.items():
         twins = theirs[site] if len(theirs[site]) == len(uses) else []
         for order, (use, twin) in enumerate(zip(uses, twins)):
-            roles = [
-                (_role(use, twin.value, size, any(gradients.operands_of(use.place))), axis) for axis, size in sizes
-            ]
-            found += [Literal(role, site, order, use.value, axis) for role, axis in roles if role][:1]
-    written = {literal.site[0] for literal in found if literal.role is Role.WRITTEN_OUT}
-    # The backward pass divides on the same line, but before the collective.
-    return [
-        replace(each, role=Role.WRITTEN_OUT) if each.role is Role.COINCIDENT and each.site[0] in written else each
-        for each in found
-    ]
+            is_on_a_gradient = any(gradients.operands_of(use.place))
+            roles = [(_role(use, twin, size, is_on_a_gradient), axis, size) for axis, size in sizes]
+            found += [Literal(role, site, order, use.value, axis, size) for role, axis, size in roles if role][:1]
+    return _with_their_transposes(found, ours)
 
 
 def set_literals(jaxpr: Any, literals: Iterable[Literal], mesh: MeshSpec) -> None:

@@ -182,7 +182,6 @@ class Matching:
                 return dependence
             error.args = (f"{error}\n\n{dependence.blame}".strip(),)
         except Inconclusive as doubt:
-            error.args = (f"{error}\n\nBesides that, {doubt}",)
             error.left_unchecked = str(doubt) if error.fault else ""
         return error
 
@@ -206,10 +205,10 @@ class Matching:
         except StepIsWrong as error:
             may_hide_one = error.status == "fail" and (error.fault or error.replicas_disagree)
             across = self.across(allowed) if may_hide_one else None
-            raise (self._with_its_dependence(error, across) if across and across.plan.is_due else error) from None
+            raise (self._with_its_dependence(error, across) if across and across.plan.manual_axes else error) from None
         across = self.across(allowed)
         try:
-            return match, across.match() if across and across.plan.is_due else Match(0, [], "")
+            return match, across.match() if across and across.plan.manual_axes else Match(0, [], "")
         except Inconclusive as doubt:
             return match, doubt
 

@@ -24,13 +24,13 @@ from ..engine.comparison import Reason, Verdict
 from ..engine.session import Comparison
 from ..engine.trace import Trace
 from ..engine.traced import TracedCall, as_results, on_host
-from .batches import is_merged
+from .batches import fitted, is_merged
 from .drift import Drift, drifting_state
 from .literals import Literal, literals_of, set_literals
 from .other_data import OtherData
 from .retracing import Retraces, one_device
 from .trial import ResultsFrom, TracedStep
-from .twins import LEFT_OUT, Judgement, Twin, fitted
+from .twins import LEFT_OUT, Judgement, Twin
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from jax.sharding import NamedSharding
 from shardcheck.meshes import MeshSpec
 
 from ...errors import Inconclusive
-from ...jaxpr.manual import has_a_row_for_each_device, manual_regions, pmap_region
+from ...jaxpr.manual import has_a_row_for_each_device, manual_axes, manual_regions, pmap_region, regions_in
 from ...jaxpr.reading import meshes_in, walk
 from ...jaxpr.tracebacks import frames_of
 from ...workers.forking import SharingPickler, arrays_to_share, in_a_copy, in_a_further_copy
@@ -27,7 +27,7 @@ from ...workers.resizing import live_meshes, resize_meshes, set_device_count
 from ..engine.allowing import MESH, Allowed
 from ..engine.call import Call
 from ..engine.trace import Trace, shape_of, trace_of
-from .batches import merged_shapes
+from .batches import is_merged, merged_shapes
 from .choosing import mesh_of, meshes_to_try, split_dims
 from .frozen_sizes import Choice, apply_guess, frozen_numbers, guesses_of, guesses_with_written_numbers
 from .variables import Reach, parameters_of, positional
@@ -56,7 +56,7 @@ class Guess:
 class Retraces:
     """What travels with a trace for the comparison with other meshes, or `why_not`.
 
-    `is_due` says that it has a manual region or is a pmap, and so needs the comparison by default. `own` is the step on
+    A step with `manual_axes`, or a pmap, needs the comparison by default. `own` is the step on
     `mesh` again. With `is_same_call` that takes the arguments of the first trace, which a call under an eager `grad`
     does not. `numbers` are those of its arguments that a guess could change, by position. `unexplained` names
     numbers that are from the mesh and could not follow it. `arrays` are those that the pickles refer to by id.
@@ -64,7 +64,7 @@ class Retraces:
 
     mesh: MeshSpec
     is_pmap: bool
-    is_due: bool
+    manual_axes: list[str]
     are_meshes_named: bool
     has_a_row_for_each_device: bool
     why_not: str = ""
@@ -192,6 +192,9 @@ class _Retracing:
         self.meshes = live_meshes()
         own = self._made(self.mesh)
         reach, dims = self._reach(), split_dims(self.first)
+        if merges:
+            whole = [argument.shape for argument in self.arrays if argument.shape]
+            dims = {self.mesh.names[0]: {shape[1] for own, shape in zip(whole, merges[0]) if is_merged(own, shape)}}
         numbers = frozen_numbers(reach, self.mesh, dims)
         meshes = [one_device(self.mesh), *(mesh for alternatives in choices for mesh in alternatives)]
         is_small = sum(1 for _ in walk(self.first.params["jaxpr"])) < SMALL_STEP
@@ -236,10 +239,11 @@ def retraces_of(
     """
     jaxpr, mesh = first.params["jaxpr"], mesh_of(first)
     is_pmap = pmap_region(jaxpr) is not None
-    is_due = is_pmap or bool(manual_regions(jaxpr))
-    if mesh is None or (meshes is None and not is_due):
+    regions = regions_in(jaxpr) if is_pmap else manual_regions(jaxpr)
+    axes = list(dict.fromkeys(axis for *_, each in regions for axis, size in manual_axes(each).items() if size > 1))
+    if mesh is None or (meshes is None and not axes):
         return None
-    retraces, choices = Retraces(mesh, is_pmap, is_due, bool(meshes), has_a_row_for_each_device(jaxpr)), []
+    retraces, choices = Retraces(mesh, is_pmap, axes, bool(meshes), has_a_row_for_each_device(jaxpr)), []
     merges = merged_shapes(first) if is_pmap else []
     if (is_pmap and not merges) or allowed.in_function(first.name).covers(MESH, "out"):
         return retraces

@@ -239,7 +239,7 @@ class TracedStep:
     def named(self, leaves: list[LeafResult], results: list[Any], reference: Reference) -> Comparison:
         """With each result's path, and a hint from the first that is wrong."""
         wrong, words = next((at for at, leaf in enumerate(leaves) if leaf.verdict is Verdict.WRONG), None), ""
-        if wrong is not None and results:
+        if wrong is not None and results and leaves[wrong].reason is not Reason.TYPE:
             primitives = {name_of(place[-1]) for place in walk(self.traced().jaxpr)}
             words = hint(bits_of(results[wrong]), reference.values[wrong], self.traced().mesh_spec, primitives)
         return Comparison.of([replace(leaf, path=path) for leaf, path in zip(leaves, self.paths, strict=True)], words)

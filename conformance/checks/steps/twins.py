@@ -25,27 +25,21 @@ from ...jaxpr.noise import HoldingStill, PerDeviceNoise
 from ...jaxpr.reading import is_key
 from ...judging.judge import bits_of
 from ...judging.measures import largest, roughly_equal, widen
+from ...judging.shards import wrong_type
 from ...support.text import first_line
 from ..engine.comparison import RIGHT, LeafResult, Reason, Verdict, compare
 from ..engine.reference import Reference
 from ..engine.trace import is_a_placement
 from ..engine.traced import TracedCall, as_results
-from .batches import batch_results, minding_the_order
+from .batches import batch_results, fitted, minding_the_order
 
 LEFT_OUT = LeafResult(Verdict.UNCLEAR)
 _NOISY = LeafResult(Verdict.UNCLEAR, Reason.PER_DEVICE_NOISE)
 Judged = tuple[list[LeafResult], Reference]
 
 
-def fitted(value: Any, shape: tuple[int, ...]) -> Any:
-    """A pmap's argument, as one device holds it: with all the rows, or as the first device has it."""
-    if value.shape == shape:
-        return value
-    return value.reshape(shape) if math.prod(value.shape) == math.prod(shape) else value[:1]
-
-
 def _spread(value: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    """The reverse, for a result."""
+    """A pmap's result on one device, as its own devices would hold it."""
     return value.reshape(shape) if value.size == math.prod(shape) else np.broadcast_to(value, shape)
 
 
@@ -79,6 +73,8 @@ class Twin:
 
 
 def _combines_to(parts: np.ndarray, whole: np.ndarray) -> bool:
+    if parts.size == whole.size and 1 in whole.shape:  # A stack of blocks.
+        return roughly_equal(widen(parts).ravel(), widen(whole).ravel(), whole.dtype)
     if parts.ndim != whole.ndim or not whole.size or any(size % part for size, part in zip(parts.shape, whole.shape)):
         return False
     shape = [size for ours, theirs in zip(parts.shape, whole.shape) for size in (ours // theirs, theirs)]
@@ -86,6 +82,12 @@ def _combines_to(parts: np.ndarray, whole: np.ndarray) -> bool:
     return any(
         roughly_equal(way(stacked, dims), widen(whole), whole.dtype) for way in (np.sum, np.mean, np.max, np.min)
     )
+
+
+def _is_joined_the_wrong_way(shape: tuple[int, ...], whole: tuple[int, ...]) -> bool:
+    """Its blocks were cut along one dim and joined along another. A stack of blocks has a dim of its own for that."""
+    grown = [theirs for ours, theirs in zip(shape, whole) if ours > theirs]
+    return math.prod(shape) == math.prod(whole) and min(grown, default=1) > 1
 
 
 def _counts_per_device(call: TracedCall) -> set[int]:
@@ -185,7 +187,7 @@ class Judgement:
             again, _ = self._once(call, twin, chosen)
             leaves = [again[at] if at in chosen else leaf for at, leaf in enumerate(leaves)]
             self.evidence = self.call.with_arguments(call.arguments)
-        self._leave_out_what_minds_the_order(call, leaves, reference)
+        self._leave_out_what_minds_the_order(call, twin, leaves)
         # Held at its middle, noise is next to nothing. A result that is nothing but noise needs another constant.
         empty = {at for at in compared if self.noise.results[at] and largest(reference.values[at]) <= 1e-5}
         if empty := {at for at in empty if leaves[at].reason is not Reason.REPLICAS and leaves[at] is not LEFT_OUT}:
@@ -195,11 +197,12 @@ class Judgement:
         self.held_still = True
         return leaves, reference
 
-    def _leave_out_what_minds_the_order(self, call: TracedCall, leaves: list[LeafResult], reference: Reference) -> None:
+    def _leave_out_what_minds_the_order(self, call: TracedCall, twin: Twin, leaves: list[LeafResult]) -> None:
         """Step 4."""
-        wanted = {at: reference.values[at] for at, leaf in enumerate(leaves) if _differs(leaf)}
-        for at in minding_the_order(call, self.twin.call, wanted) if self.is_pmap and wanted else ():
-            leaves[at] = LEFT_OUT
+        differing = [at for at, leaf in enumerate(leaves) if _differs(leaf)]
+        if self.is_pmap and differing:
+            for at in minding_the_order(call, twin.call.with_arguments(twin.arguments_for(call.values)), differing):
+                leaves[at] = LEFT_OUT
 
     def _comparable(self, values: Sequence[np.ndarray]) -> set[int]:
         if self.is_pmap:
@@ -218,6 +221,9 @@ class Judgement:
                 leaves[at] = LEFT_OUT
             elif at in following and _combines_to(values[at], wholes[at]):
                 leaves[at] = RIGHT
+            elif at in following and _is_joined_the_wrong_way(values[at].shape, wholes[at].shape):
+                error = wrong_type(values[at], wholes[at], wholes[at].dtype)
+                leaves[at] = LeafResult(Verdict.WRONG, Reason.TYPE, math.inf, error)
             elif at in following or (_differs(leaf) and values[at].ndim and len(values[at]) in counts):
                 leaves[at] = LeafResult(Verdict.UNCLEAR, Reason.SHAPE_FOLLOWS_MESH)
 
@@ -244,7 +250,7 @@ class Judgement:
         else:
             leaves, reference = self._once(self.call, self.twin, compared, results)
             leaves = [doubt if at in noisy and _differs(leaf) else leaf for at, leaf in enumerate(leaves)]
-            self._leave_out_what_minds_the_order(self.call, leaves, reference)
+            self._leave_out_what_minds_the_order(self.call, self.twin, leaves)
         if not self.is_pmap:
             self._with_parts_combined(leaves, values, compared)
         return leaves, reference

@@ -157,7 +157,7 @@ class Reach:
             if not any(self._is_own(function.__code__.co_filename) for function in functions):
                 return functions
             return [*thing.__bases__, *self._taken(_attributes(thing, list(vars(thing))))]
-        if kind is types.ModuleType or not kind.__dictoffset__:
+        if kind is types.ModuleType or not any("__dict__" in vars(base) for base in kind.__mro__):
             return ()
         attributes = object.__getattribute__(thing, "__dict__")
         if kind.__module__.startswith("jax"):

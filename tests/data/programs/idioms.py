@@ -370,3 +370,28 @@ def right_dynamic(w, x, n):
 
 
 right_dynamic(w, x, N)
+
+
+@called()
+def right_rows_written_out(w, x):
+    return jax.grad(lambda w: lax.pmean(((x @ w) ** 2).sum() / 6, "d"))(w)
+
+
+@called()
+def right_per_device_batch(w, x):
+    return lax.pmean((x @ w).sum() / PER_DEVICE, "d")
+
+
+@called()
+def wrong_per_device_batch(w, x):
+    return lax.psum((x @ w).sum(), "d") / PER_DEVICE
+
+
+@called(P(None, "d"))
+def wrong_dim_in_out_specs(w, x):
+    return x @ w
+
+
+@called(ROWS)
+def right_stack_of_blocks(w, x):
+    return (x @ w)[None]

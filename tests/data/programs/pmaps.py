@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax import lax
 
 rng = np.random.default_rng(0)
@@ -125,3 +126,36 @@ def right_environment(w, places, steps, k):
 @pmapped(WEIGHTS, KEYS)
 def wrong_data_from_keys(w, k):
     return w - 0.1 * jax.grad(loss)(w, jax.random.normal(k, (6, 5)))
+
+
+LOCAL_BATCH = 6
+
+
+def contrastive(x, offset):
+    logits = x @ lax.all_gather(x, "d", tiled=True).T
+    return lax.pmean(optax.softmax_cross_entropy_with_integer_labels(logits, offset + jnp.arange(len(x))).mean(), "d")
+
+
+@pmapped(ROWS)
+def right_contrastive(x):
+    return contrastive(x, lax.axis_index("d") * len(x))
+
+
+@pmapped(ROWS)
+def wrong_contrastive(x):
+    return contrastive(x, 0)
+
+
+@pmapped(ROWS)
+def right_norm_of_the_mean(gradient):
+    return jnp.linalg.norm(lax.pmean(gradient, "d"))
+
+
+@pmapped()
+def right_local_batch(w, x):
+    return lax.pmean((x @ w).sum() / LOCAL_BATCH, "d")
+
+
+@pmapped()
+def wrong_local_batch(w, x):
+    return lax.psum((x @ w).sum() / LOCAL_BATCH, "d")
