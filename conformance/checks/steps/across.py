@@ -61,6 +61,10 @@ class _Tour:
     left_out: dict[MeshSpec, str] = field(default_factory=dict)
     failure: tuple[Move, Comparison] | None = None
 
+    @property
+    def has_nothing_to_compare(self) -> bool:
+        return bool(self.ran) and not self.failure and not any(comparison.leaves for comparison in self.ran.values())
+
 
 class Across:
     """`session` holds a `StepOnMeshes`, and `plan` is its plan. `data` are tried besides the step's own."""
@@ -234,7 +238,7 @@ class Across:
             raise Inconclusive(self.plan.why_no_others)
         on_other_meshes &= not self.plan.is_pmap
         tour = self._best_tour(on_other_meshes, is_simulated)
-        if self.plan.is_pmap and not (tour and (tour.failure or any(each.leaves for each in tour.ran.values()))):
+        if self.plan.is_pmap and (tour is None or tour.has_nothing_to_compare):
             return Match(0, [], f"The axis of {self.name} is no batch, so it was not compared with fewer devices.")
         if tour is None:
             raise self._inconclusive(

@@ -43,7 +43,7 @@ class _Use:
     holder: Equation
     position: int
     is_after_a_collective: bool
-    counts: tuple[int, ...]  # If the other operand is a sum: the dims that were summed, and their product.
+    counts: tuple[float, ...]  # If the other operand is a sum: the dims that were summed, and their product.
 
     @property
     def value(self) -> float:

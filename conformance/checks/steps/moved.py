@@ -58,7 +58,8 @@ def _why(error: Exception) -> str:
 
 def _is_settled(comparison: Comparison) -> bool:
     in_doubt = (Reason.RARE_ROUNDING, Reason.DEPENDS_ON_DTYPE, Reason.PER_DEVICE_NOISE)
-    return comparison.outcome.status == "pass" and not any(leaf.reason in in_doubt for leaf in comparison.leaves)
+    has_passed = comparison.outcome.status == "pass" and bool(comparison.leaves)
+    return has_passed and not any(leaf.reason in in_doubt for leaf in comparison.leaves)
 
 
 class StepOnMeshes(TracedStep):
@@ -90,6 +91,7 @@ class StepOnMeshes(TracedStep):
 
         assert isinstance(data, bytes)
         trace = load_shared(data, array_for)
+        trace.caller = self.trace.caller  # Ops are paired by their lines, the callers' included.
         for answers, first in zip(trace.answers, self.trace.answers):
             answers.given = list(first.given)
         if len(trace.out_keys) == len(self.trace.out_keys):
