@@ -1,4 +1,4 @@
-"""What `watch` costs on a Flax transformer: the whole run with its checks, each later call, and memory.
+"""What `watch` costs on a Flax transformer: the whole run with its checks, two runs, each later call, and memory.
 
 python benchmarks/watch.py
 """
@@ -28,7 +28,7 @@ import sys
 sys.path.insert(0, {sys.path[0]!r})
 import jax, numpy as np
 from language_model import transformer_step
-mesh = jax.sharding.Mesh(np.array(jax.devices()).reshape(2, 2), ("data", "model"))
+mesh = jax.sharding.Mesh(np.array(jax.devices()).reshape(-1, int(sys.argv[2])), ("data", "model"))
 step, (params, state, tokens) = transformer_step(mesh, layers=2, dtype=sys.argv[1])
 for _ in range({STEPS}):
     params, state, loss = jax.block_until_ready(step(params, state, tokens))
@@ -54,12 +54,21 @@ def whole_runs(folder: str) -> None:
     script = Path(folder, "train.py")
     script.write_text(TRAINING)
     for dtype in ("float32", "bfloat16"):
-        program = str(script), dtype
+        program = str(script), dtype, "2"
         pairs = [
             (cpu_seconds_of(*program), cpu_seconds_of("-m", "shardcheck", "watch", *program)) for _ in range(ROUNDS)
         ]
         plain, watched = map(statistics.median, zip(*pairs))
         print(f"{STEPS} steps in {dtype}: {watched:.1f} CPU s watched, {plain:.1f} plain, {watched / plain:.2f}x")
+
+
+def two_runs(folder: str) -> None:
+    """With tensor parallelism, against a baseline without."""
+    script = str(Path(folder, "train.py"))
+    for dtype in ("float32", "bfloat16"):
+        plain = cpu_seconds_of(script, dtype, "2") + cpu_seconds_of(script, dtype, "1")
+        watched = cpu_seconds_of("-m", "shardcheck", "watch", "--against", f"{dtype} 1", script, dtype, "2")
+        print(f"--against in {dtype}: {watched:.1f} CPU s, the two plain runs {plain:.1f}, {watched / plain:.2f}x")
 
 
 def stepper() -> Callable[[], float]:
@@ -100,4 +109,5 @@ def later_calls(folder: str) -> None:
 os.environ.update(DEVICES)
 with tempfile.TemporaryDirectory() as scratch:
     whole_runs(scratch)
+    two_runs(scratch)
     later_calls(scratch)

@@ -7,29 +7,42 @@ import os
 import shlex
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from shardcheck.meshes import parse_mesh
 
 from ..checks.engine.allowing import Allowed
 from ..checks.watch import summary
+from ..checks.watch.baseline_run import needs_a_partner, run_baseline
 from ..checks.watch.judging import CallJudge
 from ..checks.watch.leftovers import GRACE_SECONDS, end_processes, guarded_folder
 from ..checks.watch.orders import Orders
 from ..checks.watch.program import Ending, run_program, variables_for
-from ..checks.watch.rows import FAMILY, is_unchecked, read_accepted, results_of
-from ..checks.watch.spool import Caught, Spool
+from ..checks.watch.rows import FAMILY, Row, is_unchecked, read_accepted, results_of
+from ..checks.watch.spool import Caught, Function, Spool
 from ..errors import NothingTested, UsageError
 from ..faults.outcomes import Outcome
-from ..faults.results import Result, RunResults
+from ..faults.results import Environment, Result, RunResults
 from ..reports.review import Review
 from ..reports.terminal import notices
 from ..support.files import json_text, require_writable, write_each
 from ..support.signals import interrupt_once
 from . import options
 
-_TAKING_A_VALUE = ("--devices", "--first", "--seconds", "--json", "--accept", "--allow", "--max-mib", "--only")
+_TAKING_A_VALUE = (
+    "--against",
+    "--against-devices",
+    "--devices",
+    "--first",
+    "--seconds",
+    "--json",
+    "--accept",
+    "--allow",
+    "--max-mib",
+    "--only",
+)
 _OPS_BETWEEN_WORDS = 25
 
 
@@ -40,6 +53,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--audit", action="store_true", help="audit each call's layout too; a finding is a failure")
     parser.add_argument(
         "--meshes", type=options.mesh, nargs="*", action="extend", metavar="MESH", help="compare on other meshes too"
+    )
+    parser.add_argument(
+        "--against",
+        metavar="ARGS",
+        help="run the program a second time, with these arguments in place of its own, and compare the two runs",
+    )
+    parser.add_argument(
+        "--against-devices",
+        type=options.devices,
+        metavar="N",
+        help="run the program a second time, on N devices, and compare the two runs",
     )
     parser.add_argument(
         "--only", action="append", default=[], metavar="PATTERN", help="check just these functions, such as 'train_*'"
@@ -74,7 +98,22 @@ def split(words: Sequence[str]) -> tuple[list[str], list[str]]:
             break
         in_meshes = words[at] == "--meshes" or (in_meshes and not words[at].startswith("-"))
         at += 2 if words[at] in _TAKING_A_VALUE else 1
-    return list(words[:at]), list(words[at + 1 if words[at : at + 1] == ["--"] else at :])
+    ours = list(words[:at])
+    while "--against" in ours[:-1]:  # Its value may start with a dash, which argparse would take for an option.
+        start = ours.index("--against")
+        ours[start : start + 2] = [f"--against={ours[start + 1]}"]
+    return ours, list(words[at + 1 if words[at : at + 1] == ["--"] else at :])
+
+
+def _baselines_command(arguments: argparse.Namespace) -> list[str] | None:
+    """The arguments of `python` for the second run, if one is asked for."""
+    words = list(arguments.passed_on)
+    if arguments.against is None:
+        return None if arguments.against_devices is None else words
+    try:
+        return words[: 2 if words[0] == "-m" else 1] + shlex.split(arguments.against)
+    except ValueError as error:
+        raise UsageError(f"--against cannot be split into arguments ({error}): quote them as for a shell") from None
 
 
 def _require_program(words: Sequence[str]) -> None:
@@ -126,12 +165,12 @@ def _judge_all(judge: CallJudge, calls: Sequence[Caught]) -> bool:
     return True
 
 
-def _program_result(ending: Ending, command: str) -> Result:
-    result = Result.of(f"{FAMILY}/program", Outcome("pass"))
+def _program_result(ending: Ending, command: str, name: str = "program") -> Result:
+    result = Result.of(f"{FAMILY}/{name}", Outcome("pass"))
     if ending.failed:
         how = signal.Signals(-ending.status).name if ending.status < 0 else f"exit status {ending.status}"
         result.status = "crash" if ending.status < 0 else "error"
-        result.expected, result.message, result.command = False, f"The program itself failed, with {how}.", command
+        result.expected, result.message, result.command = False, f"The {name} itself failed, with {how}.", command
     return result
 
 
@@ -141,13 +180,25 @@ def _about_left_out(calls: Sequence[Caught]) -> str:
     return f"--only left out {', '.join(names[:20])}{more}." if names else ""
 
 
-def execute(arguments: argparse.Namespace) -> int:
-    _require_program(arguments.passed_on)
-    require_writable(arguments.json, sparing=arguments.passed_on[:1])
-    accepted, allowed = read_accepted(arguments.accept), Allowed.of(arguments.allow)
-    command = shlex.join(["shardcheck", *arguments.argv])
-    with guarded_folder() as folder, CallJudge(folder, arguments.audit, arguments.meshes, allowed, _tell) as judge:
-        spool = Spool(folder)
+@dataclass
+class _Watched:
+    """What has come of a program's runs. `baseline` is how the second ended, if there was one."""
+
+    ending: Ending
+    baseline: Ending | None
+    calls: list[Caught]
+    counts: Mapping[Function, int]
+    rows: list[Row]
+    environment: Environment
+    complete: bool
+    is_whole: bool
+
+
+def _run_and_judge(arguments: argparse.Namespace) -> _Watched:
+    allowed, second = Allowed.of(arguments.allow), _baselines_command(arguments)
+    with contextlib.ExitStack() as stack:
+        folder = stack.enter_context(guarded_folder())
+        spool, baseline = Spool(folder), None
         orders = Orders(
             folder,
             arguments.first,
@@ -157,36 +208,58 @@ def execute(arguments: argparse.Namespace) -> int:
             meshes=arguments.meshes and [mesh.name for mesh in arguments.meshes],
             owner=os.getpid() if arguments.seconds else 0,
             prefix=sys.prefix,
+            counts_all=second is not None,
         )
         ending = run_program(arguments.passed_on, variables_for(orders, arguments.devices), arguments.seconds, _tell)
         end_processes(folder, GRACE_SECONDS, sparing_daemons=not ending.out_of_time and not ending.signals)
         calls = spool.take()
+        if second is not None and not ending.signals and any(map(needs_a_partner, calls)):
+            orders = replace(orders, folder=stack.enter_context(guarded_folder()))
+            devices = arguments.against_devices or arguments.devices
+            baseline = run_baseline(second, orders, calls, devices, arguments.seconds, _tell)
+        judge = stack.enter_context(CallJudge(folder, arguments.audit, arguments.meshes, allowed, _tell))
+        if baseline:
+            judge.compare_with(baseline)
         complete = _judge_all(judge, [caught for caught in calls if not caught.is_left_out])
-        environment, counts, is_whole = judge.environment(arguments.devices or 1), spool.calls(), spool.is_whole
-    rows, program = list(judge.rows.values()), _program_result(ending, command)
+        rows, environment = list(judge.rows.values()), judge.environment(arguments.devices or 1)
+        second_ending = baseline.ending if baseline else None
+        return _Watched(ending, second_ending, calls, spool.calls(), rows, environment, complete, spool.is_whole)
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    _require_program(arguments.passed_on)
+    require_writable(arguments.json, sparing=arguments.passed_on[:1])
+    accepted, command = read_accepted(arguments.accept), shlex.join(["shardcheck", *arguments.argv])
+    watched = _run_and_judge(arguments)
+    rows, calls, ending = watched.rows, watched.calls, watched.ending
+    programs = [_program_result(ending, command)]
+    if watched.baseline:
+        programs.append(_program_result(watched.baseline, command, "baseline"))
     results = [result for _, result in results_of(rows, command)]
     has_checked = any(row.checked for row in rows)
-    if has_checked or program.failed:
-        results.append(program)
-    record = RunResults(environment=environment, complete=complete and is_whole, results=results)
+    results += [program for program in programs if has_checked or program.failed]
+    record = RunResults(
+        environment=watched.environment, complete=watched.complete and watched.is_whole, results=results
+    )
     unwritten = write_each({arguments.json: lambda: json_text(record)})
     review = Review([record], accept=accepted, unchecked=filter(is_unchecked, results))
 
-    parts = [*(summary.about_gaps(row) for row in rows if row.gaps), program.message, *notices(review)]
+    parts = [*(summary.about_gaps(row) for row in rows if row.gaps), *(program.message for program in programs)]
     parts += [
+        *notices(review),
         _about_left_out(calls),
         f"The program was ended after {arguments.seconds:g} s." if ending.out_of_time else "",
     ]
-    if cells := summary.cells_of(rows, counts):
+    if cells := summary.cells_of(rows, watched.counts):
         parts.append(summary.table_of(cells))
     _tell("".join(f"\n{part}\n" for part in parts if part).removesuffix("\n"))
     if unwritten:
         raise unwritten
     if any(unexpected for _, unexpected in review.unexpected):
         return 1
-    if ending.signals or not complete:
+    if ending.signals or (watched.baseline and watched.baseline.signals) or not watched.complete:
         return 130
-    if not is_whole:
+    if not watched.is_whole:
         raise NothingTested(summary.LOST_CALLS)
     if review.unchecked:
         raise NothingTested(summary.how_to_accept([result.id for result in review.unchecked], "--accept"))
@@ -196,4 +269,11 @@ def execute(arguments: argparse.Namespace) -> int:
         raise NothingTested("--only matches no function")
     if not has_checked:
         raise NothingTested(summary.NOTHING_SHARDED.format(option="--devices"))
+    was_asked = arguments.against is not None or arguments.against_devices is not None
+    if (
+        was_asked
+        and not arguments.allow
+        and not any(row.check == "against" and summary.has_verdict(row) for row in rows)
+    ):
+        raise NothingTested(summary.SAME_LAYOUT)
     return 0

@@ -70,6 +70,10 @@ class PerDeviceNoise:
         return False
 
 
+def all_draws(jaxpr: Any) -> set[Site]:
+    return {tuple(lines_of(place)) for place in walk(jaxpr) if name_of(place[-1]) in _DRAWS}
+
+
 def held_still(draw: Any, share: float) -> Any:
     """In place of random bits, those of a uniform draw just under `share`. It keeps the axes over which it varies."""
     is_bits = jnp.issubdtype(draw.dtype, jnp.integer)

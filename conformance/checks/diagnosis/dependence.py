@@ -39,7 +39,7 @@ _RESHAPING = ("slice", "squeeze", "reshape", "transpose", "broadcast_in_dim", "c
 
 
 @dataclass(frozen=True)
-class Blame:
+class DependenceReport:
     """`lines` are those of the guilty op. `allowed` are the positions of the results that were passed over."""
 
     text: str
@@ -73,8 +73,9 @@ class _DependenceSearch:
         self.agreement = functools.cache(self._agreement_of)
 
     def whole(self, value: Intermediate) -> np.ndarray | None:
+        """None if the twin has none, or is itself made of blocks, as in another run on several devices."""
         twin = self._twins.get(value)
-        return None if twin is None else widen(twin.held[(0,) * twin.axes])
+        return widen(twin.held[(0,) * twin.axes]) if twin and _repeats(twin) else None
 
     def _agreement_of(self, value: Intermediate) -> Agreement:
         def is_close(got: np.ndarray, want: np.ndarray) -> bool:
@@ -82,10 +83,14 @@ class _DependenceSearch:
                 return got.shape == want.shape and bool(np.linalg.norm(distance(got, want)) <= 0.03 * norm(want))
             return roughly_equal(got, want, value.held.dtype)
 
-        if (whole := self.whole(value)) is None:
-            return Agreement.NO_TWIN
+        whole, twin = self.whole(value), self._twins.get(value)
         with np.errstate(all="ignore"):
-            found = agreement_of(widen(value.held), value.axes, whole, is_close)
+            if whole is not None:
+                found = agreement_of(widen(value.held), value.axes, whole, is_close)
+            elif twin and _repeats(value):
+                found = agreement_of(widen(twin.held), twin.axes, _blocks(value)[0], is_close)
+            else:
+                return Agreement.NO_TWIN
         return Agreement.NONE if found is Agreement.MOVED and not is_float(value.held.dtype) else found
 
     def _through(self, start: Intermediate, is_passed: Callable[[Intermediate], bool]) -> list[Intermediate]:
@@ -227,7 +232,7 @@ def first_dependent_value(
     results: Sequence[int],
     held_draws: Collection[Site],
     is_allowed: Callable[[str], bool],
-) -> Blame:
+) -> DependenceReport:
     """For the `results` that differ between the two. One whose culprit has a line that `is_allowed` is passed over."""
     search = _DependenceSearch(on_mesh, on_one, held_draws)
     found, allowed = [], []
@@ -240,7 +245,9 @@ def first_dependent_value(
             else:
                 found.append((culprit, path))
     if not found:
-        return Blame("No value could be blamed: the result is an argument, or a constant.", allowed=tuple(allowed))
+        return DependenceReport(
+            "No value could be blamed: the result is an argument, or a constant.", allowed=tuple(allowed)
+        )
     # A wrong loss has a cause that is earlier, and plainer, than its echo in the gradients.
     culprit, path = min(found, key=lambda pair: search.run.values.index(pair[0]))
-    return Blame(_report(search, culprit, path), tuple(culprit.lines[:1]), tuple(allowed))
+    return DependenceReport(_report(search, culprit, path), tuple(culprit.lines[:1]), tuple(allowed))

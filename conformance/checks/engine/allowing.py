@@ -9,9 +9,9 @@ from ...errors import UsageError
 from ...support.text import wildcard
 from .paths import is_below
 
-MESH, DRIFT = "mesh", "drift"
+MESH, DRIFT, ARGUMENTS = "mesh", "drift", "arguments"
 KINDS = (
-    *(MESH, DRIFT, "uneven", "one-device", "replicated", "unused-axis", "state-moved", "memory-kind"),
+    *(MESH, DRIFT, ARGUMENTS, "uneven", "one-device", "replicated", "unused-axis", "state-moved", "memory-kind"),
     *("whole-intermediate", "large-gather", "rematerialization", "constraint-ignored"),
 )
 Allow = str | Iterable[str] | Mapping[str, str | Iterable[str]]
@@ -72,8 +72,8 @@ class Allowed:
 NOTHING = Allowed()
 
 
-def how_to_allow(name: str, path: str) -> str:
+def how_to_allow(name: str, path: str, in_python: bool = True) -> str:
     """A sentence for the end of a report."""
     entry = f"{name}:{path}"
     quoted = f'"{entry}"' if "'" in entry and not set(entry) & set('"$`\\!') else shlex.quote(entry)
-    return f"If that is intended, pass allow=[{path!r}], or to `watch` --allow {quoted}."
+    return f"If that is intended, pass {f'allow=[{path!r}], or to `watch` ' if in_python else ''}--allow {quoted}."

@@ -39,12 +39,12 @@ class Untraced:
         return self.function(values)
 
 
-class Source(Protocol):
+class OtherProgram(Protocol):
     """Another program that should give the same results for the same arguments."""
 
     def results(self, values: Sequence[Any]) -> list[np.ndarray]: ...
 
-    def widened(self, least: str) -> "Source": ...
+    def widened(self, least: str) -> "OtherProgram": ...
 
 
 class Reference:
@@ -59,7 +59,7 @@ class Reference:
         arguments: Sequence[Any],
         values: Sequence[np.ndarray] | None = None,
         tolerance: float | None = None,
-        source: Source | None = None,
+        source: OtherProgram | None = None,
     ):
         self.calls, self.arguments, self.tolerance, self._source = list(calls), arguments, tolerance, source
         values = source.results(arguments) if source else values

@@ -14,7 +14,7 @@ from shardcheck.meshes import MeshSpec
 from ...errors import Inconclusive
 from ...support.text import first_line
 from ...workers.worker import RemoteError, WorkerDied
-from ..diagnosis.dependence import Blame
+from ..diagnosis.dependence import DependenceReport
 from ..diagnosis.search import diagnose
 from ..engine.allowing import MESH, Allowed, how_to_allow
 from ..engine.comparison import Reason, Verdict
@@ -68,6 +68,8 @@ class _Tour:
 
 class Across:
     """`session` holds a `StepOnMeshes`, and `plan` is its plan. `data` are tried besides the step's own."""
+
+    other = "on one device"
 
     def __init__(self, session: Session, name: str, plan: Retraces, allowed: Allowed, data: OtherData | None = None):
         self.session, self.name, self.plan, self.given = session, name, plan, plan.mesh
@@ -131,16 +133,23 @@ class Across:
         failing = [tour for tour in tours if tour.failure]
         return next(iter([*clean, *failing, *tours]), None)  # Prefer a pass, then a failure, then whatever ran.
 
-    def _explained(self, move: Move, paths: Sequence[str]) -> Blame | None:
+    def _explained(self, move: Move, paths: Sequence[str]) -> DependenceReport | None:
         try:
             return self.session.ask(StepOnMeshes.explain, move, paths, timeout=REFERENCE_SECONDS)
         except (RemoteError, WorkerDied) as error:
-            return Blame(f"No value could be blamed: the search for it failed ({first_line(str(error), 200)}).")
+            return DependenceReport(
+                f"No value could be blamed: the search for it failed ({first_line(str(error), 200)})."
+            )
 
     def _doubt_about(self, reading: _Reading) -> str:
         if self.plan.unexplained:
             return f"{', '.join(self.plan.unexplained)} came from the mesh beforehand, and cannot follow it."
         return f"that may come of a wrong guess. {reading}" if reading.evidence is Evidence.WEAK else ""
+
+    def _headline(self, move: Move) -> str:
+        split = [axis for axis, size in move.mesh.sizes.items() if size > 1]
+        axes = " or ".join(map(repr, [axis for axis in split if axis in self.plan.manual_axes] or split))
+        return f"{self.name} depends on the size of {axes}. On mesh {shown(move.mesh)}"
 
     def _raise_for(self, tour: _Tour) -> None:
         """It returns if every difference starts at a line that is allowed."""
@@ -161,13 +170,11 @@ class Across:
             return
         if has_equal_replicas and (doubt := self._doubt_about(tour.reading)):
             raise self._inconclusive(f"it differs on one device, but {doubt} {USE_AXIS_SIZE}\n{blame.text}")
-        split = [axis for axis, size in move.mesh.sizes.items() if size > 1]
-        axes = " or ".join(map(repr, [axis for axis in split if axis in self.plan.manual_axes] or split))
         on_data = ", and with other data in place of its zeros" if move.data else ""
         holding = " that holds all the rows" if self.plan.is_pmap else ""
         lines = [
-            f"{self.name} depends on the size of {axes}. On mesh {shown(move.mesh)}{on_data}, {len(wrong)} of "
-            f"{len(comparison.leaves)} results differ from those on one device{holding}:",
+            f"{self._headline(move)}{on_data}, {len(wrong)} of {len(comparison.leaves)} results differ from those "
+            f"{self.other}{holding}:",
             listed(wrong, how_wrong),
             *([f"  hint: {comparison.hint}"] if comparison.hint and not blame.allowed else []),
             f"\n{blame.text}\n",
@@ -183,7 +190,7 @@ class Across:
     def _summary(self, tour: _Tour, on_other_meshes: bool) -> Match:
         left_out = "".join(f"\n  {shown(mesh)}: {why}" for mesh, why in tour.left_out.items())
         if self.given not in tour.ran:
-            raise self._inconclusive(f"it cannot be run as on one device: {tour.left_out[self.given]}")
+            raise self._inconclusive(f"it cannot be run as {self.other}: {tour.left_out[self.given]}")
         if on_other_meshes and len(tour.ran) == 1:
             raise Inconclusive(
                 f"no mesh but {shown(self.given)} fits {self.name}, so it could not be told whether it depends on the "
@@ -199,7 +206,7 @@ class Across:
         if unclear and len(unclear) == total:
             raise self._inconclusive(f"no result could be confirmed:\n{listed(unclear, how_unclear)}")
         text = (
-            f"{self.name} gives what it gives on one device in {total - len(unclear)} of {total} results, on the "
+            f"{self.name} gives what it gives {self.other} in {total - len(unclear)} of {total} results, on the "
             f"meshes {'; '.join(map(shown, tour.ran))}.{about_widening(leaves)}"
         )
         notes = [str(tour.reading)]

@@ -23,11 +23,16 @@ def shown(mesh: MeshSpec) -> str:
     return ",".join(f"{name}={size}" for name, size in mesh.sizes.items())
 
 
-def mesh_of(trace: Trace) -> MeshSpec | None:
-    """The largest that it names, as sizes alone. None if that has one device."""
+def meshes_of(trace: Trace) -> list[Any]:
+    """Those that it names, or that its arguments are on."""
     shardings: list[Any] = [getattr(argument, "sharding", None) for argument in trace.arguments]
     shardings += shardings_of(trace.params)
-    meshes = [*meshes_in(trace.params["jaxpr"]), *(each.mesh for each in shardings if hasattr(each, "mesh"))]
+    return [*meshes_in(trace.params["jaxpr"]), *(each.mesh for each in shardings if hasattr(each, "mesh"))]
+
+
+def mesh_of(trace: Trace) -> MeshSpec | None:
+    """The largest, as sizes alone. None if that has one device."""
+    meshes = meshes_of(trace)
     sizes = dict(max(meshes, key=lambda mesh: mesh.size).shape) if meshes else {}
     return MeshSpec(tuple(sizes), tuple(sizes.values())) if any(size > 1 for size in sizes.values()) else None
 

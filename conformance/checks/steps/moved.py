@@ -18,7 +18,7 @@ from ...jaxpr.unsharding import COLLECTIVES
 from ...support.text import first_line
 from ...workers.forking import load_shared
 from ...workers.logs import authors_error
-from ..diagnosis.dependence import Blame, first_dependent_value
+from ..diagnosis.dependence import DependenceReport, first_dependent_value
 from ..engine.allowing import MESH, NOTHING, Allowed
 from ..engine.comparison import Reason, Verdict
 from ..engine.session import Comparison
@@ -165,6 +165,10 @@ class StepOnMeshes(TracedStep):
             return self._step(layout.mesh, layout).traced(layout.data)
         return super().traced(layout)
 
+    def _fixed_arguments(self, move: Move) -> list[int]:
+        arguments = self._on_one(move).trace.arguments
+        return [at for at in self._retraces.numbers if isinstance(arguments[at], int | float)]
+
     def _twin(self, move: Move) -> Twin:
         on_one = self._on_one(move)
 
@@ -174,8 +178,7 @@ class StepOnMeshes(TracedStep):
                 yield
             on_one.require_sure_answers()
 
-        fixed = [at for at in self._retraces.numbers if isinstance(on_one.trace.arguments[at], int | float)]
-        return Twin(on_one.traced(), fixed, heeding_callbacks)
+        return Twin(on_one.traced(), self._fixed_arguments(move), heeding_callbacks)
 
     def _compared(self, step: TracedStep, move: Move) -> Comparison:
         """It is a skip if there is no twin to compare with."""
@@ -220,7 +223,7 @@ class StepOnMeshes(TracedStep):
             return Comparison(Outcome("skip", _why(error)))
         return self._compared(step, layout)
 
-    def explain(self, move: Move, paths: Sequence[str]) -> Blame | None:
+    def explain(self, move: Move, paths: Sequence[str]) -> DependenceReport | None:
         """None if jax does not run the step as it is written, so that the mistake is not the user's."""
         if move not in self._judgements:
             self.compare(move)

@@ -28,7 +28,7 @@ from ..engine.allowing import MESH, Allowed
 from ..engine.call import Call
 from ..engine.trace import Trace, shape_of, trace_of
 from .batches import is_merged, merged_shapes
-from .choosing import mesh_of, meshes_to_try, split_dims
+from .choosing import mesh_of, meshes_of, meshes_to_try, split_dims
 from .frozen_sizes import Choice, apply_guess, frozen_numbers, guesses_of, guesses_with_written_numbers
 from .variables import Reach, parameters_of, positional
 
@@ -130,9 +130,11 @@ class _Retracing:
     def _trace(self, mesh: MeshSpec, guess: Sequence[Choice], shapes: Sequence[Any]) -> _Made:
         """In a further copy. `shapes` replace those of the arguments that have dims."""
 
+        in_use = [dict(each.shape) for each in meshes_of(self.first)]
+
         def new_sizes(sizes: dict[str, int]) -> dict[str, int] | None:
-            if mesh.size == 1:
-                return dict.fromkeys(sizes, 1) if max(sizes.values()) > 1 else None
+            if mesh.size == 1:  # Others would become equal to these, and jax tells equal meshes apart by identity.
+                return dict.fromkeys(sizes, 1) if sizes in in_use else None
             return mesh.sizes if sizes == self.mesh.sizes != mesh.sizes else None
 
         resize_meshes(self.meshes, new_sizes)

@@ -60,7 +60,7 @@ class Copy:
             return False
         self._trace, self._refs = trace.without_refs(), refs_of(params, arguments)
         self._start_files()
-        if not self._caught.function.is_op:
+        if not self._caught.function.is_op and self._orders.wanted is None:
             self._trace.retraces = retraces_for(self._trace, params, self._orders)
         try:
             write_whole(self._caught.file("trace"), self._trace.write)

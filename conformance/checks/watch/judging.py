@@ -6,7 +6,8 @@ import os
 import pickle
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Self
 from unittest import mock
 
@@ -23,11 +24,15 @@ from ...workers.logs import is_runtime_error
 from ...workers.sending import Packed
 from ...workers.worker import RemoteError, Worker, WorkerDied
 from ..audit.audit import audit_in
-from ..engine.allowing import NOTHING, Allowed
+from ..engine.allowing import MESH, NOTHING, Allowed
+from ..steps.against import Against
+from ..steps.arguments import ArgumentReport
+from ..steps.baseline import Partners
 from ..steps.choosing import MOST_DEVICES
 from ..steps.match import DependsOnMesh, Match, StepIsWrong, with_retries, worker_for_steps
 from ..steps.matching import Matching
 from ..steps.meshes import same_in
+from .baseline_run import Baseline
 from .rows import Row
 from .spool import Caught, Function, StoredTrace
 
@@ -47,6 +52,17 @@ def _trace_of(caught: Caught) -> Packed:
     return Packed(caught.function.name, StoredTrace(caught), pickle.loads(caught.options))
 
 
+@dataclass
+class _Learnt:
+    """What the checks of one call tell the later ones."""
+
+    partner: Caught | str = ""
+    is_users_mistake: bool = False  # Other meshes would only say the same again.
+    is_run_wrongly: bool = False
+    takes_other_data: bool = False
+    is_settled: bool = False  # By a baseline, if that gives a verdict.
+
+
 class CallJudge:
     """`meshes` is None for no comparison on other meshes, and empty for meshes of our choice.
 
@@ -62,9 +78,11 @@ class CallJudge:
         tell: Callable[[str], None] = lambda text: None,
     ):
         self._allowed = allowed
-        self._is_users_mistake = False  # Of the latest call. Other meshes would only say the same again.
+        self._baseline: Baseline | None = None
+        self._earlier_calls = ArgumentReport()
         self.rows: dict[tuple[Function, str], Row] = {}
-        self._folder, self._meshes, self._tell = folder, meshes, tell
+        self._folder, self._tell = folder, tell
+        self._least_devices = 1 if meshes is None else max([MOST_DEVICES, *(mesh.size for mesh in meshes)])
         self._further_checks: dict[str, Callable[[Worker, Caught, Row], None]] = {}
         if meshes is not None:
             self._further_checks["meshes"] = self._compare_on_meshes
@@ -74,6 +92,12 @@ class CallJudge:
         self._worker_with = functools.cache(self._new_worker)
         self._latest: Worker | None = None
         self._calls = 0
+        self._learnt = _Learnt()
+
+    def compare_with(self, baseline: Baseline) -> None:
+        """Before any call is judged. They must then come in the order in which they were made."""
+        self._baseline, self._least_devices = baseline, max(self._least_devices, baseline.devices)
+        self._further_checks |= {"against": self._compare_with_partner, "arguments": self._compare_arguments}
 
     def __enter__(self) -> Self:
         return self
@@ -82,9 +106,7 @@ class CallJudge:
         self._workers.close()
 
     def _new_worker(self, devices: int) -> Worker:
-        if self._meshes is not None:
-            devices = max(devices, MOST_DEVICES, *(mesh.size for mesh in self._meshes))
-        return self._workers.enter_context(worker_for_steps(devices))
+        return self._workers.enter_context(worker_for_steps(max(devices, self._least_devices)))
 
     def environment(self, devices: int) -> Environment:
         """`devices` counts only if no call was caught."""
@@ -98,7 +120,6 @@ class CallJudge:
             row.wrong = [error]
             self._tell(f"  {row.name}: WRONG; looking for the op")
 
-        self._is_users_mistake = False
         matching = Matching(worker, _trace_of(caught), keep_for_now, has_run=True)
         on_one_device: Match | Inconclusive
         try:
@@ -107,9 +128,13 @@ class CallJudge:
             else:
                 match, on_one_device = matching.match_and_depend(self._allowed)
         except StepIsWrong as error:
-            row.not_checked += filter(None, [error.left_unchecked])
-            self._is_users_mistake = isinstance(error, DependsOnMesh) or (error.replicas_disagree and not error.fault)
+            row.mesh_doubts += filter(None, [error.left_unchecked])
+            self._learnt.is_users_mistake = isinstance(error, DependsOnMesh) or (
+                error.replicas_disagree and not error.fault
+            )
+            self._learnt.is_run_wrongly = True
             raise
+        self._learnt.takes_other_data = not match.lacks_other_data
         if match.is_partial:
             row.not_checked.append(f"too many of its results could not be told. {match.text}")
         elif match.shows_nothing:
@@ -120,25 +145,64 @@ class CallJudge:
             if match.unclear or match.lacks_other_data:
                 row.warnings.append(match.text)
         if isinstance(on_one_device, Inconclusive):
-            row.not_checked.append(str(on_one_device))
+            row.mesh_doubts.append(str(on_one_device))
         else:
             self._add_notes(row, on_one_device)
 
     def _add_notes(self, row: Row, on_meshes: Match) -> None:
         if on_meshes.is_partial:
-            row.not_checked.append(f"too many of its results could not be compared with one device. {on_meshes.text}")
+            row.mesh_doubts.append(f"too many of its results could not be compared. {on_meshes.text}")
         elif on_meshes.has_notes:
             row.warnings[:] = ["\n".join([*row.warnings, on_meshes.text])]
         elif on_meshes.text and not on_meshes.leaves:
             self._tell(f"  {on_meshes.text}")
 
     def _compare_on_meshes(self, worker: Worker, caught: Caught, row: Row) -> None:
-        if self._is_users_mistake:
+        if self._learnt.is_users_mistake:
             return
         match = same_in(worker, _trace_of(caught), self._allowed)
         if match.leaves:
             row.right += 1
             self._add_notes(row, match)
+
+    def _against(self, worker: Worker, caught: Caught) -> Against:
+        if isinstance(partner := self._learnt.partner, str):
+            raise Inconclusive(partner)
+        own = _trace_of(caught)
+        return Against(worker, replace(own, parcel=Partners(own.parcel, StoredTrace(partner))), self._allowed)
+
+    def _compare_with_partner(self, worker: Worker, caught: Caught, row: Row) -> None:
+        learnt = self._learnt
+        if learnt.is_users_mistake or self._allowed.in_function(caught.function.name).covers(MESH, "out"):
+            return
+        against = self._against(worker, caught)
+        if not against.difference.is_any:
+            return
+        learnt.is_settled = against.difference.resizes_each_manual_axis
+        match = against.match(learnt.takes_other_data, is_simulated=learnt.is_run_wrongly)
+        if match.leaves:
+            row.right += 1
+            self._add_notes(row, match)
+        elif match.text:
+            row.not_checked.append(match.text)
+
+    def _compare_arguments(self, worker: Worker, caught: Caught, row: Row) -> None:
+        try:
+            against = self._against(worker, caught)
+        except Inconclusive:  # The check before has said why, unless that was not needed.
+            return
+        self._earlier_calls = against.arguments(self._earlier_calls)
+        if note := against.note_on(self._earlier_calls):
+            row.right += 1
+            row.warnings.append(note)
+
+    def _settle(self, rows: Mapping[str, Row]) -> None:
+        """A verdict on two runs takes the place of a second trace that gave none."""
+        own, against = rows[""], rows.get("against")
+        if against and against.checked and not against.gaps and self._learnt.is_settled:
+            for doubt in own.mesh_doubts:
+                self.row(own.function).mesh_doubts.remove(doubt)
+            own.mesh_doubts.clear()
 
     def _audit(self, worker: Worker, caught: Caught, row: Row) -> None:
         audit_in(worker, _trace_of(caught)).assert_clean(self._allowed.in_function(caught.function.name))
@@ -205,11 +269,15 @@ class CallJudge:
             checks = {"": self._compare, **({} if function.is_op else self._further_checks)}
         else:  # It was given up, and a later line of the journal says why.
             return []
-        rows = []
+        self._learnt = _Learnt()
+        if self._baseline and "against" in checks:
+            self._learnt.partner = self._baseline.take_partner(caught)
+        rows = {}
         for name, check in checks.items():
-            rows.append(row := Row(function, name))
+            rows[name] = row = Row(function, name)
             with self._turn_of(worker := self._worker_with(caught.devices), row, is_quick=function.is_op):
                 self._latest = worker
                 with_retries(functools.partial(check, worker, caught, row))
+        self._settle(rows)
         caught.remove_files()
-        return rows
+        return list(rows.values())

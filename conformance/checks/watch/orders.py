@@ -22,6 +22,9 @@ class Orders:
     `meshes` are those to trace each call for: None for none, and empty for our choice.
     `owner` is the id of the process that may end the program, or 0. `prefix` is that of our own Python.
     With `has_rounds`, calls count as first calls again after each of the watcher's rounds, such as a test.
+
+    To pair two runs, calls are numbered, and with `counts_all` those on one device count too. The second run copies
+    just the numbers that are `wanted` of each function.
     """
 
     folder: str
@@ -33,6 +36,8 @@ class Orders:
     owner: int = 0
     prefix: str = ""
     has_rounds: bool = False
+    counts_all: bool = False
+    wanted: dict[str, list[int]] | None = None
 
     @classmethod
     def read(cls, text: str) -> Self:

@@ -87,10 +87,17 @@ class _Relay:
 
 
 def run_program(
-    arguments: Sequence[str], variables: dict[str, str], seconds: float | None, tell: Callable[[str], None]
+    arguments: Sequence[str],
+    variables: dict[str, str],
+    seconds: float | None,
+    tell: Callable[[str], None],
+    stdout: int | None = None,
 ) -> Ending:
     """`arguments` are those of `python`. After a signal, the program has as long as it takes."""
-    with _Relay() as relay, subprocess.Popen([sys.executable, *arguments], env=variables, close_fds=False) as program:
+    with (
+        _Relay() as relay,
+        subprocess.Popen([sys.executable, *arguments], env=variables, stdout=stdout, close_fds=False) as program,
+    ):
         deadline, out_of_time = time.monotonic() + (seconds or math.inf), False
         while program.poll() is None:
             time.sleep(0.05)

@@ -19,7 +19,8 @@ class Row:
     """`check` is empty for the comparison with one device. `right` and `wrong` count calls.
 
     `blind` has the reason for each call that was right but could show nothing, and `raised` an account of each that
-    raised. `on_other_data` says that some call counts only because other data were tried.
+    raised. `on_other_data` says that some call counts only because other data were tried. `mesh_doubts` say why
+    it could not be told whether a call depends on the mesh, which another run may settle.
     """
 
     function: Function
@@ -27,6 +28,7 @@ class Row:
     right: int = 0
     wrong: list[AssertionError] = field(default_factory=list)
     not_checked: list[str] = field(default_factory=list)
+    mesh_doubts: list[str] = field(default_factory=list)
     blind: list[str] = field(default_factory=list)
     raised: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
@@ -48,13 +50,14 @@ class Row:
     @property
     def gaps(self) -> list[str]:
         """Why it has not been checked in full. A call that could show nothing is made up for by any other."""
-        return list(dict.fromkeys([*self.not_checked, *(() if self.checked else self.blind)]))
+        return list(dict.fromkeys([*self.not_checked, *self.mesh_doubts, *(() if self.checked else self.blind)]))
 
     def add(self, other: "Row") -> None:
         """Takes in a further call."""
         self.right += other.right
         self.wrong += other.wrong
         self.not_checked += other.not_checked
+        self.mesh_doubts += other.mesh_doubts
         self.blind += other.blind
         self.raised += other.raised
         self.warnings += other.warnings

@@ -34,6 +34,11 @@ class Function(msgspec.Struct, frozen=True):
     is_op: bool = False
 
     @property
+    def key(self) -> str:
+        """The same in each run."""
+        return f"{self.file}:{self.line}:{self.name}"
+
+    @property
     def short_file(self) -> str:
         return self.file.rpartition(f"-packages{os.sep}")[2].removeprefix(os.getcwd() + os.sep)
 
@@ -41,12 +46,13 @@ class Function(msgspec.Struct, frozen=True):
 class Caught(msgspec.Struct):
     """One call that was copied to the files that start with `stem`, or else `why_not`.
 
-    `slot` is the place of its function among the counts. With `is_left_out`, `--only` did not pick it. `devices`,
-    `options` (pickled) and `import_path` are those of its process.
+    `slot` is the place of its function among the counts, and `number` says which of its calls this is. With
+    `is_left_out`, `--only` did not pick it. `devices`, `options` (pickled) and `import_path` are those of its process.
     """
 
     function: Function
     slot: int
+    number: int = 0
     stem: str = ""
     why_not: str = ""
     is_left_out: bool = False

@@ -11,6 +11,10 @@ NOTHING_SHARDED = (
     "no call was sharded over several devices, so nothing was checked. Give the program devices with "
     "{option} 8, and place its arrays on a mesh."
 )
+SAME_LAYOUT = (
+    "no function was laid out otherwise in the baseline, so the two runs show nothing. Give it another mesh with "
+    "--against, or with --against-devices if the program does not set its own number"
+)
 LOST_CALLS = "some calls were missed. If no internal error stands above, the disk was full: make room, or set TMPDIR"
 Cells = tuple[str, str, int, int, str]  # A function, its place, its calls, those that were checked, and the verdict.
 _OPS = "(ops outside jit)"

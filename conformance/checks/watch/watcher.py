@@ -77,13 +77,17 @@ def _without_harm(method: Callable) -> Callable:
 
 @dataclass
 class _Form:
-    """One signature of one function, and how many of its calls are still to be copied in this `round`."""
+    """One signature of one function, and how many of its calls are still to be copied in this `round`.
+
+    With `numbers`, just those calls of the function are copied, whatever their signature.
+    """
 
     function: Function
     slot: int
     round: int = -1
     copies_left: int = 0
     has_raised: bool = False
+    numbers: list[int] | None = None
 
 
 @dataclass
@@ -94,6 +98,8 @@ class _WatchedCall:
 
     @property
     def wants_more(self) -> bool:
+        if self.form.numbers is not None:
+            return max(self.form.numbers, default=0) > self.watcher.journal.counts[self.form.slot]
         return self.form.copies_left > 0 or (self.watcher.orders.has_rounds and not self.form.function.is_op)
 
     def count(self) -> None:
@@ -175,13 +181,20 @@ class Watcher:
     def _form_with_text(self, function: Function, key: tuple) -> _Form:
         return self._by_text.setdefault((function, *key), _Form(function, self._slot(function)))
 
+    def _numbered_form(self, function: Function) -> _Form:
+        """For the second of two runs, or for a call that the first only has to count."""
+        return _Form(function, self._slot(function), numbers=(self.orders.wanted or {}).get(function.key, []))
+
     def _new_form(self, params: Params, arguments: Sequence[Any]) -> _Form | None:
         """None if the call is not sharded, or gives nothing that could be wrong."""
         if not any(map(size_in_bytes, params["jaxpr"].jaxpr.outvars)) and not refs_of(params, arguments):
             return None
-        if not _on_several_devices(arguments) and not names_several_devices(params):
+        is_sharded = _on_several_devices(arguments) or names_several_devices(params)
+        if not is_sharded and not self.orders.counts_all:
             return None
         name, definition, is_op = function_behind(params)
+        if not is_sharded or self.orders.wanted is not None:
+            return None if is_op else self._numbered_form(_function_at(name, definition))
         if is_op and not _splits_something(params, arguments):
             return None
         function = _function_at(name, definition, is_op)
@@ -196,6 +209,8 @@ class Watcher:
         """Counts a call, and says whether it is one to copy."""
         function = form.function
         self.journal.counts[form.slot] += 1
+        if form.numbers is not None:
+            return self.journal.counts[form.slot] in form.numbers
         if form.round != self._round and not (function.is_op and form.round >= 0):
             form.round, form.copies_left = self._round, 0
             self._signatures[function] += 1
@@ -215,7 +230,7 @@ class Watcher:
         return True
 
     def _copy(self, form: _Form) -> Copy:
-        return Copy(self.journal, self.orders, Caught(form.function, form.slot))
+        return Copy(self.journal, self.orders, Caught(form.function, form.slot, self.journal.counts[form.slot]))
 
     @_without_harm
     def called(self, params: Params, arguments: Sequence[Any]) -> _WatchedCall | None:
@@ -234,12 +249,14 @@ class Watcher:
     def ran_shard_map(
         self, source: str, arguments: Sequence[Any], steps: list[JitCall], results: Sequence[Any]
     ) -> None:
-        if not _on_several_devices(results) or is_called_by_us():
+        is_numbered = not _on_several_devices(results) or self.orders.wanted is not None
+        if (is_numbered and not self.orders.counts_all) or is_called_by_us():
             return
         function = _function_at(*definition_in(source))
         with self._lock:
             texts = [self._digest(params["jaxpr"]) for params, _, _ in steps]
-            form = self._form_with_text(function, (*texts, *_shardings(arguments), *_shardings(results)))
+            key = *texts, *_shardings(arguments), *_shardings(results)
+            form = self._numbered_form(function) if is_numbered else self._form_with_text(function, key)
             copy = self._copy(form) if self._takes_a_copy(form) else None
         if copy and copy.add_call(as_one_call(arguments, steps, results), arguments, has_own_jit=False):
             copy.add_results(results)
@@ -247,7 +264,11 @@ class Watcher:
     @_without_harm
     def traced_ahead(self, jit: Sequence[Any], args: tuple, kwargs: dict[str, Any], jaxpr: Any) -> None:
         self._traced_ahead = None
-        if (self.orders.meshes is not None or regions_in(jaxpr)) and not is_called_by_us():
+        if (
+            self.orders.wanted is None
+            and (self.orders.meshes is not None or regions_in(jaxpr))
+            and not is_called_by_us()
+        ):
             self._traced_ahead = jaxpr, Call(make_jit(*jit), args, kwargs).without_values(shape_of)
 
     @_without_harm

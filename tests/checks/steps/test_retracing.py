@@ -81,3 +81,9 @@ def test_a_wait_for_another_thread_ends(check, monkeypatch):
 
     with pytest.raises(Inconclusive, match="waits for another thread"):
         check(body)
+
+
+def test_other_meshes_of_the_process_stay_out_of_it(check):
+    others = [parse_mesh(f"x={size}").build() for size in (1, 2, 3)]
+    sizes = lambda: [other.shape["x"] for other in others]
+    assert check(lambda x: lax.psum(x.sum(), "x") * sum(sizes())).leaves == 1

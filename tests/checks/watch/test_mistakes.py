@@ -26,7 +26,7 @@ def test_each_step_gets_the_verdict_in_its_name(tmp_path, name):
 MISTAKES = """
 def mapped(body, out_specs): return jax.jit(shard_map(body, mesh, P("x"), out_specs))
 def loss(x): return {"mean": lax.psum(x.mean(), "x"), "sum": lax.psum(x.sum(), "x")}
-def written_out(x): return x.reshape(2) + 1
+def written_out(x): return x * np.ones(len("ab"))
 step = mapped(loss, P())
 step(rows()), step(jnp.tile(rows(), 2)), mapped(written_out, P("x"))(rows())
 """

@@ -1,0 +1,82 @@
+"""Judges a call by its partner in another run of the program: the owner's side of baseline.py."""
+
+from collections.abc import Sequence
+
+from ...errors import Inconclusive
+from ...workers.sending import Packed
+from ...workers.worker import Worker
+from ..engine.allowing import ARGUMENTS, MESH, Allowed, how_to_allow
+from ..engine.session import Session
+from .across import Across
+from .arguments import ArgumentReport
+from .baseline import StepAgainstBaseline
+from .choosing import shown
+from .match import Match, StepIsWrong, prepare
+from .moved import Move
+from .trial import TracedStep
+
+
+class _AcrossRuns(Across):
+    other = "in the baseline"
+
+    def _inconclusive(self, why: str) -> Inconclusive:
+        return Inconclusive(
+            f"{self.name} could not be compared with the baseline: {why.rstrip('.')}.\n"
+            f"To go without that check, pass --allow '{self.name}={MESH}'."
+        )
+
+    def _require_no_drift(self) -> None:
+        """One run shows that."""
+
+    def _headline(self, move: Move) -> str:
+        return f"{self.name} differs from the baseline on the same arguments. On mesh {shown(move.mesh)}"
+
+
+def _some(paths: Sequence[str]) -> str:
+    return ", ".join(paths[:4]) + (f" and {len(paths) - 4} more" if len(paths) > 4 else "")
+
+
+class Against:
+    """`partners` opens to the two traces. It raises `Inconclusive` if they do not fit each other."""
+
+    def __init__(self, worker: Worker, partners: Packed, allowed: Allowed):
+        self.name, self.allowed = partners.name, allowed.in_function(partners.name)
+        self.session = Session(worker, partners, StepAgainstBaseline, "the step")
+        self.difference = prepare(self.session, StepAgainstBaseline.require_partner)
+
+    def match(self, with_other_data: bool, is_simulated: bool) -> Match:
+        """Raises if the two traces give other results on the same arguments."""
+        prepare(self.session, TracedStep.is_defined)
+        data = self.session.ask(TracedStep.other_data)[0] if with_other_data else None
+        plan = self.session.ask(StepAgainstBaseline.plan)
+        return _AcrossRuns(self.session, self.name, plan, self.allowed, data).match(is_simulated=is_simulated)
+
+    def arguments(self, earlier: ArgumentReport) -> ArgumentReport:
+        return prepare(self.session, StepAgainstBaseline.arguments_report, earlier)
+
+    def note_on(self, report: ArgumentReport) -> str:
+        """Raises if some arguments are wrong. It is empty if none differ."""
+
+        def standing(paths: Sequence[str]) -> list[str]:
+            return [path for path in paths if not self.allowed.covers(ARGUMENTS, path)]
+
+        if wrong := standing(list(report.wrong)):
+            lines = [
+                f"{self.name} is given {len(wrong)} argument(s) that differ from the baseline's, and no checked call "
+                "made them:",
+                *(f"  {path}: {report.wrong[path]}" for path in wrong[:8]),
+                "Look at where each comes from, such as a loader or a checkpoint.",
+                how_to_allow(self.name, wrong[0], in_python=False),
+            ]
+            raise StepIsWrong("\n".join(lines))
+        notes = []
+        if reordered := standing(report.reordered):
+            notes.append(
+                f"{self.name} gets the baseline's {_some(reordered)} in another order, which changes no result."
+            )
+        if unrelated := standing(report.unrelated):
+            notes.append(
+                f"{self.name} gets other values in {_some(unrelated)} than the baseline, with no pattern to them. "
+                "If the program is not seeded, seed it to have those compared."
+            )
+        return "\n".join(notes)
