@@ -10,6 +10,7 @@ argument is wrong only where it differs in a way that none of those can give:
 """
 
 import hashlib
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -59,7 +60,7 @@ def _is_telling(values: np.ndarray) -> bool:
     """Whether two such arrays are unlikely to be equal by chance, as a few labels or masks are."""
     distinct = np.unique(widen(values))
     has_fractions = not np.array_equal(distinct, distinct.round())
-    return len(distinct) > 1 and (has_fractions or values.size * np.log2(len(distinct)) >= 24)
+    return len(distinct) > 1 and (has_fractions or values.size * math.log2(len(distinct)) >= 24)
 
 
 def _cuts(shape: tuple[int, ...], mesh: MeshSpec) -> Iterator[tuple[int, int]]:

@@ -19,8 +19,10 @@ MOST_DEVICES = 8  # Of a mesh that we choose.
 _SIZES = (4, 3, 2, 8, 6, 5, 7)  # Most telling first: two devices cannot tell forwards from backwards.
 
 
-def shown(mesh: MeshSpec) -> str:
-    return ",".join(f"{name}={size}" for name, size in mesh.sizes.items())
+def shown(mesh: MeshSpec, in_full: bool = False) -> str:
+    """Large codebases have a dozen axes, most of size 1. Those are left out."""
+    is_short = in_full or len(mesh.names) <= 4
+    return ",".join(f"{name}={size}" for name, size in mesh.sizes.items() if size > 1 or is_short)
 
 
 def meshes_of(trace: Trace) -> list[Any]:
@@ -75,6 +77,8 @@ def meshes_to_try(asked_for: Sequence[MeshSpec], given: MeshSpec, dims: Dims) ->
         return _of_our_choice(given, dims)
     for mesh in asked_for:
         if set(mesh.names) != set(given.names):
-            raise Inconclusive(f"the mesh {shown(mesh)} should have the step's own axes, as in '{shown(given)}'")
+            raise Inconclusive(
+                f"the mesh {shown(mesh, True)} should have the step's own axes, as in '{shown(given, True)}'"
+            )
     shapes = dict.fromkeys(tuple(mesh.sizes[name] for name in given.names) for mesh in asked_for if mesh.size > 1)
     return [[MeshSpec(given.names, shape)] for shape in shapes if shape != given.shape]

@@ -22,7 +22,7 @@ import numpy as np
 from ...jaxpr.dataflow import Dependence
 from ...jaxpr.manual import cuts_of, regions_in
 from ...jaxpr.noise import HoldingStill, PerDeviceNoise
-from ...jaxpr.reading import is_key
+from ...jaxpr.reading import is_key, opened
 from ...judging.judge import bits_of
 from ...judging.measures import largest, roughly_equal, widen
 from ...judging.shards import wrong_type
@@ -90,16 +90,21 @@ def _is_joined_the_wrong_way(shape: tuple[int, ...], whole: tuple[int, ...]) -> 
     return math.prod(shape) == math.prod(whole) and min(grown, default=1) > 1
 
 
-def _counts_per_device(call: TracedCall) -> set[int]:
-    """The sizes of dims that have one entry for each device, where other dims on the same axes have more."""
-    sizes: dict[int, set[int]] = {}
+def _shapes_of_own_state(call: TracedCall) -> set[tuple[int, ...]]:
+    """Those of the arguments that a region takes and returns with one row for each device, beside a longer batch."""
+    shapes = set()
     for *_, region in regions_in(call.jaxpr):
-        for variable, cuts in zip(region.invars, cuts_of(region, "in")):
-            if axes := cuts.get(0):
-                sizes.setdefault(math.prod(region.params["mesh"].shape[axis] for axis in axes), set()).add(
-                    variable.aval.shape[0]
-                )
-    return {count for count, dims in sizes.items() if count in dims and len(dims) > 1}
+        body = opened(region.params["jaxpr"])
+        taken, returned = (
+            {(whole.aval.shape, block.aval.shape[0]) for whole, block, cuts in zip(*parts) if cuts.get(0)}
+            for parts in (
+                (region.invars, body.invars, cuts_of(region, "in")),
+                (region.outvars, body.outvars, cuts_of(region, "out")),
+            )
+        )
+        if any(rows > 1 for _, rows in taken):
+            shapes |= {shape for shape, rows in taken & returned if rows == 1}
+    return shapes & {aval.shape for aval in call.jaxpr.in_avals}
 
 
 def _with_rows_alike(call: TracedCall, twin: TracedCall) -> TracedCall:
@@ -212,7 +217,7 @@ class Judgement:
 
     def _with_parts_combined(self, leaves: list[LeafResult], values: Sequence[np.ndarray], compared: set[int]) -> None:
         """Step 1. A state for each device keeps its shape on one device, but not its meaning."""
-        counts = _counts_per_device(self.call)
+        own_state = _shapes_of_own_state(self.call)
         is_computed = Dependence(self.call.jaxpr, lambda place: False, from_arguments=True).results
         following = {at for at, leaf in enumerate(leaves) if leaf is LEFT_OUT} - compared - self.left_out
         wholes = self.twin.own_results(self.call.values) if following else []
@@ -224,7 +229,7 @@ class Judgement:
             elif at in following and _is_joined_the_wrong_way(values[at].shape, wholes[at].shape):
                 error = wrong_type(values[at], wholes[at], wholes[at].dtype)
                 leaves[at] = LeafResult(Verdict.WRONG, Reason.TYPE, math.inf, error)
-            elif at in following or (_differs(leaf) and values[at].ndim and len(values[at]) in counts):
+            elif at in following or (_differs(leaf) and values[at].shape in own_state):
                 leaves[at] = LeafResult(Verdict.UNCLEAR, Reason.SHAPE_FOLLOWS_MESH)
 
     def _has_other_noise(self, values: Sequence[np.ndarray], noisy: Collection[int]) -> bool:

@@ -201,6 +201,18 @@ def test_allowing_a_line_hides_no_other(same, mesh):
     assert same(step, *arguments(mesh), allow=[f"test_meshes.py:{at}=mesh" for at in (line, line + 1)])[1] == []
 
 
+def test_a_state_for_each_device_is_unclear_and_weights_of_that_length_are_not(same, mesh):
+    state, x = jax.device_put(np.ones(4, "float32"), NamedSharding(mesh, ROWS)), arguments(mesh)[1]
+    body = lambda state, x: (state + x.sum(), lax.psum(x.sum(), "data"))
+    assert same(jax.shard_map(body, mesh=mesh, in_specs=ROWS, out_specs=(ROWS, WHOLE)), state, x)[0].unclear == [
+        "out[0]"
+    ]
+    body = lambda w, x: lax.psum(jnp.mean(jnp.tanh(x[:, :4] @ w) ** 2), "data")
+    loss = jax.shard_map(body, mesh=mesh, in_specs=(WHOLE, ROWS), out_specs=WHOLE)
+    with pytest.raises(AssertionError, match="4 times too large"):
+        same(jax.grad(loss), np.ones(4, "float32"), x)
+
+
 def test_no_result_that_is_confirmed_is_no_pass(same, mesh):
     with pytest.raises(Inconclusive, match="no result could be confirmed"):
         same(mapped(lambda w, x, key: x.std()[None], ROWS, mesh=mesh), *arguments(mesh))
