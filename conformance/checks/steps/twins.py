@@ -141,7 +141,7 @@ def _differs(leaf: LeafResult) -> bool:
 class Judgement:
     """Of `call` by its `twin`. `left_out` are results that need no verdict.
 
-    `noise_from` is a call of the same arguments and results, whose simulation has been compiled already. With
+    `noise_from` is the call on the step's own mesh, whose simulation has been compiled already. With
     `is_simulated`, the call is never run on its mesh. Afterwards `held_still` says whether noise was held constant, and
     `evidence` is the call on the data that showed the last difference.
     """
@@ -217,7 +217,7 @@ class Judgement:
 
     def _with_parts_combined(self, leaves: list[LeafResult], values: Sequence[np.ndarray], compared: set[int]) -> None:
         """Step 1. A state for each device keeps its shape on one device, but not its meaning."""
-        own_state = _shapes_of_own_state(self.call)
+        own_state = _shapes_of_own_state(self.noise_from)
         is_computed = Dependence(self.call.jaxpr, lambda place: False, from_arguments=True).results
         following = {at for at, leaf in enumerate(leaves) if leaf is LEFT_OUT} - compared - self.left_out
         wholes = self.twin.own_results(self.call.values) if following else []
