@@ -131,7 +131,9 @@ class Across:
                 return tour
         clean = [tour for tour in tours if tour.ran and not tour.failure]
         failing = [tour for tour in tours if tour.failure]
-        return next(iter([*clean, *failing, *tours]), None)  # Prefer a pass, then a failure, then whatever ran.
+        unrun = [tour for tour in tours if tour.reading.move.literals and not tour.ran and not tour.failure]
+        # Prefer a pass. A failure stands only if no reading that might have passed was left untried.
+        return next(iter([*clean, *unrun, *failing, *tours]), None)
 
     def _explained(self, move: Move, paths: Sequence[str]) -> DependenceReport | None:
         try:

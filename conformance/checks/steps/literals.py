@@ -150,11 +150,23 @@ def literals_of(on_its_mesh: Any, on_one_device: Any, mesh: MeshSpec) -> list[Li
     return _with_their_transposes(found, ours)
 
 
+def _as_residuals(use: _Use) -> list[Equation]:
+    """The ops with which a `shard_map` hands the same number on to its backward pass."""
+    bodies = [opened(region.params["jaxpr"]) for region in use.place if name_of(region) == "shard_map"]
+    return [
+        equation
+        for body in bodies
+        for equation in body.eqns
+        if name_of(equation) in (*_ON_THE_WAY, "reshape") and id(equation.outvars[0]) in map(id, body.outvars)
+        if _is_number(equation.invars[0]) and float(equation.invars[0].val) == use.value
+    ]
+
+
 def set_literals(jaxpr: Any, literals: Iterable[Literal], mesh: MeshSpec) -> None:
     """In place, so that the jaxpr keeps its source lines."""
     sites = _by_site(jaxpr) if literals else {}
     for literal in literals:
         for use in sites[literal.site][literal.order : literal.order + 1]:
-            operands, old = list(use.holder.invars), use.holder.invars[use.position]
-            operands[use.position] = type(old)(np.asarray(literal.on(mesh), old.aval.dtype), old.aval)
-            use.holder.invars = operands
+            for holder, position in [*((each, 0) for each in _as_residuals(use)), (use.holder, use.position)]:
+                old = holder.invars[position]
+                holder.invars[position] = type(old)(np.asarray(literal.on(mesh), old.aval.dtype), old.aval)

@@ -87,3 +87,10 @@ def test_other_meshes_of_the_process_stay_out_of_it(check):
     others = [parse_mesh(f"x={size}").build() for size in (1, 2, 3)]
     sizes = lambda: [other.shape["x"] for other in others]
     assert check(lambda x: lax.psum(x.sum(), "x") * sum(sizes())).leaves == 1
+
+
+def test_a_written_out_size_follows_the_mesh_in_both_passes(shardcheck_devices):
+    mesh = parse_mesh("x=4").build()
+    loss = shard_map(lambda x: lax.psum(jnp.sin(x).mean(), "x") / 4, mesh, P("x"), P())
+    with pytest.warns(RuntimeWarning, match="taking the 4 at"):
+        assert assert_matches_unsharded(jax.value_and_grad(loss), np.arange(8, dtype="float32")).unclear == []

@@ -395,3 +395,19 @@ def wrong_dim_in_out_specs(w, x):
 @called(ROWS)
 def right_stack_of_blocks(w, x):
     return (x @ w)[None]
+
+
+def right_four_under_grad(w, x):
+    return lax.psum(loss(w, x), "d") / 4
+
+
+def right_global_batch_under_grad(w, x):
+    return lax.psum(((x @ w) ** 2).sum(), "d") / (6 * N)
+
+
+def right_rows_under_grad(w, x):
+    return lax.pmean(((x @ w) ** 2).sum() / 6, "d")
+
+
+for body in right_four_under_grad, right_global_batch_under_grad, right_rows_under_grad:
+    jax.jit(jax.value_and_grad(mapped(body)))(w, x)
