@@ -153,8 +153,8 @@ class Across:
         axes = " or ".join(map(repr, [axis for axis in split if axis in self.plan.manual_axes] or split))
         return f"{self.name} depends on the size of {axes}. On mesh {shown(move.mesh)}"
 
-    def _raise_for(self, tour: _Tour) -> None:
-        """It returns if every difference starts at a line that is allowed."""
+    def _raise_for(self, tour: _Tour) -> list[str]:
+        """If every difference starts at a line that is allowed, it returns the paths of those results instead."""
         assert tour.failure is not None
         move, comparison = tour.failure
         wrong = comparison.having(Verdict.WRONG)
@@ -169,7 +169,7 @@ class Across:
             raise step_is_wrong(name, self.session, comparison, diagnose(self.session, move, comparison.outcome))
         wrong = [leaf for at, leaf in enumerate(wrong) if at not in blame.allowed]
         if not wrong:
-            return
+            return [leaf.path for leaf in comparison.having(Verdict.WRONG)]
         if has_equal_replicas and (doubt := self._doubt_about(tour.reading)):
             raise self._inconclusive(f"it differs on one device, but {doubt} {USE_AXIS_SIZE}\n{blame.text}")
         on_data = ", and with other data in place of its zeros" if move.data else ""
@@ -205,7 +205,9 @@ class Across:
         leaves = [leaf for comparison in tour.ran.values() for leaf in comparison.leaves]
         unclear = list({leaf.path: leaf for leaf in leaves if leaf.verdict is Verdict.UNCLEAR}.values())
         total = len({leaf.path for leaf in leaves})
-        if unclear and len(unclear) == total:
+        if not total:
+            return Match(0, [], "")
+        if len(unclear) == total:
             raise self._inconclusive(f"no result could be confirmed:\n{listed(unclear, how_unclear)}")
         text = (
             f"{self.name} gives what it gives {self.other} in {total - len(unclear)} of {total} results, on the "
@@ -254,6 +256,9 @@ class Across:
                 f"{self._without_a_trace()}\nA size that is written out does not move. {USE_AXIS_SIZE}"
             )
         if tour.failure:
-            self._raise_for(tour)
-            return Match(0, [], "")
+            intended = tuple((path, frozenset([MESH])) for path in self._raise_for(tour))
+            if set(intended) <= set(self.allowed.rules):  # Their replicas disagree, which nothing allows.
+                raise self._inconclusive("the replicas of a result that is allowed disagree")
+            self.allowed = Allowed(self.allowed.rules + intended)  # The other results still have meshes ahead.
+            return self.match(on_other_meshes, is_simulated)
         return self._summary(tour, on_other_meshes)

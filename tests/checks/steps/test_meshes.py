@@ -201,6 +201,16 @@ def test_allowing_a_line_hides_no_other(same, mesh):
     assert same(step, *arguments(mesh), allow=[f"test_meshes.py:{at}=mesh" for at in (line, line + 1)])[1] == []
 
 
+def test_allowing_a_line_leaves_the_other_results_their_other_meshes(same):
+    def body(w, x, key):
+        centred = x - x.mean(0)
+        return centred, halo_from_the_wrong_side(True, w, x, key)
+
+    mesh, line = parse_mesh("data=2").build(), body.__code__.co_firstlineno + 1
+    with pytest.raises(AssertionError, match=r"(?s)On mesh data=4.*ppermute"):
+        same(mapped(body, ROWS, mesh=mesh), *arguments(mesh), allow=[f"test_meshes.py:{line}"])
+
+
 def test_a_state_for_each_device_is_unclear_and_weights_of_that_length_are_not(same, mesh):
     state, x = jax.device_put(np.ones(4, "float32"), NamedSharding(mesh, ROWS)), arguments(mesh)[1]
     body = lambda state, x: (state + x.sum(), lax.psum(x.sum(), "data"))
