@@ -68,6 +68,11 @@ def regions_in(jaxpr: Any) -> list[Place]:
     return [place for place in places if math.prod(manual_axes(place[-1]).values()) > 1]
 
 
+def split_axes(regions: Sequence[Place]) -> dict[str, int]:
+    """The manual axes of these regions that have several devices, with their sizes."""
+    return {axis: size for *_, region in regions for axis, size in manual_axes(region).items() if size > 1}
+
+
 def _is_from_pmap(equation: Equation) -> bool:
     """jax describes its body by a function of its own."""
     source = getattr(opened(equation.params["jaxpr"]).debug_info, "func_src_info", None) or ""

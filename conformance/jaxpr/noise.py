@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from .dataflow import Dependence
-from .manual import cuts_of, is_keys, manual_axes, regions_in
+from .manual import cuts_of, is_keys, regions_in, split_axes
 from .reading import Equation, Place, collective_axes, name_of, walk
 from .sources import lines_of
 from .widening import IntoManualRegions
@@ -22,9 +22,7 @@ class OnThePlace(Dependence):
     """What depends on a device's index, or on keys that are dealt out to the devices."""
 
     def __init__(self, jaxpr: Any):
-        self._axes = {
-            axis for *_, region in regions_in(jaxpr) for axis, size in manual_axes(region).items() if size > 1
-        }
+        self._axes = set(split_axes(regions_in(jaxpr)))
         super().__init__(jaxpr, self._is_index)
 
     def _is_index(self, place: Place) -> bool:

@@ -14,7 +14,7 @@ import numpy as np
 from shardcheck.meshes import MeshSpec
 
 from ...errors import Inconclusive
-from ...jaxpr.manual import manual_axes, pmap_region, regions_in
+from ...jaxpr.manual import pmap_region, regions_in, split_axes
 from ...jaxpr.reading import constants_in, is_key
 from ...judging.measures import is_float, roughly_equal, widen
 from ...workers.sending import Openable
@@ -47,11 +47,6 @@ class Difference:
 
     is_any: bool
     resizes_each_manual_axis: bool
-
-
-def _manual_sizes(trace: Trace) -> dict[str, int]:
-    regions = regions_in(trace.params["jaxpr"])
-    return {axis: size for *_, region in regions for axis, size in manual_axes(region).items() if size > 1}
 
 
 def _without_partner(kind: str, ours: Sequence[str], theirs: Sequence[str]) -> str:
@@ -108,8 +103,8 @@ class StepAgainstBaseline(StepOnMeshes):
             shardings = [str(getattr(argument, "sharding", None)) for argument in trace.arguments]
             return str(trace.params), shardings
 
-        sizes = _manual_sizes(theirs)
-        resizes = all(sizes.get(axis) != size for axis, size in _manual_sizes(ours).items())
+        own_sizes, other_sizes = (split_axes(regions_in(trace.params["jaxpr"])) for trace in (ours, theirs))
+        resizes = all(other_sizes.get(axis) != size for axis, size in own_sizes.items())
         return Difference(layout(ours) != layout(theirs), resizes)
 
     def _sizes_among_arguments(self) -> list[int]:

@@ -23,7 +23,7 @@ from ..engine.allowing import MESH, NOTHING, Allowed
 from ..engine.comparison import Reason, Verdict
 from ..engine.session import Comparison
 from ..engine.trace import Trace
-from ..engine.traced import TracedCall, as_results, on_host
+from ..engine.traced import TracedCall, on_host
 from .batches import fitted, is_merged
 from .drift import Drift, drifting_state
 from .literals import Literal, literals_of, set_literals
@@ -189,11 +189,7 @@ class StepOnMeshes(TracedStep):
         except Exception as error:
             return Comparison(Outcome("skip", _why(error)))
         try:
-            is_kept = move.data is None and step.trace.results is not None
-            if move.is_simulated:
-                results = []
-            else:
-                results = as_results(step.trace.results or ()) if is_kept else step.run(move.data)
+            results = [] if move.is_simulated else step.results_for(move.data or ResultsFrom.PROGRAMS_OWN)
         except Exception as error:
             return Comparison(outcome_of(error))
         left_out = {at for at, path in enumerate(step.paths) if move.allowed.covers(MESH, path)}

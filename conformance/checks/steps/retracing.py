@@ -18,7 +18,7 @@ from jax.sharding import NamedSharding
 from shardcheck.meshes import MeshSpec
 
 from ...errors import Inconclusive
-from ...jaxpr.manual import has_a_row_for_each_device, manual_axes, manual_regions, pmap_region, regions_in
+from ...jaxpr.manual import has_a_row_for_each_device, manual_regions, pmap_region, regions_in, split_axes
 from ...jaxpr.reading import meshes_in, walk
 from ...jaxpr.tracebacks import frames_of
 from ...workers.forking import SharingPickler, arrays_to_share, in_a_copy, in_a_further_copy
@@ -242,7 +242,7 @@ def retraces_of(
     jaxpr, mesh = first.params["jaxpr"], mesh_of(first)
     is_pmap = pmap_region(jaxpr) is not None
     regions = regions_in(jaxpr) if is_pmap else manual_regions(jaxpr)
-    axes = list(dict.fromkeys(axis for *_, each in regions for axis, size in manual_axes(each).items() if size > 1))
+    axes = list(split_axes(regions))
     if mesh is None or (meshes is None and not axes):
         return None
     retraces, choices = Retraces(mesh, is_pmap, axes, bool(meshes), has_a_row_for_each_device(jaxpr)), []

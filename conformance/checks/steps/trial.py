@@ -217,11 +217,16 @@ class TracedStep:
             arguments = [_fresh(array) if at in donated else array for at, array in enumerate(call.arguments)]
             return as_results(call_jit(self.trace.params, arguments))
 
+    def results_for(self, layout: ResultsFrom | OtherData) -> list[Any]:
+        """The program's own, if those are asked for and were kept. Otherwise the step is run."""
+        if layout is ResultsFrom.PROGRAMS_OWN and self.trace.results is not None:
+            return as_results(self.trace.results)
+        return self.run(layout)
+
     def compare(self, layout: ResultsFrom | OtherData = ResultsFrom.PROGRAMS_OWN) -> Comparison:
         reference, call = self.reference_for(layout), self.traced(layout)
         try:
-            is_kept = layout is ResultsFrom.PROGRAMS_OWN and self.trace.results is not None
-            results = as_results(self.trace.results or ()) if is_kept else self.run(layout)
+            results = self.results_for(layout)
         except Exception as error:
             return Comparison(outcome_of(error))
         with call.options():
