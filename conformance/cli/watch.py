@@ -20,7 +20,7 @@ from ..checks.watch.judging import CallJudge
 from ..checks.watch.leftovers import GRACE_SECONDS, end_processes, guarded_folder
 from ..checks.watch.orders import Orders
 from ..checks.watch.program import Ending, run_program, variables_for
-from ..checks.watch.rows import FAMILY, Row, is_unchecked, read_accepted, results_of
+from ..checks.watch.rows import FAMILY, Row, add_scripts, is_unchecked, read_accepted, results_of
 from ..checks.watch.spool import Caught, Function, Spool
 from ..errors import NothingTested, UsageError
 from ..faults.outcomes import Outcome
@@ -235,11 +235,15 @@ def execute(arguments: argparse.Namespace) -> int:
     programs = [_program_result(ending, command)]
     if watched.baseline:
         programs.append(_program_result(watched.baseline, command, "baseline"))
-    results = [result for _, result in results_of(rows, command)]
+    results_by_row = results_of(rows, command)
+    results = [result for _, result in results_by_row]
     has_checked = any(row.checked for row in rows)
     results += [program for program in programs if has_checked or program.failed]
     record = RunResults(
-        environment=watched.environment, complete=watched.complete and watched.is_whole, results=results
+        environment=watched.environment,
+        complete=watched.complete and watched.is_whole,
+        results=results,
+        script_paragraphs=add_scripts(results_by_row),
     )
     unwritten = write_each({arguments.json: lambda: json_text(record)})
     review = Review([record], accept=accepted, unchecked=filter(is_unchecked, results))

@@ -65,6 +65,8 @@ class Result(Outcome):
     reason: str = ""
     workaround: str = ""
     link: str = ""
+    function: str = ""  # For `watch`: the function that was checked.
+    culprit: str = ""  # For `watch`: the source line that the report blames, with its code.
     script: list[int] = []  # noqa: RUF012 (msgspec copies it)
 
     @classmethod
@@ -147,6 +149,14 @@ class FuzzResults(Struct, kw_only=True):
     ops_not_exercised: list[str] = []
     worker_peak_bytes: int = 0
     findings: list[FindingRecord]
+
+
+def paragraph_numbers(script: str, paragraphs: dict[str, int]) -> list[int]:
+    """Turn a script into a result's `script`, adding its new paragraphs to `paragraphs`.
+
+    Reproducers share most of their text, so a results file stores each paragraph once.
+    """
+    return [paragraphs.setdefault(paragraph, len(paragraphs)) for paragraph in script.split("\n\n")]
 
 
 def case_of(case_id: str) -> str:

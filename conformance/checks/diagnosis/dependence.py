@@ -40,10 +40,10 @@ _RESHAPING = ("slice", "squeeze", "reshape", "transpose", "broadcast_in_dim", "c
 
 @dataclass(frozen=True)
 class DependenceReport:
-    """`lines` are those of the guilty op. `allowed` are the positions of the results that were passed over."""
+    """`line` is the source line of the guilty op. `allowed` has the positions of the results whose line is allowed."""
 
     text: str
-    lines: tuple[str, ...] = ()
+    line: str = ""
     allowed: tuple[int, ...] = ()
 
 
@@ -250,4 +250,4 @@ def first_dependent_value(
         )
     # A wrong loss has a cause that is earlier, and plainer, than its echo in the gradients.
     culprit, path = min(found, key=lambda pair: search.run.values.index(pair[0]))
-    return DependenceReport(_report(search, culprit, path), tuple(culprit.lines[:1]), tuple(allowed))
+    return DependenceReport(_report(search, culprit, path), culprit.lines[0], tuple(allowed))

@@ -94,17 +94,23 @@ class Culprit:
             lines.append(f"report: {self.fault.link}")
         return lines
 
-    def _script(self, environment: Environment) -> str:
-        """Writes it, and says where."""
-        if self.suspect.source is None or not self.alone:
-            return f"`shardcheck repro {self.fault.name}` prints one" if self.fault else ""
+    def script(self, environment: Environment) -> str:
+        """A standalone script that runs just this op, or an empty text if the op alone does not show a fault of jax."""
+        if self.suspect.source is None or not self.alone or self.users_mistake:
+            return ""
         # The message of a wrong value quotes the user's data.
         words = "it gives wrong values" if self.outcome.status == "fail" else self.outcome.message
         writer = writer_for(
             msgspec.structs.replace(self.outcome, message=words), environment, [*filter(None, [self.fault])]
         )
         writer = replace(writer, title=f"{self.suspect.primitive} goes wrong when sharded.\n{writer.title}")
-        text, users_data = writer.write(self.suspect.source), self.suspect.users_data
+        return writer.write(self.suspect.source)
+
+    def _save_script(self, environment: Environment) -> str:
+        """Write the script to a file, and return what the report says about it."""
+        text, users_data = self.script(environment), self.suspect.users_data
+        if not text:
+            return f"`shardcheck repro {self.fault.name}` prints one" if self.fault else ""
         digest = hashlib.sha256(text.encode() + users_data).hexdigest()[:8]
         path = Path(SCRIPTS_FOLDER, f"{self.suspect.primitive}-{digest}.py")
         try:
@@ -135,7 +141,7 @@ class Culprit:
             else "alone: right. It needs the ops before it.",
             *self._blame(environment),
         ]
-        if not self.users_mistake and (script := self._script(environment)):
+        if script := self._save_script(environment):
             lines.append(f"script: {script}")
         return textwrap.indent("\n".join(lines), "  ")
 

@@ -183,7 +183,7 @@ class Across:
             *filter(None, [str(tour.reading)]),
             how_to_allow(self.name, wrong[0].path),
         ]
-        raise DependsOnMesh("\n".join(lines), blame.lines, blame.text)
+        raise DependsOnMesh("\n".join(lines), blame.line, blame.text)
 
     def _without_a_trace(self) -> str:
         whys = [guess.traces[one_device(self.given)] for guess in self.plan.guesses]

@@ -45,7 +45,7 @@ class Drift:
         return any(allowed.covers(DRIFT, place) for place in (self.path, *self.lines))
 
 
-def about_drift(name: str, drifts: Sequence[Drift]) -> tuple[str, tuple[str, ...]]:
+def about_drift(name: str, drifts: Sequence[Drift]) -> tuple[str, str]:
     """The report, and the line that it blames."""
     first = next((drift for drift in drifts if drift.is_from_gradient), drifts[0])
     lines = [
@@ -58,7 +58,7 @@ def about_drift(name: str, drifts: Sequence[Drift]) -> tuple[str, tuple[str, ...
         *(f"  after the gradient at {with_code(line)}" for line in first.gradient_lines),
         f"\nIs a lax.pmean missing before that?\n{how_to_allow(name, first.path)}",
     ]
-    return "\n".join(lines), tuple(first.lines[:1])
+    return "\n".join(lines), first.lines[0]
 
 
 class _Unsynced(Dependence):

@@ -9,6 +9,7 @@ from ...errors import Inconclusive, UsageError
 from ...faults.matching import NO_OPS, first, fitting
 from ...faults.sites import about_known_fault
 from ...judging.errors import ShardingError
+from ...support.source_lines import with_code
 from ...support.text import first_line
 from ...workers.worker import Cause, Worker, WorkerDied, WorkerKilled
 from ..diagnosis.search import Culprit, NoCulprit
@@ -24,26 +25,53 @@ TRIES_WHEN_KILLED = 3
 Value = TypeVar("Value")
 
 
-class StepIsWrong(ShardingError):
-    """The sharded step does not give what it gives on one device.
+@dataclass(frozen=True)
+class GuiltyLine:
+    """The source line behind a failure, with its code, and a standalone script that shows a fault of jax there."""
 
-    `fault` names the known one behind it, if any. `further_faults` are other known ones that the same call meets.
+    text: str = ""
+    script: str = ""
+
+
+class StepIsWrong(ShardingError):
+    """The sharded step does not give the results that it gives on one device.
+
+    Attributes:
+        causes: Each cause that was found, the main one first. The key is the name of a known fault, or empty for a
+            mistake of the user's or a new fault.
+        left_unchecked: What would go unchecked if the known fault were accepted.
     """
 
-    fault = ""
-    further_faults: tuple[str, ...] = ()
     names_an_op = False
     replicas_disagree = False
-    left_unchecked = ""  # What accepting its known fault would pass over.
+    left_unchecked = ""
     status = "fail"
+
+    def __init__(self, message: str, causes: dict[str, GuiltyLine] | None = None):
+        super().__init__(message)
+        self.causes = causes or {"": GuiltyLine()}
+
+    @property
+    def fault(self) -> str:
+        """The name of the known fault that is the main cause, if there is one."""
+        return next(iter(self.causes))
+
+    def add_known_faults_of(self, other: "StepIsWrong") -> None:
+        """Record the known faults behind another failure of the same call, so that accepting one hides no other."""
+        for fault, line in other.causes.items():
+            if fault:
+                self.causes.setdefault(fault, line)
 
 
 class DependsOnMesh(StepIsWrong):
-    """jax runs the step as it is written, and that differs between meshes. `blame` is the part that names `lines`."""
+    """jax runs the step as it is written, but the results differ between meshes.
 
-    def __init__(self, message: str, lines: tuple[str, ...] = (), blame: str = ""):
-        super().__init__(message)
-        self.lines, self.blame = lines, blame
+    `explanation` is the part of the message that names the guilty `line`.
+    """
+
+    def __init__(self, message: str, line: str = "", explanation: str = ""):
+        super().__init__(message, {"": GuiltyLine(line and with_code(line))})
+        self.line, self.explanation = line, explanation
 
 
 @dataclass(frozen=True)
@@ -126,19 +154,27 @@ def _what_is_wrong(name: str, comparison: Comparison, with_hint: bool) -> str:
     return f"{text}\n  hint: {comparison.hint}" if comparison.hint and with_hint else text
 
 
+def _guilty_line(culprit: Culprit, session: Session) -> GuiltyLine:
+    needs_users_data = bool(culprit.suspect.users_data)  # Its script does not run without the file beside it.
+    return GuiltyLine(
+        with_code(culprit.suspect.lines[0]), "" if needs_users_data else culprit.script(session.environment)
+    )
+
+
 def step_is_wrong(name: str, session: Session, comparison: Comparison, culprit: Culprit | NoCulprit) -> StepIsWrong:
+    """Build the error for a failed comparison, with the report on its culprit."""
     if isinstance(culprit, Culprit):
-        fault = culprit.fault
-        blame = culprit.describe(session.environment)
+        fault, details = culprit.fault, culprit.describe(session.environment)
+        culprits = (culprit, *culprit.further)
+        causes = {each.fault.name if each.fault else "": _guilty_line(each, session) for each in culprits}
     else:
         fault = first(fitting(session.known_faults, comparison.outcome, operations=NO_OPS))
-        blame = f"No single op could be blamed: {culprit.why}.\n{about_known_fault(fault)}".strip()
+        details = f"No single op could be blamed: {culprit.why}.\n{about_known_fault(fault)}".strip()
+        causes = {fault.name if fault else "": GuiltyLine()}
     # A hint guesses at the author's mistake, and would mislead where the fault is known to be jax's.
-    error = StepIsWrong(f"{_what_is_wrong(name, comparison, with_hint=fault is None)}\n\n{blame}")
-    error.fault = fault.name if fault else ""
+    error = StepIsWrong(f"{_what_is_wrong(name, comparison, with_hint=fault is None)}\n\n{details}", causes)
     if isinstance(culprit, Culprit):
         error.names_an_op, error.replicas_disagree = True, culprit.suspect.replicas_disagree
-        error.further_faults = tuple(other.fault.name for other in culprit.further if other.fault)
     if comparison.outcome.failed:
         error.status = comparison.outcome.status
     return error

@@ -132,8 +132,7 @@ class Matching:
         except StepIsWrong as other:
             if other.names_an_op and not other.fault:
                 return other
-            faults = dict.fromkeys([*error.further_faults, other.fault, *other.further_faults])
-            error.further_faults = tuple(fault for fault in faults if fault not in ("", error.fault))
+            error.add_known_faults_of(other)
         return error
 
     def _match_without_other_data(self, real: Comparison | None, why_not: str) -> Match:
@@ -177,10 +176,12 @@ class Matching:
             across.match(is_simulated=True)
         except DependsOnMesh as dependence:
             if error.fault:
-                dependence.further_faults = (error.fault, *error.further_faults)
+                dependence.add_known_faults_of(error)
                 dependence.args = (f"{dependence}\n\nBesides that, {error}",)
                 return dependence
-            error.args = (f"{error}\n\n{dependence.blame}".strip(),)
+            error.args = (f"{error}\n\n{dependence.explanation}".strip(),)
+            if dependence.line:
+                error.causes[""] = dependence.causes[""]
         except Inconclusive as doubt:
             error.left_unchecked = str(doubt) if error.fault else ""
         return error

@@ -5,13 +5,19 @@ from dataclasses import dataclass, field
 
 from ...faults.excusing import put_down_to
 from ...faults.known import known_faults
-from ...faults.results import Result
+from ...faults.results import Result, paragraph_numbers
 from ...reports.review import check_accepted
+from ..steps.match import GuiltyLine, StepIsWrong
 from .spool import Function
 
 FAMILY = "watch"
 NOT_CHECKED = "not checked"
 _GAP = "not-checked"  # The fact of such a skip.
+
+
+def _causes_of(error: AssertionError) -> dict[str, GuiltyLine]:
+    """An audit's failure blames no single line."""
+    return error.causes if isinstance(error, StepIsWrong) else {"": GuiltyLine()}
 
 
 @dataclass
@@ -68,13 +74,14 @@ class Row:
         """The first for each known fault, by its name. One that is no known fault comes first, under no name."""
         by_fault: dict[str, AssertionError] = {}
         for error in self.wrong:
-            for fault in (getattr(error, "fault", ""), *getattr(error, "further_faults", ())):
+            for fault in _causes_of(error):
                 by_fault.setdefault(fault, error)
         return dict(sorted(by_fault.items(), key=lambda item: bool(item[0])))
 
     def _failed(self, case_id: str, fault_name: str, error: AssertionError, command: str) -> Result:
         result = Result(getattr(error, "status", "fail"), str(error), case_id, False, round(self.seconds, 3))
         result.command, result.error_type = command, type(error).__name__ if self.check == "audit" else "WrongValue"
+        result.culprit = _causes_of(error)[fault_name].text
         return put_down_to(result, known_faults().get(fault_name))
 
     def results(self, case_id: str, command: str) -> list[Result]:
@@ -111,8 +118,19 @@ def results_of(rows: Iterable[Row], command: str) -> list[tuple[Row, Result]]:
         number = f"#{seen.index(function.line) + 1}" if function.line != seen[0] else ""
         variant = f"[{row.check}]" if row.check else ""
         case_id = f"{FAMILY}/{function.short_file}::{function.name}{number}{variant}"
-        pairs += [(row, result) for result in row.results(case_id, command)]
+        for result in row.results(case_id, command):
+            result.function = function.name
+            pairs.append((row, result))
     return pairs
+
+
+def add_scripts(results: Iterable[tuple[Row, Result]]) -> list[str]:
+    """Give each failure its standalone script, if it has one, and return the file's `script_paragraphs`."""
+    paragraphs: dict[str, int] = {}
+    for row, result in results:
+        if result.failed and (script := _causes_of(row.failures()[result.fault])[result.fault].script):
+            result.script = paragraph_numbers(script, paragraphs)
+    return list(paragraphs)
 
 
 def is_unchecked(result: Result) -> bool:

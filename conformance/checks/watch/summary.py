@@ -62,7 +62,7 @@ def table_of(cells: Sequence[Cells]) -> str:
 
 def gist_of(error: AssertionError) -> str:
     """What two reports of one mistake share, whatever their shapes and values."""
-    return " ".join(getattr(error, "lines", ())) or str(error)
+    return getattr(error, "line", "") or str(error)
 
 
 def new_accounts(row: Row, told: set[str]) -> list[str]:

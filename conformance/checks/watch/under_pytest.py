@@ -88,7 +88,7 @@ class WatchPlugin:
         first = self._told.setdefault(gist_of(failure), test)
         if first == test:
             return failure
-        place = "".join(f"\n  at {line}" for line in getattr(failure, "lines", ()))
+        place = f"\n  at {line}" if (line := getattr(failure, "line", "")) else ""
         return AssertionError(f"{str(failure).splitlines()[0]}{place}\nThe whole report is that of {first}.")
 
     def _phase(self, item: pytest.Item) -> Generator[None, Any, Any]:
