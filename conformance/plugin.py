@@ -13,15 +13,49 @@ _FIXTURES = {"shardcheck_devices", "shardcheck_mesh"}
 def pytest_addoption(parser: pytest.Parser) -> None:
     add = parser.getgroup("shardcheck").addoption
     add("--shardcheck-devices", type=int, metavar="N", help="start jax with N fake CPU devices before collection")
-    add("--shardcheck-mesh", action="append", default=[], metavar="x=2,y=3", help="use these meshes instead")
-    add("--shardcheck-expect", action="append", default=[], metavar="FILE", help="add your own expectations")
+    add(
+        "--shardcheck-mesh",
+        action="append",
+        default=[],
+        metavar="x=2,y=3",
+        help="use this mesh in place of the built-in ones",
+    )
+    add(
+        "--shardcheck-expect",
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="read expected failures from this TOML file",
+    )
     add("--shardcheck-full", action="store_true", help="add the exhaustive and the slow variants of Suite cases")
     add("--shardcheck-strict", action="store_true", help="fail a Suite case that is expected to fail but passes")
     add("--shardcheck-watch", action="store_true", help="fail a test that makes a sharded call with a wrong result")
-    add("--shardcheck-accept", action="append", default=[], metavar="NAME", help="a fault or function to let pass")
-    add("--shardcheck-audit", action="store_true", help="audit each watched call's layout too; a finding is a failure")
-    add("--shardcheck-allow", action="append", default=[], metavar="PATH[=KIND]", help="where a finding is intended")
-    add("--shardcheck-max-mib", type=int, default=1024, metavar="N", help="the largest call that is copied for that")
+    add(
+        "--shardcheck-accept",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="do not fail because of this known fault, function or id pattern",
+    )
+    add(
+        "--shardcheck-audit",
+        action="store_true",
+        help="also audit the layout of each watched call, and fail on a finding",
+    )
+    add(
+        "--shardcheck-allow",
+        action="append",
+        default=[],
+        metavar="PATH[=KIND]",
+        help="allow this result, source line or function to depend on the mesh, or to have an audit finding",
+    )
+    add(
+        "--shardcheck-max-mib",
+        type=int,
+        default=1024,
+        metavar="N",
+        help="do not copy a watched call whose arguments or results exceed N MiB (default: 1024)",
+    )
 
 
 @pytest.hookimpl(tryfirst=True)

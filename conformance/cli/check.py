@@ -54,7 +54,7 @@ def load_function(target: str) -> Any:
         imported = importlib.import_module(module)
     except Exception as error:
         raise UsageError(
-            f"{target} does not import ({describe_error(error)}): mend that, or run from its folder"
+            f"{target} does not import ({describe_error(error)}): fix that, or run from its folder"
         ) from None
     try:
         return functools.reduce(getattr, name.split("."), imported)
@@ -63,33 +63,81 @@ def load_function(target: str) -> Any:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("target", metavar="MODULE:FUNCTION", help="MODULE may be a path to a .py file")
-    parser.add_argument("shapes", type=shape, nargs="+", metavar="SHAPE", help="one for each argument: 'f32[24,48]'")
-    parser.add_argument("--reference", metavar="MODULE:FUNCTION", help="default: the op on one device")
-    parser.add_argument("--grad", action="store_true", help="check the gradient too")
-    parser.add_argument("--vmap", action="store_true", help="check the op under vmap too")
-    parser.add_argument("--communication", choices=COMMUNICATION, default="any", help="which collectives pass")
+    parser.add_argument("target", metavar="MODULE:FUNCTION", help="the op to check; MODULE may be a path to a .py file")
     parser.add_argument(
-        "--axis-names", type=lambda text: text.split(","), metavar="x,y", help="every mesh has these axes"
+        "shapes",
+        type=shape,
+        nargs="+",
+        metavar="SHAPE",
+        help="the dtype and shape of each argument, such as 'f32[24,48]'",
     )
     parser.add_argument(
-        "--axis-types", type=lambda text: text.split(","), metavar="auto|explicit", help="for all axes, or for each"
+        "--reference",
+        metavar="MODULE:FUNCTION",
+        help="compare with this function (default: the op itself on one device)",
+    )
+    parser.add_argument("--grad", action="store_true", help="also check the gradient")
+    parser.add_argument("--vmap", action="store_true", help="also check the op under vmap")
+    parser.add_argument(
+        "--communication",
+        choices=COMMUNICATION,
+        default="any",
+        help="choose which collectives the op may compile to (default: any)",
+    )
+    parser.add_argument(
+        "--axis-names",
+        type=lambda text: text.split(","),
+        metavar="x,y",
+        help="give every mesh exactly these axis names",
+    )
+    parser.add_argument(
+        "--axis-types",
+        type=lambda text: text.split(","),
+        metavar="auto|explicit",
+        help="set the type of all axes, or of each one with a comma-separated list",
     )
     options.add_meshes(parser)
     parser.add_argument(
-        "--specs", type=specs, action="append", metavar="\"P('x'), P()\"", help="use these specs instead"
+        "--specs",
+        type=specs,
+        action="append",
+        metavar="\"P('x'), P()\"",
+        help="use these specs, one for each argument, in place of generated ones; can be repeated",
     )
-    parser.add_argument("--free-results", dest="out_specs", action="store_const", const="free", help="pin no result")
     parser.add_argument(
-        "--no-uneven", dest="uneven", action="store_false", default=None, help="leave out dims that do not divide"
+        "--free-results",
+        dest="out_specs",
+        action="store_const",
+        const="free",
+        help="let the compiler choose the sharding of the results",
     )
-    parser.add_argument("--refuses", metavar="TEXT", help="an error with this text is a refusal, not a failure")
-    parser.add_argument("--snapshot", metavar="F", help="keep collectives and result layouts here")
-    parser.add_argument("--budget", type=options.count, metavar="N", help="how many layouts to try")
-    parser.add_argument("--seed", type=int, metavar="S", help="for the layouts and the data")
-    parser.add_argument("--tolerance", type=float, metavar="SHARE", help="of the largest value (default: by rounding)")
-    parser.add_argument("--timeout", type=options.seconds, metavar="SECONDS", help="for each layout")
-    parser.add_argument("--only", metavar="LAYOUT", help="one layout, as a report names it")
+    parser.add_argument(
+        "--no-uneven",
+        dest="uneven",
+        action="store_false",
+        default=None,
+        help="skip layouts in which the mesh does not divide a dimension evenly",
+    )
+    parser.add_argument(
+        "--refuses",
+        metavar="TEXT",
+        help="treat an error that contains this text as a deliberate rejection of the layout",
+    )
+    parser.add_argument(
+        "--snapshot", metavar="F", help="store the collectives and result layouts in this file, and fail if they change"
+    )
+    parser.add_argument("--budget", type=options.count, metavar="N", help="try N layouts (default: 48)")
+    parser.add_argument("--seed", type=int, metavar="S", help="seed the layouts and the data (default: 0)")
+    parser.add_argument(
+        "--tolerance",
+        type=float,
+        metavar="FRACTION",
+        help="allow errors up to this fraction of the largest value (default: estimated for each element)",
+    )
+    parser.add_argument(
+        "--timeout", type=options.seconds, metavar="SECONDS", help="limit the time for each layout (default: 30)"
+    )
+    parser.add_argument("--only", metavar="LAYOUT", help="try only this layout, as a report names it")
 
 
 def execute(arguments: argparse.Namespace) -> int:

@@ -17,19 +17,19 @@ from .settings import parse_with_settings
 # Only the chosen command's module is imported.
 COMMANDS = {
     "run": "run the conformance suite",
-    "list": "list the cases, with what each promises",
-    "faults": "list the known faults of this release, or describe one",
-    "repro": "print a standalone script for a case or a fault",
-    "fuzz": "hunt partitioner faults with random programs",
-    "check": "check your own op on many meshes and specs",
-    "watch": "check the sharded calls of a program as it is",
+    "list": "list the cases, and what each one tests",
+    "faults": "list the known faults of the installed jax, or describe one",
+    "repro": "print a standalone script that reproduces a case or a known fault",
+    "fuzz": "search for partitioner bugs with random programs",
+    "check": "check a custom_partitioning or shard_map op on many meshes and specs",
+    "watch": "run a program unchanged, and check the sharded calls that it makes",
     "releases": "run the suite or your own tests on several jax releases, and compare them",
-    "diff": "compare two results files",
-    "bisect": "find the release that brought a fault",
-    "report": "merge shards, compare releases, write a page",
+    "diff": "compare two results files, and list the regressions",
+    "bisect": "find the jax release that introduced or fixed a bug",
+    "report": "merge or compare results files, and write an HTML or Markdown report",
 }
-_EPILOG = """exit status: 0 all as expected; 1 something to look at; 2 wrong usage or input;
-3 nothing was tested or the environment is broken; 130 interrupted"""
+_EPILOG = """exit status: 0 no unexpected failure; 1 a failure or a regression; 2 wrong usage or input;
+3 something could not be checked, or the environment is broken; 130 interrupted"""
 
 
 def parser_for(command: str) -> argparse.ArgumentParser:
@@ -39,7 +39,7 @@ def parser_for(command: str) -> argparse.ArgumentParser:
 
 
 def _execute(argv: list[str]) -> int:
-    parser = Parser(prog="shardcheck", description="Checks that JAX sharding keeps its promises.", epilog=_EPILOG)
+    parser = Parser(prog="shardcheck", description="Finds sharding bugs in jax and in your code.", epilog=_EPILOG)
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, summary in COMMANDS.items():

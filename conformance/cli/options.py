@@ -17,7 +17,7 @@ MAX_SECONDS = 10**7
 
 def count(text: str, most: int = MAX_COUNT) -> int:
     if not re.fullmatch(r"[0-9]{1,12}", text) or not 1 <= int(text) <= most:
-        raise argparse.ArgumentTypeError(f"{text[:40]!r} is not a whole number from 1 to {most}")
+        raise argparse.ArgumentTypeError(f"{text[:40]!r} is not an integer from 1 to {most}")
     return int(text)
 
 
@@ -53,7 +53,9 @@ def shard(text: str) -> tuple[int, int]:
 
 
 def add_jobs(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--jobs", type=jobs, metavar="N", help="workers (default: what fits)")
+    parser.add_argument(
+        "--jobs", type=jobs, metavar="N", help="run N workers at once (default: as many as cores and memory allow)"
+    )
 
 
 def jobs_of(arguments: argparse.Namespace) -> int:
@@ -61,28 +63,42 @@ def jobs_of(arguments: argparse.Namespace) -> int:
 
 
 def add_partitioner(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--partitioner", choices=("shardy", "gspmd"), help="default: the release's own")
+    parser.add_argument(
+        "--partitioner", choices=("shardy", "gspmd"), help="use this partitioner (default: the one that jax chooses)"
+    )
 
 
 def add_meshes(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--mesh", type=mesh, action="append", metavar="x=2,y=3", help="use these meshes instead (up to 256 devices)"
+        "--mesh",
+        type=mesh,
+        action="append",
+        metavar="x=2,y=3",
+        help="use this mesh in place of the built-in ones; can be repeated (at most 256 devices)",
     )
 
 
 def add_suites(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--suite", action="append", default=[], metavar="PATH", help="add your own Suite file, or a folder of them"
+        "--suite",
+        action="append",
+        default=[],
+        metavar="PATH",
+        help="add the cases in your own Suite file, or in a folder of such files",
     )
 
 
 def add_no_suite(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--no-suite", action="store_true", help="leave out the cases that come with shardcheck")
+    parser.add_argument("--no-suite", action="store_true", help="skip the cases that come with shardcheck")
 
 
 def add_pytest(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--pytest", action="append", default=[], metavar="PATH", help="add your ordinary pytest tests")
-    parser.add_argument("--watch", action="store_true", help="check the sharded calls that those tests make, too")
+    parser.add_argument(
+        "--pytest", action="append", default=[], metavar="PATH", help="also run your ordinary pytest tests at this path"
+    )
+    parser.add_argument(
+        "--watch", action="store_true", help="also check the sharded calls that the tests of --pytest make"
+    )
 
 
 def add_accept(parser: argparse.ArgumentParser) -> None:
@@ -91,13 +107,20 @@ def add_accept(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="FAULT|PATTERN",
-        help="do not fail for this fault, or these ids",
+        help="do not fail because of this known fault, or of the ids that match this pattern",
     )
 
 
 def add_target(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--processes", type=count, default=1, metavar="N", help="spread each mesh over N processes")
-    parser.add_argument("--target", default="cpu", metavar="cpu|tpu:GENERATION", help="a TPU is compiled for, not run")
+    parser.add_argument(
+        "--processes", type=count, default=1, metavar="N", help="spread each mesh over N processes (default: 1)"
+    )
+    parser.add_argument(
+        "--target",
+        default="cpu",
+        metavar="cpu|tpu:GENERATION",
+        help="compile for this target; programs for a TPU are not run (default: cpu)",
+    )
 
 
 def target_of(arguments: argparse.Namespace) -> Target:
@@ -113,7 +136,9 @@ def extra(text: str) -> str:
 
 def add_environment_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--python", metavar="PYTHON", help="a path or a version (default: one that the release supports)"
+        "--python",
+        metavar="PYTHON",
+        help="use this Python, given as a path or a version (default: one that the jax release supports)",
     )
     parser.add_argument(
         "--with",
@@ -122,5 +147,5 @@ def add_environment_options(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="REQUIREMENT",
-        help="also install this, such as optax, or `.` for your project as it is now",
+        help="also install this requirement, such as optax, or `.` for your own project",
     )

@@ -50,7 +50,7 @@ def _words(path: Path, key: str, value: Any, action: argparse.Action) -> list[st
         return [option] if value else []
     values = value if isinstance(value, list) and isinstance(action, argparse._AppendAction) else [value]
     if not all(type(item) in (str, int, float) for item in values):
-        raise UsageError(f"{path}: {key} in [tool.shardcheck] must be a text or a number, as {option} takes")
+        raise UsageError(f"{path}: {key} in [tool.shardcheck] must be a string or a number, as {option} takes")
     is_path = lambda item: action.metavar in _PATH_METAVARS or (key == "with" and str(item).startswith("."))
     rebased = lambda item: path.parent / item if is_path(item) and path.parent != Path.cwd() else item
     return [f"{option}={rebased(str(item))}" for item in values]

@@ -17,9 +17,9 @@ from ..checks.engine.allowing import Allowed
 from ..checks.watch import summary
 from ..checks.watch.baseline_run import needs_a_partner, run_baseline
 from ..checks.watch.judging import CallJudge
-from ..checks.watch.leftovers import GRACE_SECONDS, end_processes, guarded_folder
+from ..checks.watch.leftovers import guarded_folder
 from ..checks.watch.orders import Orders
-from ..checks.watch.program import Ending, run_program, variables_for
+from ..checks.watch.program import Ending, run_program
 from ..checks.watch.rows import FAMILY, Row, add_scripts, is_unchecked, read_accepted, results_of
 from ..checks.watch.spool import Caught, Function, Spool
 from ..errors import NothingTested, UsageError
@@ -30,19 +30,8 @@ from ..reports.terminal import notices
 from ..support.files import json_text, require_writable, write_each
 from ..support.signals import interrupt_once
 from . import options
+from .settings import options_of
 
-_TAKING_A_VALUE = (
-    "--against",
-    "--against-devices",
-    "--devices",
-    "--first",
-    "--seconds",
-    "--json",
-    "--accept",
-    "--allow",
-    "--max-mib",
-    "--only",
-)
 _OPS_BETWEEN_WORDS = 25
 
 
@@ -50,9 +39,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "shardcheck watch [options] (SCRIPT | -m MODULE) [ARGS]"
     parser.allow_abbrev = False
     parser.add_argument("--devices", type=options.devices, metavar="N", help="give the program N fake CPU devices")
-    parser.add_argument("--audit", action="store_true", help="audit each call's layout too; a finding is a failure")
     parser.add_argument(
-        "--meshes", type=options.mesh, nargs="*", action="extend", metavar="MESH", help="compare on other meshes too"
+        "--audit", action="store_true", help="also audit the layout of each call, and fail on a finding"
+    )
+    parser.add_argument(
+        "--meshes",
+        type=options.mesh,
+        nargs="*",
+        action="extend",
+        metavar="MESH",
+        help="also compare on these meshes; with none given, shardcheck chooses some",
     )
     parser.add_argument(
         "--against",
@@ -66,19 +62,40 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="run the program a second time, on N devices, and compare the two runs",
     )
     parser.add_argument(
-        "--only", action="append", default=[], metavar="PATTERN", help="check just these functions, such as 'train_*'"
+        "--only",
+        action="append",
+        default=[],
+        metavar="PATTERN",
+        help="check only the functions that match, such as 'train_*'",
     )
-    parser.add_argument("--first", type=options.count, default=1, metavar="N", help="calls to check for each signature")
-    parser.add_argument("--seconds", type=options.seconds, metavar="S", help="end the program after this long")
-    parser.add_argument("--max-mib", type=options.count, default=1024, metavar="N", help="the largest call to copy")
-    parser.add_argument("--json", metavar="F", help="write the results, for `diff` and `report`")
+    parser.add_argument(
+        "--first",
+        type=options.count,
+        default=1,
+        metavar="N",
+        help="check the first N calls of each function and signature (default: 1)",
+    )
+    parser.add_argument(
+        "--seconds",
+        type=options.seconds,
+        metavar="S",
+        help="stop the program after S seconds, and check the calls that it has made",
+    )
+    parser.add_argument(
+        "--max-mib",
+        type=options.count,
+        default=1024,
+        metavar="N",
+        help="do not copy a call whose arguments or results exceed N MiB (default: 1024)",
+    )
+    parser.add_argument("--json", metavar="F", help="write the results to this file, for `diff` and `report`")
     options.add_accept(parser)
     parser.add_argument(
         "--allow",
         action="append",
         default=[],
         metavar="PATH[=KIND]",
-        help="a result, source line or function where a dependence on the mesh, or an audit's finding, is intended",
+        help="allow this result, source line or function to depend on the mesh, or to have an audit finding",
     )
 
 
@@ -92,12 +109,14 @@ def _is_mesh(word: str) -> bool:
 
 def split(words: Sequence[str]) -> tuple[list[str], list[str]]:
     """Our options, and the program's command line."""
+    add_arguments(parser := argparse.ArgumentParser())
+    taking_one_value = {f"--{name}" for name, action in options_of(parser).items() if action.nargs is None}
     at, in_meshes = 0, False
     while at < len(words) and words[at] not in ("-m", "--"):
         if not words[at].startswith("-") and not (in_meshes and _is_mesh(words[at])):
             break
         in_meshes = words[at] == "--meshes" or (in_meshes and not words[at].startswith("-"))
-        at += 2 if words[at] in _TAKING_A_VALUE else 1
+        at += 2 if words[at] in taking_one_value else 1
     ours = list(words[:at])
     while "--against" in ours[:-1]:  # Its value may start with a dash, which argparse would take for an option.
         start = ours.index("--against")
@@ -192,6 +211,7 @@ class _Watched:
     environment: Environment
     complete: bool
     is_whole: bool
+    layouts_differ: bool
 
 
 def _run_and_judge(arguments: argparse.Namespace) -> _Watched:
@@ -210,8 +230,7 @@ def _run_and_judge(arguments: argparse.Namespace) -> _Watched:
             prefix=sys.prefix,
             counts_all=second is not None,
         )
-        ending = run_program(arguments.passed_on, variables_for(orders, arguments.devices), arguments.seconds, _tell)
-        end_processes(folder, GRACE_SECONDS, sparing_daemons=not ending.out_of_time and not ending.signals)
+        ending = run_program(arguments.passed_on, orders, arguments.devices, arguments.seconds, _tell)
         calls = spool.take()
         if second is not None and not ending.signals and any(map(needs_a_partner, calls)):
             orders = replace(orders, folder=stack.enter_context(guarded_folder()))
@@ -223,7 +242,17 @@ def _run_and_judge(arguments: argparse.Namespace) -> _Watched:
         complete = _judge_all(judge, [caught for caught in calls if not caught.is_left_out])
         rows, environment = list(judge.rows.values()), judge.environment(arguments.devices or 1)
         second_ending = baseline.ending if baseline else None
-        return _Watched(ending, second_ending, calls, spool.calls(), rows, environment, complete, spool.is_whole)
+        return _Watched(
+            ending,
+            second_ending,
+            calls,
+            spool.calls(),
+            rows,
+            environment,
+            complete,
+            spool.is_whole,
+            judge.layouts_differ,
+        )
 
 
 def execute(arguments: argparse.Namespace) -> int:
@@ -252,7 +281,7 @@ def execute(arguments: argparse.Namespace) -> int:
     parts += [
         *notices(review),
         _about_left_out(calls),
-        f"The program was ended after {arguments.seconds:g} s." if ending.out_of_time else "",
+        f"The program was stopped after {arguments.seconds:g} s." if ending.out_of_time else "",
     ]
     if cells := summary.cells_of(rows, watched.counts):
         parts.append(summary.table_of(cells))
@@ -274,10 +303,7 @@ def execute(arguments: argparse.Namespace) -> int:
     if not has_checked:
         raise NothingTested(summary.NOTHING_SHARDED.format(option="--devices"))
     was_asked = arguments.against is not None or arguments.against_devices is not None
-    if (
-        was_asked
-        and not arguments.allow
-        and not any(row.check == "against" and summary.has_verdict(row) for row in rows)
-    ):
+    lacks_a_partner = any(row.gaps for row in rows if row.check in ("against", "arguments"))  # And that was accepted.
+    if was_asked and not watched.layouts_differ and not lacks_a_partner:
         raise NothingTested(summary.SAME_LAYOUT)
     return 0

@@ -86,6 +86,16 @@ class Dependence:
             carry = grown
 
 
+def is_gradient_op(place: Place) -> bool:
+    """Whether this is an op of a backward pass, rather than a call or a loop around such ops."""
+    return is_backward(place) and not inner_jaxprs(place[-1])
+
+
 def from_gradients(jaxpr: Any) -> Dependence:
     """Marks what a backward pass feeds."""
-    return Dependence(jaxpr, lambda place: is_backward(place) and not inner_jaxprs(place[-1]))
+    return Dependence(jaxpr, is_gradient_op)
+
+
+def computed_results(jaxpr: Any) -> list[bool]:
+    """For each result, whether it depends on an argument. The others are constants."""
+    return Dependence(jaxpr, lambda place: False, from_arguments=True).results

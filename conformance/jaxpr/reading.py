@@ -12,7 +12,7 @@ Place = tuple[Equation, ...]
 
 CONSTRAINTS = ("sharding_constraint", "reshard")
 OLD_PMAP = "xla_pmap"  # From jax 0.8 on, a pmap is a `shard_map`.
-OLD_PMAP_REFUSAL = "a pmap before jax 0.8 has no trace that can be run on one device. Use a later jax, or shard_map"
+OLD_PMAP_REFUSAL = "a pmap before jax 0.8 cannot be run unsharded. Use a later jax, or shard_map"
 FEEDS = ("infeed", "outfeed", "outside_call")  # On older releases. They wait for the program's own host.
 X64_TYPES = ("float64", "complex128", "int64", "uint64")
 CONTROL_FLOW = ("scan", "while", "cond", "custom_linear_solve")

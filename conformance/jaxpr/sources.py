@@ -1,6 +1,8 @@
 """Finds the user's source line behind a jaxpr equation or an HLO instruction."""
 
-from ..support.source_lines import is_users, short_line, users_line
+from collections.abc import Sequence
+
+from ..support.source_lines import is_users, short_line, users_line, with_code
 from .reading import Place, inner_jaxprs, walk
 from .tracebacks import starts_a_trace
 
@@ -26,3 +28,8 @@ def lines_of(place: Place) -> list[str]:
     inside = [inner for jaxpr in inner_jaxprs(place[-1]) for inner in walk(jaxpr, place)]
     lines = [short_line(*frame) for inner in reversed(inside) for frame in _frames(inner) if is_users(frame[0])]
     return lines[:1] or [users_line(frames)]
+
+
+def with_callers(lines: Sequence[str]) -> list[str]:
+    """Format the result of `lines_of` for a report: the first line with its code, and then up to two callers."""
+    return [with_code(lines[0]), *(f"called from {line}" for line in lines[1:3])]

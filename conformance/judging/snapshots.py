@@ -49,5 +49,5 @@ def assert_snapshot(path: str | Path, entries: Entries) -> None:
         changes[10:] = [f"  ... and {len(changes) - 10} more"]
     shown = "\n".join(changes)
     raise SnapshotChanged(
-        f"the snapshot {path} no longer matches:\n{shown}\nIf this is meant, run once with {UPDATE}=1."
+        f"the snapshot {path} no longer matches:\n{shown}\nIf this is intended, run once with {UPDATE}=1."
     )

@@ -37,7 +37,7 @@ _UNSEEN = AuditFinding(
 _NO_DUMP = AuditFinding(
     "whole-intermediate",
     "the compiler's dump",
-    "none was written, so intermediates and gathers were not checked: take any --xla_dump option out of XLA_FLAGS",
+    "no dump was written, so intermediates and gathers were not checked: take any --xla_dump option out of XLA_FLAGS",
 )
 
 
@@ -48,7 +48,7 @@ def audit(step: Callable, /, *args: Any, large: Any = None, target: Any = None, 
         step: If it is jitted, its own shardings, donations and static arguments count.
         *args, **kwargs: Pytrees of arrays, of refs or of `jax.ShapeDtypeStruct`s with shardings, or NNX objects.
             Other leaves are passed as they are. What the step changes in place counts as a result. If the step
-            requires a keyword `large` or `target`, or the value does not suit ours, that goes to the step too.
+            requires a keyword `large` or `target`, or the value does not fit the option, that goes to the step too.
         large: An array of at least this many bytes is expected to use every mesh axis. Default: 1 MiB.
         target: `"cpu"`, or a TPU generation such as `"tpu:v5e"`, which needs no TPU. The compile then runs in a
             worker process. By default it runs here, for the arguments' own devices.

@@ -73,7 +73,7 @@ def ignored_constraints(step: Compiled, inside: Intermediates) -> Iterator[Audit
                 "" if any(_fits(spec, due, inside.mesh) for spec in own) else f"holds it as {show_spec(own[0] or ())}"
             )
         is_found = any(_fits(spec, due, inside.mesh) for other, spec in everything if other == shape)
-        return "holds no such value" if step.dump and splits and not is_found else ""
+        return "has no value in that layout" if step.dump and splits and not is_found else ""
 
     for place in filter(_can_be_judged, walk(step.jaxpr)):
         equation, line = place[-1], lines_of(place)[0]

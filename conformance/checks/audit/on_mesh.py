@@ -59,7 +59,7 @@ def _audit_moved(large: int, mesh: MeshSpec) -> Audit:
     with call.contexts.entered():
         report = audit_here(trace_of(call.without_values(_on_devices)), large)
     if report.mesh.sizes != mesh.sizes:
-        raise UsageError(f"the step keeps the mesh {report.mesh.sizes}: pass its mesh in, or close over it")
+        raise UsageError(f"the step builds its own mesh {report.mesh.sizes}: pass the mesh in, or close over it")
     return report
 
 

@@ -18,7 +18,7 @@ from .constraints import Constraint
 CPU_LIMITS = """\
 This was compiled for CPU. Layouts, and which axes communicate, mostly carry over to an accelerator. These do not:
 temporary memory, fusion, the merging and overlap of collectives, reduce-scatter (shown as all-reduce), the bytes
-of bfloat16 collectives (widened to float32), and anything about speed."""
+of bfloat16 collectives (converted to float32), and anything about speed."""
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ class Audit:
         allowed = Allowed.of(allow)
         if left := [finding for finding in self.findings if not allowed.covers(finding.kind, finding.where)]:
             raise ShardingError(
-                f"{len(left)} finding(s); fix them, or pass their paths to allow=, or to `watch` as --allow PATH=KIND\n"
+                f"{len(left)} finding(s). To allow one, pass its path to allow=, or to `watch` as --allow PATH=KIND\n"
                 + _findings_table(left)
             )
 
@@ -124,9 +124,9 @@ class Audit:
                 f"Findings\n{_findings_table(self.findings)}" if self.findings else "Findings: none",
                 section("Constraints", ["source", "called from", "path", "shape", "spec", "even"], constraints),
                 f"Largest of {len(self.values)} arguments and results\n"
-                + table([["path", "type", "layout", "a device"], *values], [3]),
-                section("Collectives", ["kind", "axes", "a device", "in a loop", "source"], collectives),
-                section("Bytes for each device", ["arguments", "results", "temporaries"], memory),
+                + table([["path", "type", "layout", "per device"], *values], [3]),
+                section("Collectives", ["kind", "axes", "per device", "in a loop", "source"], collectives),
+                section("Bytes per device", ["arguments", "results", "temporaries"], memory),
                 *self.notes,
             ]
         )

@@ -14,7 +14,7 @@ class Agreement(enum.Enum):
     PARTIAL = enum.auto()  # They combine to it by a sum, a mean, a maximum or a minimum.
     MOVED = enum.auto()  # They hold its values in other places, or parts of them, as after a local sort.
     NONE = enum.auto()
-    NO_TWIN = enum.auto()  # One device has no such value, or none that could be compared.
+    NO_COUNTERPART = enum.auto()  # One device has no such value, or none that could be compared.
 
 
 def _joined(blocks: np.ndarray, axes: int, whole: np.ndarray, is_close: Close) -> Agreement:
@@ -55,4 +55,4 @@ def agreement_of(blocks: np.ndarray, axes: int, whole: np.ndarray, is_close: Clo
     summed = (some for count in range(max(len(split), 1)) for some in itertools.combinations(range(len(split)), count))
     if any(_has_the_same_values(np.asarray(blocks.sum(some)), whole, is_close) for some in summed):
         return Agreement.MOVED
-    return Agreement.NONE if is_comparable else Agreement.NO_TWIN
+    return Agreement.NONE if is_comparable else Agreement.NO_COUNTERPART

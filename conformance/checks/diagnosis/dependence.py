@@ -22,7 +22,7 @@ import numpy as np
 
 from ...jaxpr.noise import Site
 from ...jaxpr.reading import Place, inner_jaxprs, is_backward, name_of, walk
-from ...jaxpr.sources import lines_of
+from ...jaxpr.sources import lines_of, with_callers
 from ...jaxpr.unsharding import COLLECTIVES
 from ...judging.measures import distance, is_float, is_narrow, norm, roughly_equal, widen
 from ...support.source_lines import with_code
@@ -65,17 +65,17 @@ class _DependenceSearch:
     def __init__(self, on_mesh: TracedCall, on_one: TracedCall, held_draws: Collection[Site]):
         self.mesh, self._has_narrow_floats = on_mesh.mesh_spec, any(map(is_narrow, on_mesh.floats))
         self.run = simulated(on_mesh, held_draws)
-        self._twins: dict[Intermediate, Intermediate] = {}
+        self._singles: dict[Intermediate, Intermediate] = {}
         theirs = simulated(on_one, held_draws).by_site()
         for site, values in self.run.by_site().items():
             if len(values) == len(theirs[site]):  # A loop over the devices has other trips.
-                self._twins.update(zip(values, theirs[site]))
+                self._singles.update(zip(values, theirs[site]))
         self.agreement = functools.cache(self._agreement_of)
 
     def whole(self, value: Intermediate) -> np.ndarray | None:
-        """None if the twin has none, or is itself made of blocks, as in another run on several devices."""
-        twin = self._twins.get(value)
-        return widen(twin.held[(0,) * twin.axes]) if twin and _repeats(twin) else None
+        """The single-device value. None if there is none, or if the other run is on several devices and splits it."""
+        single = self._singles.get(value)
+        return widen(single.held[(0,) * single.axes]) if single and _repeats(single) else None
 
     def _agreement_of(self, value: Intermediate) -> Agreement:
         def is_close(got: np.ndarray, want: np.ndarray) -> bool:
@@ -83,14 +83,14 @@ class _DependenceSearch:
                 return got.shape == want.shape and bool(np.linalg.norm(distance(got, want)) <= 0.03 * norm(want))
             return roughly_equal(got, want, value.held.dtype)
 
-        whole, twin = self.whole(value), self._twins.get(value)
+        whole, single = self.whole(value), self._singles.get(value)
         with np.errstate(all="ignore"):
             if whole is not None:
                 found = agreement_of(widen(value.held), value.axes, whole, is_close)
-            elif twin and _repeats(value):
-                found = agreement_of(widen(twin.held), twin.axes, _blocks(value)[0], is_close)
+            elif single and _repeats(value):
+                found = agreement_of(widen(single.held), single.axes, _blocks(value)[0], is_close)
             else:
-                return Agreement.NO_TWIN
+                return Agreement.NO_COUNTERPART
         return Agreement.NONE if found is Agreement.MOVED and not is_float(value.held.dtype) else found
 
     def _through(self, start: Intermediate, is_passed: Callable[[Intermediate], bool]) -> list[Intermediate]:
@@ -109,10 +109,10 @@ class _DependenceSearch:
     def _may_be_misplaced(self, value: Intermediate) -> bool:
         if self.agreement(value) is Agreement.NONE:
             return value.primitive in (*_RESHAPING, *_EXCHANGING)
-        return self.agreement(value) in (Agreement.MOVED, Agreement.NO_TWIN)
+        return self.agreement(value) in (Agreement.MOVED, Agreement.NO_COUNTERPART)
 
     def path_to(self, value: Intermediate) -> list[Intermediate]:
-        return self.leading_to(value, Agreement.NONE, Agreement.NO_TWIN)
+        return self.leading_to(value, Agreement.NONE, Agreement.NO_COUNTERPART)
 
     def _restarts(self, value: Intermediate) -> bool:
         whole = self.whole(value)
@@ -141,18 +141,18 @@ class _DependenceSearch:
     def how(self, value: Intermediate) -> str:
         whole = self.whole(value)
         if self.agreement(value) is Agreement.MOVED:
-            return "it has the right values, in other places than one device has them"
+            return "it has the right values, but at other positions than on one device"
         if whole is None or value.primitive in _EXCHANGING:
             return ""
         if self._restarts(value):
-            return "every block repeats the first, where one device has a longer run of values"
+            return "every block repeats the first, whereas on one device the values continue"
         if _repeats(value):
             factor = factor_between(_blocks(value)[0], whole, self.mesh, value.held.dtype)
             return f"it is {factor}" if factor else ""
         kinds = {(self.agreement(operand), _repeats(operand)) for operand in value.operands}
         if value.primitive == "add" and kinds == {(Agreement.WHOLE, True), (Agreement.PARTIAL, False)}:
-            return "it adds a whole value to a partial one, so a sum over the devices counts the whole one many times"
-        return "its blocks neither tile nor add up to its value on one device"
+            return "it adds a replicated value to a partial sum, so the psum counts that value once for each device"
+        return "its blocks can be neither concatenated nor reduced to give its single-device value"
 
     def _is_on_a_diagonal(self, value: Intermediate) -> bool:
         whole, block = self.whole(value), value.held.shape[value.axes :]
@@ -199,7 +199,7 @@ def _collectives_in(value: Intermediate) -> list[Place]:
 
 def _report(search: _DependenceSearch, culprit: Intermediate, path: Sequence[Intermediate]) -> str:
     op = f"{culprit.primitive}, in the backward pass" if is_backward(culprit.place) else culprit.primitive
-    lines = [with_code(culprit.lines[0]), *(f"called from {line}" for line in culprit.lines[1:3]), f"op: {op}"]
+    lines = [*with_callers(culprit.lines), f"op: {op}"]
     named = {culprit.lines[0]}
 
     def add(heading: str, places: Sequence[str]) -> None:
@@ -210,15 +210,21 @@ def _report(search: _DependenceSearch, culprit: Intermediate, path: Sequence[Int
     if how := search.how(culprit):
         lines.append(f"how: {how}")
     if origin := search.block_only_origin(culprit):
-        lines.append(f"it takes a {origin.primitive} over one block alone, from {with_code(origin.lines[0])}")
+        lines.append(f"it uses a {origin.primitive} that covers only one block, from {with_code(origin.lines[0])}")
     if search.are_specs_suspect(culprit):
         in_the_body = [
             line for operand in culprit.operands if culprit.primitive == "shard_map" for line in operand.lines
         ]
-        add("the shard_map's specs decide which blocks meet there:", lines_of_specs([*in_the_body, *culprit.lines]))
+        add(
+            "the shard_map's specs decide which blocks are combined there:",
+            lines_of_specs([*in_the_body, *culprit.lines]),
+        )
     indices = [line for value in (culprit, *path[-MOST_LINES:]) for line in search.index_lines(value)]
     add("indices or masks that differ between the devices come from:", list(dict.fromkeys(indices)))
-    add("it takes values that differ too from:", [each.lines[0] for each in reversed(search.path_to(culprit))][:3])
+    add(
+        "its operands also differ from their single-device values, and come from:",
+        [each.lines[0] for each in reversed(search.path_to(culprit))][:3],
+    )
     later = path[path.index(culprit) :] if culprit in path else path
     onward = [lines_of(place)[0] for value in later for place in _collectives_in(value)]
     onward += [value.lines[0] for value in later if value.axes or value.primitive == "shard_map"]

@@ -79,7 +79,7 @@ class _Found(BaseException):
 
 
 class _Replay(Unsharded):
-    """Runs the function on one device, an op at a time, and beside each op its sharded twin."""
+    """Runs the function on one device, an op at a time, and also runs each op sharded."""
 
     def __init__(self, call: TracedCall, folder: str, cleared: Collection[int], known: Sequence[Fault]):
         super().__init__()
@@ -103,10 +103,10 @@ class _Replay(Unsharded):
             if number in self.layouts and number not in self.cleared and results:
                 specs = self.layouts[number].of(equation)
                 if name_of(equation) in HAND_PARTITIONED or _needs_partitioning(equation, specs):
-                    self._try_twin(number, f"{key}{specs}", specs, operands, plain, results)
+                    self._try_sharded(number, f"{key}{specs}", specs, operands, plain, results)
         return results
 
-    def _twin(self, equation: Equation, specs: tuple[Specs, Specs]) -> Callable:
+    def _sharded_op(self, equation: Equation, specs: tuple[Specs, Specs]) -> Callable:
         call = self.call
         context: Callable[[], Any]
         mesh_spec, specs = with_parts_as_axes(call.mesh_spec, specs)
@@ -117,7 +117,7 @@ class _Replay(Unsharded):
             specs = in_whole_axes(call.mesh_spec, specs[0]), in_whole_axes(call.mesh_spec, specs[1])
         typed = "Explicit" in axis_kinds(mesh)
 
-        def twin(*values: Any) -> list[Any]:
+        def sharded(*values: Any) -> list[Any]:
             if typed:
                 return apply(equation, list(values))
             results = apply(equation, [pinned_to(value, spec, mesh) for value, spec in zip(values, specs[0])])
@@ -131,7 +131,7 @@ class _Replay(Unsharded):
 
         # A hand-partitioned op's results are left where it puts them, so that replicas that disagree stay apart.
         pins = None if name_of(equation) == "shard_map" else list(map(boundary, equation.outvars, specs[1]))
-        jitted, homes = jax.jit(twin, out_shardings=pins), list(map(boundary, equation.invars, specs[0]))
+        jitted, homes = jax.jit(sharded, out_shardings=pins), list(map(boundary, equation.invars, specs[0]))
 
         def run(operands: list[Any]) -> list[Any]:
             placed = jax.device_put(operands, homes)
@@ -140,13 +140,15 @@ class _Replay(Unsharded):
 
         return run
 
-    def _try_twin(self, number: int, key: str, specs: Any, operands: list[Any], plain: Any, wanted: list[Any]) -> None:
+    def _try_sharded(
+        self, number: int, key: str, specs: Any, operands: list[Any], plain: Any, wanted: list[Any]
+    ) -> None:
         equation = self.place[-1]
         describe = functools.partial(suspect_at, self.call, self.place, number, specs, operands)
         if key not in self._compiled or name_of(equation) in HAND_PARTITIONED:
             ask(describe())  # In case this is the worker's last act.
         try:
-            results = self._once(key, lambda: self._twin(equation, specs))(operands)
+            results = self._once(key, lambda: self._sharded_op(equation, specs))(operands)
         except Exception as error:
             self._report(describe(), outcome_of(error))
             return

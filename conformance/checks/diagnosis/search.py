@@ -36,8 +36,8 @@ from ...faults.outcomes import Outcome, outcome_in, outcome_of_death, symptom
 from ...faults.results import Environment
 from ...faults.scripts import writer_for
 from ...hlo.propagation import read_dump
+from ...jaxpr.sources import with_callers
 from ...support.files import make_folder, write_bytes, write_text
-from ...support.source_lines import with_code
 from ...support.text import first_line
 from ...workers.worker import OutOfTime, RemoteError, WorkerDied
 from ..engine.session import Session, traced
@@ -72,13 +72,13 @@ class Culprit:
             return "the op's partition rule does not compute what its body does"
         words = frozenset().union(*self.suspect.traits)
         if "diverging" in words:
-            return "a collective stands in a branch or loop that not all of its devices enter"
+            return "a collective is inside a branch or loop that only some of its devices enter"
         if not self.suspect.replicas_disagree:
             return ""
         mistake = "replicas disagree. out_specs leaves out an axis over which the result differs."
         if "lost-varying" in words:
             mistake += (
-                " Is a pmax of the condition missing? jax's replication check misses what a branch or loop decides."
+                " Is a pmax of the condition missing? check_vma does not notice a per-device branch or loop condition."
             )
         return mistake
 
@@ -121,7 +121,7 @@ class Culprit:
         except UsageError as error:
             return f"not written ({error})"
         if users_data:
-            return f"{path}\ndata: made-up ones do not show it, so {path.with_suffix('.npz')} holds YOUR OWN operands"
+            return f"{path}\ndata: random data do not trigger it, so {path.with_suffix('.npz')} holds YOUR OWN operands"
         return str(path)
 
     def describe(self, environment: Environment) -> str:
@@ -130,15 +130,14 @@ class Culprit:
 
     def _details(self, environment: Environment) -> str:
         suspect = self.suspect
-        lines = [with_code(suspect.lines[0])]
-        lines += [f"called from {line}" for line in suspect.lines[1:3]]
-        lines += [
+        lines = [
+            *with_callers(suspect.lines),
             ", ".join([f"op: {suspect.primitive}", *suspect.circumstances, f"on mesh {self.mesh.sizes}"]),
             f"operands: {', '.join(suspect.operands[:8])}",
             f"results: {', '.join(suspect.results[:8])}",
-            f"alone: {first_line(self.outcome.message, 200)}"
+            f"run alone: {first_line(self.outcome.message, 200)}"
             if self.alone
-            else "alone: right. It needs the ops before it.",
+            else "run alone: correct. It only goes wrong together with the ops before it.",
             *self._blame(environment),
         ]
         if script := self._save_script(environment):
@@ -175,9 +174,9 @@ def diagnose(session: Session, layout: Any, failure: Outcome, thorough: bool = T
         try:
             return search.culprit(thorough)
         except OutOfTime:
-            return NoCulprit(f"the search for it was ended after {BUDGET_SECONDS:g} s. A smaller model is quicker")
+            return NoCulprit(f"the search was stopped after {BUDGET_SECONDS:g} s. Try a smaller model")
         except (RemoteError, WorkerDied) as error:
-            return NoCulprit(f"the search for it failed ({first_line(str(error), 200)})")
+            return NoCulprit(f"the search failed ({first_line(str(error), 200)})")
         finally:
             session.worker.deadline = math.inf
 
@@ -209,7 +208,7 @@ class _CulpritSearch:
                 if culprit.fault or culprit.users_mistake:
                     return culprit
                 return replace(culprit, fault=self._fault_of_another_op())
-        return NoCulprit("each is right alone")
+        return NoCulprit("each op is correct when it is run alone")
 
     def _with_what_it_hides(self, first: Culprit) -> Culprit:
         """A known fault must not hide a mistake, a new fault or another known one further on."""

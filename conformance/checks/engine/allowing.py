@@ -42,7 +42,7 @@ class Allowed:
         rules = tuple((place, frozenset([kinds] if isinstance(kinds, str) else kinds)) for place, kinds in pairs)
         for place, kinds in rules:
             if unknown := sorted(kinds - set(KINDS)):
-                raise UsageError(f"allow names the kinds {unknown}: use some of {', '.join(KINDS)}")
+                raise UsageError(f"allow has the unknown kinds {unknown}: choose from {', '.join(KINDS)}")
             if not place:
                 raise UsageError("allow needs a path, a source line or a function. For all of them, write *=KIND")
         return cls(rules)
@@ -76,4 +76,5 @@ def how_to_allow(name: str, path: str, in_python: bool = True) -> str:
     """A sentence for the end of a report."""
     entry = f"{name}:{path}"
     quoted = f'"{entry}"' if "'" in entry and not set(entry) & set('"$`\\!') else shlex.quote(entry)
-    return f"If that is intended, pass {f'allow=[{path!r}], or to `watch` ' if in_python else ''}--allow {quoted}."
+    alternative = f" to `watch`, or allow=[{path!r}] in Python" if in_python else ""
+    return f"If that is intended, pass --allow {quoted}{alternative}."

@@ -134,5 +134,5 @@ def call_and_options(step: Callable, args: tuple, kwargs: dict[str, Any], **opti
         if (parameter and parameter.default is parameter.empty) or not _suits_option(name, value):
             kwargs, options[name] = {**kwargs, name: value}, None
         elif parameter:
-            warn(f"{name}= was taken as shardcheck's option. Give the step its own by position, or in a partial.")
+            warn(f"{name}= was taken as shardcheck's option. To pass it to the step, use functools.partial.")
     return Call(step, args, kwargs), options.values()

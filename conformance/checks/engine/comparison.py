@@ -45,20 +45,20 @@ class Verdict(enum.Enum):
 
 
 class Reason(enum.Enum):
-    """Why a result is wrong, or could not be told."""
+    """Why a result is wrong, or inconclusive."""
 
     NONE = ""
     VALUES = "its values differ"
     TYPE = "its shape or dtype differs"
     REPLICAS = "its replicas disagree"
-    ROUNDING = "rounding alone can move it as far as it differs"
-    RARE_ROUNDING = "it differs more than rounding usually moves it"
+    ROUNDING = "rounding errors alone could explain its difference"
+    RARE_ROUNDING = "it differs more than rounding errors usually explain"
     SMALL_UPDATE = "its update is so small that rounding hides it"
     DEPENDS_ON_DTYPE = "it differs in one dtype and not in another, by more than the reference's own rounding"
-    UNDEFINED = "it is not finite on one device"
-    UNKNOWN_CALL = "it comes from a call that the reference cannot unshard"
-    PER_DEVICE_NOISE = "it has noise that is drawn for each device"
-    SHAPE_FOLLOWS_MESH = "its shape follows the mesh"
+    UNDEFINED = "it is NaN or infinite on one device too"
+    UNKNOWN_CALL = "it comes from a primitive that cannot be run unsharded"
+    PER_DEVICE_NOISE = "it depends on per-device random numbers"
+    SHAPE_FOLLOWS_MESH = "its shape depends on the mesh"
 
 
 @dataclass(frozen=True)
@@ -231,6 +231,6 @@ def compare(results: Sequence[Any], reference: Reference, traced: Callable[[], T
                     if _is_open(leaf):
                         leaves[number] = _second_opinion(leaf, results[number], wide[number], reference, number, least)
     except Exception as error:  # A user's own primitive, for one, may know only its own dtype.
-        note = f"its floats could not be widened ({type(error).__name__}: {first_line(str(error), 120)})"
+        note = f"it could not be rerun in higher precision ({type(error).__name__}: {first_line(str(error), 120)})"
         return [replace(leaf, note=note) if _is_open(leaf) else leaf for leaf in leaves]
     return leaves

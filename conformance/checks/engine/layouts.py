@@ -11,6 +11,11 @@ from shardcheck.meshes.placement import Spec, axes_of, divides, entry_of, show_s
 Shapes = Sequence[tuple[int, ...]]
 
 
+def one_device(names: tuple[str, ...]) -> MeshSpec:
+    """A mesh with these axes, each of size 1."""
+    return MeshSpec(names, (1,) * len(names))
+
+
 @dataclass(frozen=True)
 class Layout:
     """One way in which `check` lays an op out. Its `reference`, `refuses` and `communication` functions get these.
@@ -40,7 +45,7 @@ class Layout:
 
         mesh, colon, rest = label.replace(" ", "").partition(":")
         if not colon:
-            raise ValueError(f"only={label!r} is no layout: copy one from a report, such as '2x3: x,y | _'")
+            raise ValueError(f"only={label!r} is not a layout: copy one from a report, such as '2x3: x,y | _'")
         specs, _, out_specs = rest.partition("->")
         return cls(parse_mesh(mesh), split(specs), split(out_specs) if out_specs else None, natural=True)
 

@@ -60,6 +60,14 @@ class Trace:
     staged: Any = None
     retraces: Any = None
 
+    @property
+    def in_paths(self) -> list[str]:
+        return ["".join(keys) for keys in self.in_keys]
+
+    @property
+    def out_paths(self) -> list[str]:
+        return ["".join(keys) for keys in self.out_keys]
+
     @functools.cached_property
     def callbacks(self) -> list[tuple[Any, Answers]]:
         return callbacks_in(self.params["jaxpr"])

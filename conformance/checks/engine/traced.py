@@ -20,6 +20,7 @@ from ...jaxpr.widening import Widening, wider
 from ...judging.judge import bits_of
 from ...judging.measures import is_float
 from .rounding import NO_NOISE, Noise, run_noisily
+from .trace import is_a_placement
 
 
 def on_host(value: Any) -> Any:
@@ -69,6 +70,12 @@ class TracedCall:
     def with_arguments(self, arguments: Sequence[Any]) -> "TracedCall":
         """Others of the same types, in the same places."""
         return replace(self, arguments=arguments)
+
+    def placed_like(self, position: int, values: np.ndarray) -> Any:
+        """Put `values` on the devices that hold the argument at this position, in the same sharding."""
+        sharding = getattr(self.arguments[position], "sharding", None)
+        with self.options():
+            return jax.device_put(values, sharding) if is_a_placement(sharding) else values
 
     @functools.cached_property
     def mesh_spec(self) -> MeshSpec:

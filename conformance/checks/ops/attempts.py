@@ -201,7 +201,7 @@ class Check:
                 name = staged.names[number]
                 if leaf.error and leaf.is_beyond_usual_rounding:
                     outcome, words = outcome_of(leaf.error), hint(results[number], example.wanted[number], mesh)
-                    widened = f", with floats widened to {leaf.widened}" if leaf.widened else ""
+                    widened = f", when rerun in {leaf.widened}" if leaf.widened else ""
                     outcome.message = f"{name}: {leaf.error}{widened}"
                     return TaskResult(outcome, [leaf], words, data=example.kind)
                 if leaf.verdict is Verdict.UNCLEAR and leaf.reason not in (Reason.UNDEFINED, Reason.SMALL_UPDATE):

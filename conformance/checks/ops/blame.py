@@ -113,4 +113,6 @@ class Blame:
             return ""
         fault, line = culprit.fault, culprit.suspect.lines[0] or "an unknown line"
         workaround = f" Workaround: {fault.workaround}" if fault.workaround else ""
-        return f"{culprit.suspect.primitive} at {line} meets the known fault {fault.name}. {fault.reason}{workaround}"
+        return (
+            f"{culprit.suspect.primitive} at {line} triggers the known fault {fault.name}. {fault.reason}{workaround}"
+        )

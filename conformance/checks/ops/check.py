@@ -79,10 +79,10 @@ def check(
         meshes, specs, out_specs: Use these, or lists of these, instead of chosen ones. Specs may be `NamedSharding`s.
         uneven: Whether to try dims that do not divide.
         context: Given a mesh, returns the context that the op runs in.
-        refuses: Text, an exception class, or a function of the layout, for layouts that the op turns down.
+        refuses: Text, an exception class, or a function of the layout, for layouts that the op rejects on purpose.
         snapshot: A file that keeps the collectives and the results' layouts.
         budget, seed: How many layouts to try, and which.
-        tolerance: A share of the largest value. By default each element may differ as far as rounding moves it.
+        tolerance: The allowed error, as a fraction of the largest value. By default it is estimated for each element.
         timeout: Seconds for each layout.
         only: One layout, as a report names it.
 
@@ -91,7 +91,7 @@ def check(
 
     Raises:
         AssertionError: The op is wrong, aborts or hangs on some layout.
-        Inconclusive: No layout ran on several devices, or the data could show no mistake.
+        Inconclusive: No layout ran on several devices, or the data could not reveal a mistake.
         TypeError, ValueError: The op cannot be sent or run on one device.
 
     Example:

@@ -9,19 +9,13 @@ from typing import Any, Self
 import jax
 import numpy as np
 
-from shardcheck.meshes import MeshSpec
-
 from ...compat.spellings import axis_kinds, key_like, mesh_context, typed_mesh_context
 from ...jaxpr.reading import is_key, jaxpr_of
 from ...workers.contexts import Contexts
 from ..engine.call import Call, arrays_in
-from ..engine.layouts import Layout
+from ..engine.layouts import Layout, one_device
 from ..engine.traced import TracedCall
 from .axis_kinds import AxisKinds
-
-
-def one_device(names: tuple[str, ...]) -> MeshSpec:
-    return MeshSpec(names, (1,) * len(names))
 
 
 def is_array(leaf: Any) -> bool:
@@ -59,7 +53,7 @@ class UsersOp:
     def of(cls, fn: Callable, args: tuple, kwargs: dict, reference: Any, context: Any, kinds: AxisKinds) -> Self:
         # An op that takes any keyword would swallow a mistyped option of `check`.
         if unknown := kwargs and sorted(set(kwargs) - set(inspect.signature(fn).parameters)):
-            raise TypeError(f"{unknown[0]}= is no option of check, and the op has no such parameter")
+            raise TypeError(f"{unknown[0]}= is not an option of check, and the op has no such parameter")
         arrays = arrays_in("args", args, is_array) + arrays_in("kwargs", kwargs, is_array)
         # The data travel in `arguments`, and off the author's own devices.
         as_shape = lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) if is_array(leaf) else leaf

@@ -13,11 +13,12 @@ from ...compat.spellings import typed_like
 from ...errors import Inconclusive, UsageError
 from ...faults.outcomes import describe_error
 from ...judging.measures import is_float, widen
+from ..engine.layouts import one_device
 from ..engine.reference import Reference, Untraced
 from ..engine.traced import TracedCall
 from . import datasets
 from .inlining import unpartitioned
-from .op import UsersOp, one_device
+from .op import UsersOp
 
 Arrays = list[np.ndarray]
 
@@ -202,15 +203,17 @@ class Oracle:
         inputs = [values for example in self.values for values in example.inputs]
         wanted = [values for example in self.values for values in example.wanted]
         if not any(values.size for values in wanted) or not any(values.size for values in inputs):
-            raise Inconclusive("the op gets or gives no element, so a wrong op would pass: use shapes without a 0")
-        mend = "pass varied values, or a jax.ShapeDtypeStruct to have them made up"
+            raise Inconclusive(
+                "the op's arguments or results are empty, so a wrong op would pass: use shapes without a 0"
+            )
+        advice = "pass varied values, or a jax.ShapeDtypeStruct to get random data"
         if not any(values.any() for values in (*inputs, *wanted)):
-            raise Inconclusive(f"the arguments and results are all zeros, so a wrong op would pass: {mend}")
+            raise Inconclusive(f"the arguments and results are all zeros, so a wrong op would pass: {advice}")
         is_constant = lambda values: not values.size or (values == values.flat[0]).all()
         if all(map(is_constant, inputs)) and any(values.size > 1 for values in inputs):
-            return f"each argument has one value throughout, so blocks in the wrong order would pass: {mend}"
+            return f"each argument is constant, so shards in the wrong order would pass: {advice}"
         if not any(values.any() for values in wanted):
-            return "the results are all zeros on this data, so a missing sum would pass: pass data that give others"
+            return "the results are all zeros on this data, so a missing sum would pass: pass other data"
         return ""
 
     def slope_disagreement(self) -> str:

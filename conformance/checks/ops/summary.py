@@ -16,7 +16,7 @@ class Summary:
 
     Attributes:
         passed: The number of layouts on which the op is right.
-        refused: The number that it, or jax, declined.
+        refused: The number that the op, or jax, rejected with a clear error.
         xla_faults: The number on which jax is at fault, so that the op was not checked there.
     """
 
@@ -41,7 +41,7 @@ def summarise(search: LayoutSearch) -> Summary:
     for layout, leaf in list(search.unclear.items())[:1]:
         why = "; ".join(filter(None, [leaf.reason.value, leaf.note]))
         where = f"on {len(search.unclear)} layout(s), such as {layout.describe()}"
-        lines.append(f"  {where}, {leaf.path} is unclear: {why}")
+        lines.append(f"  {where}, {leaf.path} is inconclusive: {why}")
     return Summary(*counts, "\n".join(lines))
 
 
@@ -50,16 +50,16 @@ def _circumstances(search: LayoutSearch, failures: list[Failure]) -> list[str]:
     notes = []
     if all(not failure.layout.is_even(search.plan.shapes) for failure in failures):
         notes.append(
-            "it fails only where a dim does not divide evenly. XLA pads the last blocks with arbitrary values: mask "
-            "them, or ask for that dim whole (uneven=False leaves these layouts out)"
+            "it fails only where a dimension does not divide evenly. XLA pads the last shards with arbitrary values: "
+            "mask them, or replicate that dimension (uneven=False skips these layouts)"
         )
     elif len(failures) > 2 and all(not failure.layout.mesh.in_order for failure in failures):
         notes.append("it failed only where the devices are out of order: is a device id used as a shard index?")
     kinds = {failure.attempt.data for failure in failures}
     if not kinds & {"ordinary", ""}:
-        notes.append(f"it takes {' or '.join(sorted(kinds))} data to show")
+        notes.append(f"it fails only on {' or '.join(sorted(kinds))} data")
     if failures[0].kind == "error":
-        notes.append("if the op refuses such layouts on purpose, say so with refuses=")
+        notes.append("if the op rejects such layouts on purpose, say so with refuses=")
     return notes
 
 

@@ -18,6 +18,7 @@ from ..diagnosis.dependence import DependenceReport
 from ..diagnosis.search import diagnose
 from ..engine.allowing import MESH, Allowed, how_to_allow
 from ..engine.comparison import Reason, Verdict
+from ..engine.layouts import one_device
 from ..engine.session import Comparison, Session
 from .choosing import shown
 from .drift import about_drift
@@ -25,11 +26,11 @@ from .literals import Role
 from .match import REFERENCE_SECONDS, DependsOnMesh, Match, compared, step_is_wrong
 from .moved import Move, StepOnMeshes
 from .other_data import OtherData
-from .retracing import Evidence, Retraces, one_device
+from .retracing import Evidence, Retraces
 from .wording import about_widening, how_unclear, how_wrong, listed
 
 MOST_READINGS = 16
-USE_AXIS_SIZE = "Inside the shard_map, write lax.axis_size(AXIS), which follows the mesh."
+USE_AXIS_SIZE = "Inside the shard_map, write lax.axis_size(AXIS), which is correct on any mesh."
 
 
 class BuiltForItsMesh(Inconclusive):
@@ -46,10 +47,10 @@ class _Reading:
     evidence: Evidence
 
     def __str__(self) -> str:
-        parts = [f"{', '.join(self.sizes)} to follow the size of the mesh"] if self.sizes else []
+        parts = [f"these numbers come from the mesh size: {', '.join(self.sizes)}"] if self.sizes else []
         if self.kept:
-            parts.append(f"{', '.join(self.kept)} to be scaled by the number of devices on purpose")
-        return f"The verdict rests on taking {', and '.join(parts)}." if parts else ""
+            parts.append(f"these numbers are scaled by the device count on purpose: {', '.join(self.kept)}")
+        return f"The verdict assumes that {'; and that '.join(parts)}." if parts else ""
 
 
 @dataclass
@@ -78,8 +79,8 @@ class Across:
     def _inconclusive(self, why: str) -> Inconclusive:
         is_built_for_it = self.plan.has_a_row_for_each_device and not self.plan.why_not
         return (BuiltForItsMesh if is_built_for_it else Inconclusive)(
-            f"it could not be told whether {self.name} depends on the mesh: {why.rstrip('.')}.\n"
-            f"To go without that check, pass allow='*={MESH}', or to `watch` --allow '{self.name}={MESH}'."
+            f"the comparison of {self.name} with one device is inconclusive: {why.rstrip('.')}.\n"
+            f"To skip this check, pass --allow '{self.name}={MESH}' to `watch`, or allow='*={MESH}' in Python."
         )
 
     def _require_no_drift(self) -> None:
@@ -90,7 +91,7 @@ class Across:
 
     def _readings(self, is_simulated: bool) -> Iterator[_Reading]:
         for number, guess in enumerate(self.plan.guesses):
-            if isinstance(guess.traces[one_device(self.given)], str):
+            if isinstance(guess.traces[one_device(self.given.names)], str):
                 continue
             literals = self.session.ask(StepOnMeshes.literals, number, timeout=REFERENCE_SECONDS)
             optional = [role for role in Role if role is not Role.RATE and any(each.role is role for each in literals)]
@@ -139,14 +140,12 @@ class Across:
         try:
             return self.session.ask(StepOnMeshes.explain, move, paths, timeout=REFERENCE_SECONDS)
         except (RemoteError, WorkerDied) as error:
-            return DependenceReport(
-                f"No value could be blamed: the search for it failed ({first_line(str(error), 200)})."
-            )
+            return DependenceReport(f"No value could be blamed: the search failed ({first_line(str(error), 200)}).")
 
     def _doubt_about(self, reading: _Reading) -> str:
         if self.plan.unexplained:
-            return f"{', '.join(self.plan.unexplained)} came from the mesh beforehand, and cannot follow it."
-        return f"that may come of a wrong guess. {reading}" if reading.evidence is Evidence.WEAK else ""
+            return f"{', '.join(self.plan.unexplained)} was computed from the mesh earlier, and cannot be recomputed."
+        return f"that may be due to a wrong assumption. {reading}" if reading.evidence is Evidence.WEAK else ""
 
     def _headline(self, move: Move) -> str:
         split = [axis for axis, size in move.mesh.sizes.items() if size > 1]
@@ -172,7 +171,7 @@ class Across:
             return [leaf.path for leaf in comparison.having(Verdict.WRONG)]
         if has_equal_replicas and (doubt := self._doubt_about(tour.reading)):
             raise self._inconclusive(f"it differs on one device, but {doubt} {USE_AXIS_SIZE}\n{blame.text}")
-        on_data = ", and with other data in place of its zeros" if move.data else ""
+        on_data = ", with small values in place of its zeros" if move.data else ""
         holding = " that holds all the rows" if self.plan.is_pmap else ""
         lines = [
             f"{self._headline(move)}{on_data}, {len(wrong)} of {len(comparison.leaves)} results differ from those "
@@ -186,21 +185,21 @@ class Across:
         raise DependsOnMesh("\n".join(lines), blame.line, blame.text)
 
     def _without_a_trace(self) -> str:
-        whys = [guess.traces[one_device(self.given)] for guess in self.plan.guesses]
+        whys = [guess.traces[one_device(self.given.names)] for guess in self.plan.guesses]
         return f"it cannot be traced for one device: {whys[0]!s}"
 
     def _summary(self, tour: _Tour, on_other_meshes: bool) -> Match:
         left_out = "".join(f"\n  {shown(mesh)}: {why}" for mesh, why in tour.left_out.items())
         if self.given not in tour.ran:
-            raise self._inconclusive(f"it cannot be run as {self.other}: {tour.left_out[self.given]}")
+            raise self._inconclusive(f"it cannot be run {self.other}: {tour.left_out[self.given]}")
         if on_other_meshes and len(tour.ran) == 1:
             raise Inconclusive(
-                f"no mesh but {shown(self.given)} fits {self.name}, so it could not be told whether it depends on the "
-                f"mesh: use shapes that more sizes divide, or name other meshes.{left_out}"
+                f"no mesh but {shown(self.given)} fits {self.name}, so the comparison with other meshes is "
+                f"inconclusive: use shapes that are divisible by more axis sizes, or name other meshes.{left_out}"
             )
         if tour.reading.evidence is Evidence.WEAK and self._has_a_likelier_trace():
             raise self._inconclusive(
-                f"it gives the same on one device only by what may be a coincidence. {tour.reading} {USE_AXIS_SIZE}"
+                f"it matches one device only under an assumption that may be wrong. {tour.reading} {USE_AXIS_SIZE}"
             )
         leaves = [leaf for comparison in tour.ran.values() for leaf in comparison.leaves]
         unclear = list({leaf.path: leaf for leaf in leaves if leaf.verdict is Verdict.UNCLEAR}.values())
@@ -210,14 +209,14 @@ class Across:
         if len(unclear) == total:
             raise self._inconclusive(f"no result could be confirmed:\n{listed(unclear, how_unclear)}")
         text = (
-            f"{self.name} gives what it gives {self.other} in {total - len(unclear)} of {total} results, on the "
+            f"{self.name} matches its run {self.other} in {total - len(unclear)} of {total} results, on the "
             f"meshes {'; '.join(map(shown, tour.ran))}.{about_widening(leaves)}"
         )
         notes = [str(tour.reading)]
         if any(comparison.held_still for comparison in tour.ran.values()):
-            notes.append("It draws noise for each device, which differs between meshes, so that was held constant.")
+            notes.append("Its per-device random numbers differ between meshes, so they were held constant.")
         if unclear:
-            notes.append(f"It cannot be told for:\n{listed(unclear, how_unclear)}")
+            notes.append(f"These results are inconclusive:\n{listed(unclear, how_unclear)}")
         if left_out:
             notes.append(f"It could not be run on:{left_out}")
         has_open_noise = any(leaf.reason is Reason.PER_DEVICE_NOISE for leaf in unclear)
@@ -234,7 +233,7 @@ class Across:
     def _has_a_likelier_trace(self) -> bool:
         """If only one guess can be traced at all, that is evidence for it."""
         better = [guess for guess in self.plan.guesses if guess.evidence is not Evidence.WEAK]
-        return any(isinstance(guess.traces[one_device(self.given)], bytes) for guess in better)
+        return any(isinstance(guess.traces[one_device(self.given.names)], bytes) for guess in better)
 
     def match(self, on_other_meshes: bool = False, is_simulated: bool = False) -> Match:
         """Raises if the step depends on the mesh, or that cannot be told. It has no leaves if none needed comparing."""
@@ -250,15 +249,15 @@ class Across:
         on_other_meshes &= not self.plan.is_pmap
         tour = self._best_tour(on_other_meshes, is_simulated)
         if self.plan.is_pmap and (tour is None or tour.has_nothing_to_compare):
-            return Match(0, [], f"The axis of {self.name} is no batch, so it was not compared with fewer devices.")
+            return Match(0, [], f"The axis of {self.name} is not a batch axis, so it was not compared with one device.")
         if tour is None:
             raise self._inconclusive(
-                f"{self._without_a_trace()}\nA size that is written out does not move. {USE_AXIS_SIZE}"
+                f"{self._without_a_trace()}\nA hard-coded size does not change with the mesh. {USE_AXIS_SIZE}"
             )
         if tour.failure:
             intended = tuple((path, frozenset([MESH])) for path in self._raise_for(tour))
             if set(intended) <= set(self.allowed.rules):  # Their replicas disagree, which nothing allows.
-                raise self._inconclusive("the replicas of a result that is allowed disagree")
+                raise self._inconclusive("the replicas of an allowed result disagree")
             self.allowed = Allowed(self.allowed.rules + intended)  # The other results still have meshes ahead.
             return self.match(on_other_meshes, is_simulated)
         return self._summary(tour, on_other_meshes)

@@ -11,9 +11,8 @@ from .across import Across
 from .arguments import ArgumentReport
 from .baseline import StepAgainstBaseline
 from .choosing import shown
-from .match import Match, StepIsWrong, prepare
+from .match import Match, StepIsWrong, find_other_data, prepare
 from .moved import Move
-from .trial import TracedStep
 
 
 class _AcrossRuns(Across):
@@ -22,7 +21,7 @@ class _AcrossRuns(Across):
     def _inconclusive(self, why: str) -> Inconclusive:
         return Inconclusive(
             f"{self.name} could not be compared with the baseline: {why.rstrip('.')}.\n"
-            f"To go without that check, pass --allow '{self.name}={MESH}'."
+            f"To skip this check, pass --allow '{self.name}={MESH}'."
         )
 
     def _require_no_drift(self) -> None:
@@ -46,10 +45,10 @@ class Against:
 
     def match(self, with_other_data: bool, is_simulated: bool) -> Match:
         """Raises if the two traces give other results on the same arguments."""
-        prepare(self.session, TracedStep.is_defined)
-        data = self.session.ask(TracedStep.other_data)[0] if with_other_data else None
+        data = find_other_data(self.session)
         plan = self.session.ask(StepAgainstBaseline.plan)
-        return _AcrossRuns(self.session, self.name, plan, self.allowed, data).match(is_simulated=is_simulated)
+        across = _AcrossRuns(self.session, self.name, plan, self.allowed, data if with_other_data else None)
+        return across.match(is_simulated=is_simulated)
 
     def arguments(self, earlier: ArgumentReport) -> ArgumentReport:
         return prepare(self.session, StepAgainstBaseline.arguments_report, earlier)
@@ -62,10 +61,10 @@ class Against:
 
         if wrong := standing(list(report.wrong)):
             lines = [
-                f"{self.name} is given {len(wrong)} argument(s) that differ from the baseline's, and no checked call "
-                "made them:",
+                f"{self.name} is given {len(wrong)} argument(s) that differ from the baseline's, and that no checked "
+                "call returned:",
                 *(f"  {path}: {report.wrong[path]}" for path in wrong[:8]),
-                "Look at where each comes from, such as a loader or a checkpoint.",
+                "Check where each comes from, such as a data loader or a checkpoint.",
                 how_to_allow(self.name, wrong[0], in_python=False),
             ]
             raise StepIsWrong("\n".join(lines))
@@ -76,7 +75,7 @@ class Against:
             )
         if unrelated := standing(report.unrelated):
             notes.append(
-                f"{self.name} gets other values in {_some(unrelated)} than the baseline, with no pattern to them. "
+                f"The values of {_some(unrelated)} in {self.name} are unrelated to those in the baseline. "
                 "If the program is not seeded, seed it to have those compared."
             )
         return "\n".join(notes)

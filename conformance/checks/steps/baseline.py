@@ -18,6 +18,7 @@ from ...jaxpr.manual import pmap_region, regions_in, split_axes
 from ...jaxpr.reading import constants_in, is_key
 from ...judging.measures import is_float, roughly_equal, widen
 from ...workers.sending import Openable
+from ..engine.layouts import one_device
 from ..engine.session import Comparison
 from ..engine.trace import Trace
 from .arguments import ArgumentReport, compare_arguments
@@ -25,7 +26,7 @@ from .batches import is_merged
 from .choosing import mesh_of
 from .literals import Literal, Role, literals_of, set_literals
 from .moved import Move, StepOnMeshes
-from .retracing import Evidence, Guess, Retraces, one_device
+from .retracing import Evidence, Guess, Retraces
 from .trial import ResultsFrom, TracedStep
 
 
@@ -51,9 +52,9 @@ class Difference:
 
 def _without_partner(kind: str, ours: Sequence[str], theirs: Sequence[str]) -> str:
     if alone := [path for path in ours if path not in theirs]:
-        return f"its {kind} {', '.join(alone[:4])} has no partner in the baseline"
+        return f"its {kind} {', '.join(alone[:4])} is missing in the baseline"
     if alone := [path for path in theirs if path not in ours]:
-        return f"the baseline's {kind} {', '.join(alone[:4])} has no partner here"
+        return f"the baseline's {kind} {', '.join(alone[:4])} is missing in this run"
     return "" if ours == theirs else f"the baseline has its {kind}s in another order"
 
 
@@ -62,9 +63,9 @@ class StepAgainstBaseline(StepOnMeshes):
         own, baseline = traces
         super().__init__(own)
         self._baseline = TracedStep(replace(baseline, caller=own.caller))
-        self._in_paths = ["".join(keys) for keys in own.in_keys]
+        self._in_paths = own.in_paths
         self._given = mesh_of(own) or self.traced().mesh_spec
-        self._devices = (mesh_of(baseline) or one_device(self._given)).size
+        self._devices = (mesh_of(baseline) or one_device(self._given.names)).size
         self._is_pmap = pmap_region(own.params["jaxpr"]) is not None
         self._retraces = Retraces(self._given, self._is_pmap, [], False, False)
         ratio = MeshSpec(("devices",), (math.ceil(self._given.size / self._devices),))
@@ -81,18 +82,16 @@ class StepAgainstBaseline(StepOnMeshes):
             return ""
         words = f"{path} is {ours.dtype}{list(ours.shape)} here, and {theirs.dtype}{list(theirs.shape)} in the baseline"
         if self._is_pmap and self._devices > 1:
-            return f"{words}. Compare a pmap with one device"
+            return f"{words}. For a pmap, use --against-devices 1"
         if self._given.size != self._devices and ours.size * self._devices == theirs.size * self._given.size:
-            return (
-                f"{words}. The global batch seems to follow the device count: give both runs the same, with --against"
-            )
+            return f"{words}. The global batch size seems to depend on the device count: set it with --against"
         return words
 
     def require_partner(self) -> Difference:
         """Raises unless each argument and result has one."""
         ours, theirs = self.trace, self._baseline.trace
         problems = [
-            _without_partner("argument", self._in_paths, ["".join(keys) for keys in theirs.in_keys]),
+            _without_partner("argument", self._in_paths, theirs.in_paths),
             _without_partner("result", self.paths, self._baseline.paths),
             *map(self._about_shapes, self._in_paths, ours.params["jaxpr"].in_avals, theirs.params["jaxpr"].in_avals),
         ]
@@ -119,7 +118,7 @@ class StepAgainstBaseline(StepOnMeshes):
 
     def plan(self) -> Retraces:
         """A size that is passed as an argument belongs to its run, so a second guess leaves the baseline its own."""
-        traces: dict[MeshSpec, bytes | str] = {one_device(self._given): b""}
+        traces: dict[MeshSpec, bytes | str] = {one_device(self._given.names): b""}
         guesses = [Guess((), Evidence.CERTAIN, traces)]
         if sizes := self._sizes_among_arguments():
             guesses.append(Guess(tuple(self._in_paths[at] for at in sizes), Evidence.LIKELY, traces))
@@ -143,8 +142,8 @@ class StepAgainstBaseline(StepOnMeshes):
         for ours, theirs in zip(tables(self), tables(self._baseline)):
             if ours.shape == theirs.shape and not roughly_equal(ours, theirs, np.float32):
                 return (
-                    f"it gives other results, but closes over an array of shape {list(ours.shape)} that differs "
-                    "between the runs. Seed that, or pass it as an argument"
+                    f"its results differ, but it closes over an array of shape {list(ours.shape)} that differs "
+                    "between the runs. Seed that array, or pass it as an argument"
                 )
         return ""
 

@@ -108,11 +108,13 @@ def batch_results(call: TracedCall, on_one: TracedCall, values: Sequence[np.ndar
     """The positions of the results that all devices share, or that have a row for each of the batch's."""
     from_all = Dependence(call.jaxpr, lambda place: name_of(place[-1]) in COLLECTIVES).results
     positions = []
-    for at, (aval, twin) in enumerate(zip(call.jaxpr.out_avals, on_one.jaxpr.out_avals)):
+    for at, (aval, single) in enumerate(zip(call.jaxpr.out_avals, on_one.jaxpr.out_avals)):
         if not from_all[at] or is_keys(aval):
             continue
-        if aval.shape == twin.shape or (
-            twin.shape == (1, *aval.shape[1:]) if is_same_along(values[at], 0) else is_merged(aval.shape, twin.shape)
+        if aval.shape == single.shape or (
+            single.shape == (1, *aval.shape[1:])
+            if is_same_along(values[at], 0)
+            else is_merged(aval.shape, single.shape)
         ):
             positions.append(at)
     return positions
@@ -142,10 +144,10 @@ def minding_the_order(call: TracedCall, on_one: TracedCall, differing: Sequence[
     if _collectives_run(call.jaxpr) < _collectives_run(on_one.jaxpr) or _pairs_rows_off(call.jaxpr, on_one.jaxpr):
         return list(differing)
 
-    def turned(values: Sequence[Any], avals: Sequence[Any], twins: Sequence[Any]) -> list[Any]:
+    def turned(values: Sequence[Any], avals: Sequence[Any], singles: Sequence[Any]) -> list[Any]:
         return [
-            value[:, np.roll(np.arange(twin.shape[1]), 1)] if is_merged(aval.shape, twin.shape) else value
-            for value, aval, twin in zip(values, avals, twins)
+            value[:, np.roll(np.arange(single.shape[1]), 1)] if is_merged(aval.shape, single.shape) else value
+            for value, aval, single in zip(values, avals, singles)
         ]
 
     plain, on_its_mesh = on_one.without_noise(on_one.values), call.on_one_device(call.values, NO_NOISE)

@@ -15,11 +15,11 @@ from typing import Any
 import numpy as np
 
 from ...jaxpr.carrying import Carried, Carrying
-from ...jaxpr.dataflow import Dependence
+from ...jaxpr.dataflow import Dependence, is_gradient_op
 from ...jaxpr.manual import is_keys
 from ...jaxpr.noise import OnThePlace
-from ...jaxpr.reading import Place, inner_jaxprs, is_backward, name_of, walk
-from ...jaxpr.sources import lines_of
+from ...jaxpr.reading import Place, name_of, walk
+from ...jaxpr.sources import lines_of, with_callers
 from ...judging.measures import distance, is_float
 from ...support.source_lines import with_code
 from ..engine.allowing import DRIFT, Allowed, how_to_allow
@@ -53,8 +53,7 @@ def about_drift(name: str, drifts: Sequence[Drift]) -> tuple[str, str]:
         "different:",
         *(f"  {drift.path}: the devices differ by up to {drift.spread:.3g}" for drift in drifts[:6]),
         f"\nEach device adds its own values to {first.path} at:",
-        f"  {with_code(first.lines[0])}",
-        *(f"  called from {line}" for line in first.lines[1:3]),
+        *(f"  {line}" for line in with_callers(first.lines)),
         *(f"  after the gradient at {with_code(line)}" for line in first.gradient_lines),
         f"\nIs a lax.pmean missing before that?\n{how_to_allow(name, first.path)}",
     ]
@@ -68,7 +67,7 @@ class _Unsynced(Dependence):
         on_the_place = OnThePlace(jaxpr)
 
         def is_own_gradient(place: Place) -> bool:
-            return is_backward(place) and not inner_jaxprs(place[-1]) and any(on_the_place.operands_of(place))
+            return is_gradient_op(place) and any(on_the_place.operands_of(place))
 
         super().__init__(jaxpr, is_own_gradient, [at in differing for at in range(len(jaxpr.in_avals))])
 
@@ -80,7 +79,7 @@ class _Unsynced(Dependence):
 
 def _gradient_lines(jaxpr: Any, update: Sequence[str]) -> list[str]:
     """Where the function that has this `update` takes its gradient."""
-    backward = (lines_of(place) for place in walk(jaxpr) if is_backward(place) and not inner_jaxprs(place[-1]))
+    backward = (lines_of(place) for place in walk(jaxpr) if is_gradient_op(place))
     return [line for line in next(backward, ()) if line not in update][-2:]
 
 

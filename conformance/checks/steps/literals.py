@@ -109,10 +109,10 @@ class Literal:
         return self.value * self.size / size if self.role is Role.LOCAL_COUNT else size
 
 
-def _role(own: _Use, twin: _Use, size: int, is_on_a_gradient: bool) -> Role | None:
+def _role(own: _Use, single: _Use, size: int, is_on_a_gradient: bool) -> Role | None:
     code, name = with_code(lines_of(own.place)[0]).partition(": ")[2], name_of(own.place[-1])
-    on_one = twin.value
-    if own.value == on_one and name == "div" and (own.value, own.value * size) in zip(own.counts, twin.counts):
+    on_one = single.value
+    if own.value == on_one and name == "div" and (own.value, own.value * size) in zip(own.counts, single.counts):
         return Role.LOCAL_COUNT
     if own.value == on_one == size and name == "div" and re.search(rf"/=?\s*{size}(\.0?)?(?![\d.])", code):
         if own.is_after_a_collective:
@@ -142,10 +142,10 @@ def literals_of(on_its_mesh: Any, on_one_device: Any, mesh: MeshSpec) -> list[Li
     gradients = from_gradients(on_its_mesh)
     sizes = [(axis, size) for axis, size in (*mesh.sizes.items(), (None, mesh.size)) if size > 1]
     for site, uses in ours.items():
-        twins = theirs[site] if len(theirs[site]) == len(uses) else []
-        for order, (use, twin) in enumerate(zip(uses, twins)):
+        singles = theirs[site] if len(theirs[site]) == len(uses) else []
+        for order, (use, single) in enumerate(zip(uses, singles)):
             is_on_a_gradient = any(gradients.operands_of(use.place))
-            roles = [(_role(use, twin, size, is_on_a_gradient), axis, size) for axis, size in sizes]
+            roles = [(_role(use, single, size, is_on_a_gradient), axis, size) for axis, size in sizes]
             found += [Literal(role, site, order, use.value, axis, size) for role, axis, size in roles if role][:1]
     return _with_their_transposes(found, ours)
 

@@ -17,6 +17,8 @@ from ..engine.comparison import Verdict
 from ..engine.session import Comparison, Session, new_worker
 from .memory import most_for_a_worker
 from .moved import StepOnMeshes
+from .other_data import OtherData
+from .trial import TracedStep
 from .wording import ENDINGS, how_wrong, listed
 
 REFERENCE_SECONDS = 3600.0
@@ -133,6 +135,12 @@ def prepare(session: Session, method: Callable[..., Value], *arguments: Any) -> 
     devices = session.worker.target.devices
     session.patience = LEAST_PATIENCE + (5 + 2 * devices) * session.seconds_preparing
     return value
+
+
+def find_other_data(session: Session) -> OtherData | None:
+    """Run the unsharded reference, and choose other data if the step's own could hide a mistake."""
+    prepare(session, TracedStep.is_defined)
+    return session.ask(TracedStep.other_data)[0]
 
 
 def compared(session: Session, layout: Any) -> Comparison:

@@ -53,8 +53,8 @@ class Matching:
             lines = [f"{self.name} is given {len(split)} argument(s) whose replicas disagree:"]
             lines += [f"  {words}" for words in split[:_SHOWN_ARGUMENTS]]
             lines.append(
-                "Their sharding says that these devices hold the same block. Look at where each was made: an earlier "
-                "step that lacks a psum, or per-device data that were put together as a replicated array."
+                "Their sharding says that these devices hold the same shard. Check where each argument comes from: an "
+                "earlier step may lack a psum, or per-device data may have been assembled into a replicated array."
             )
             raise StepIsWrong("\n".join(lines))
 
@@ -121,7 +121,7 @@ class Matching:
         except (WorkerDied, Inconclusive) as error:  # A loop may never end on them, or a callback have no answer.
             self._other_data, why = None, first_line(str(error))
         prepare(self.session, TracedStep.is_defined)
-        return f"Other data for its zeros could not be tried: {why}."
+        return f"It could not be tried with other values in place of its zeros: {why}."
 
     def _with_what_zeros_hide(self, error: StepIsWrong) -> StepIsWrong:
         """A known fault may be accepted, so the search for another goes on."""
@@ -186,17 +186,12 @@ class Matching:
             error.left_unchecked = str(doubt) if error.fault else ""
         return error
 
-    def find_other_data(self) -> None:
-        """For `across`, where there has been no `match`."""
-        prepare(self.session, TracedStep.is_defined)
-        self._other_data = self.session.ask(TracedStep.other_data)[0]
-
-    def across(self, allowed: Allowed) -> Across | None:
-        """None if the step has no traces for other meshes."""
+    def across(self, allowed: Allowed, data: OtherData | None) -> Across | None:
+        """The comparison with other meshes, or None if the step has no traces for them."""
         plan = self.session.ask(StepOnMeshes.plan)
         if plan is None:
             return None
-        return Across(self.session, self.name, plan, allowed.in_function(self.name), self._other_data)
+        return Across(self.session, self.name, plan, allowed.in_function(self.name), data)
 
     def match_and_depend(self, allowed: Allowed) -> tuple[Match, Match | Inconclusive]:
         """`match`, and then for a step with a manual region the comparison with a mesh of one device."""
@@ -205,9 +200,9 @@ class Matching:
             match = self.match()
         except StepIsWrong as error:
             may_hide_one = error.status == "fail" and (error.fault or error.replicas_disagree)
-            across = self.across(allowed) if may_hide_one else None
+            across = self.across(allowed, self._other_data) if may_hide_one else None
             raise (self._with_its_dependence(error, across) if across and across.plan.manual_axes else error) from None
-        across = self.across(allowed)
+        across = self.across(allowed, self._other_data)
         try:
             return match, across.match() if across and across.plan.manual_axes else Match(0, [], "")
         except Inconclusive as doubt:
@@ -220,7 +215,7 @@ class Matching:
         text = f"{self.name} matches its unsharded run in {total - len(unclear)} of {total} results."
         text += about_widening(comparison.leaves)
         if unclear:
-            text += f" It cannot be told for:\n{listed(unclear, how_unclear)}"
+            text += f" These results are inconclusive:\n{listed(unclear, how_unclear)}"
         is_partial = len(unclear) > total / 2 or any(leaf.reason is Reason.UNKNOWN_CALL for leaf in unclear)
         return Match(total, [leaf.path for leaf in unclear], text, is_partial=is_partial)
 
@@ -248,12 +243,12 @@ def assert_matches_unsharded(step: Callable, /, *args: Any, allow: Any = None, *
     Args:
         step: Any function that works under `jax.jit`, jitted or not. Its mesh may be closed over, or in context.
         *args, **kwargs: As you have them: pytrees of placed arrays, or of `jax.ShapeDtypeStruct`s with shardings,
-            for which data are made up. What the step changes in place (refs, NNX objects) is compared too.
+            which are filled with random data. What the step changes in place (refs, NNX objects) is compared too.
         allow: Results or source lines that are intended to depend on the mesh, such as `["out[1]"]`. If the step
             requires a keyword `allow`, or the value is an array, that goes to the step.
 
     Returns:
-        A `Match`. Its `unclear` names the results that could not be told; these also warn.
+        A `Match`. Its `unclear` lists the inconclusive results, which also cause a warning.
 
     Raises:
         AssertionError: The sharded step is wrong, aborts, hangs or depends on the mesh, or the replicas of an argument
@@ -282,7 +277,7 @@ def assert_matches_unsharded(step: Callable, /, *args: Any, allow: Any = None, *
         raise on_one_device
     parts = [match.text, on_one_device.text]
     if match.shows_nothing:
-        parts.append("But results of its backward pass do not move, so a wrong gradient would not show.")
+        parts.append("But its gradients do not change any result, so a wrong gradient would go unnoticed.")
     unclear = list(dict.fromkeys([*match.unclear, *on_one_device.unclear]))
     match = replace(match, text="\n".join(filter(None, parts)), unclear=unclear)
     if match.unclear or match.shows_nothing or on_one_device.is_guessed:

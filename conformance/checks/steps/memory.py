@@ -13,7 +13,7 @@ def require_room(needed: int, what: str) -> None:
     if needed > (available := psutil.virtual_memory().available):
         raise UsageError(
             f"the step is too large to run here: {what} would take {show_bytes(needed)}, and {show_bytes(available)} "
-            "are free. Use fewer layers or a smaller batch on the same mesh; shardcheck.audit needs no memory."
+            "are free. Use fewer layers or a smaller batch on the same mesh; shardcheck.audit does not run it."
         )
 
 

@@ -15,7 +15,7 @@ from ..engine.allowing import Allowed
 from ..engine.call import Call, call_and_options
 from ..engine.paths import is_below
 from .choosing import MOST_DEVICES
-from .match import Match, with_retries, worker_for_steps
+from .match import Match, find_other_data, with_retries, worker_for_steps
 from .matching import Matching
 from .memory import require_room_for
 from .retracing import retraces_of
@@ -24,7 +24,7 @@ from .tracing import traced_step
 
 def traced_for_meshes(call: Call, meshes: Sequence[MeshSpec], allowed: Allowed) -> Packed:
     trace = traced_step(call)
-    paths = ["".join(keys) for keys in trace.out_keys]
+    paths = trace.out_paths
     for place, _ in allowed.rules:
         is_path = ":" not in place and not place.endswith(".py") and place != call.name
         if is_path and not any(is_below(path, place) for path in paths):
@@ -37,10 +37,9 @@ def same_in(worker: Worker, trace: Packed, allowed: Allowed) -> Match:
     """Raises as `assert_same_on_meshes` does."""
     __tracebackhide__ = True
     matching = Matching(worker, trace)
-    matching.find_other_data()
-    across = matching.across(allowed)
+    across = matching.across(allowed, find_other_data(matching.session))
     if across is None:
-        raise Inconclusive(f"{trace.name} is on no mesh with named axes, so it cannot be moved: use a NamedSharding")
+        raise Inconclusive(f"{trace.name} has no mesh with named axes to vary: use a NamedSharding")
     return across.match(on_other_meshes=True)
 
 
@@ -60,7 +59,7 @@ def assert_same_on_meshes(step: Callable, /, *args: Any, meshes: Any = None, all
             all below it, and `*` matches anything.
 
     Returns:
-        A `Match`, which names the meshes. Its `unclear` names the results that could not be told; these also warn.
+        A `Match`, which names the meshes. Its `unclear` lists the inconclusive results, which also cause a warning.
 
     Raises:
         AssertionError: A result depends on the mesh. The message names the axis, the first such value and its line.

@@ -21,6 +21,7 @@ from ...workers.logs import authors_error
 from ..diagnosis.dependence import DependenceReport, first_dependent_value
 from ..engine.allowing import MESH, NOTHING, Allowed
 from ..engine.comparison import Reason, Verdict
+from ..engine.layouts import one_device
 from ..engine.session import Comparison
 from ..engine.trace import Trace
 from ..engine.traced import TracedCall, on_host
@@ -28,9 +29,9 @@ from .batches import fitted, is_merged
 from .drift import Drift, drifting_state
 from .literals import Literal, literals_of, set_literals
 from .other_data import OtherData
-from .retracing import Retraces, one_device
+from .retracing import Retraces
+from .single_device import LEFT_OUT, Judgement, SingleDevice
 from .trial import ResultsFrom, TracedStep
-from .twins import LEFT_OUT, Judgement, Twin
 
 
 @dataclass(frozen=True)
@@ -141,7 +142,7 @@ class StepOnMeshes(TracedStep):
         return self._steps[key]
 
     def _on_one(self, move: Move) -> TracedStep:
-        return self._step(one_device(move.mesh), move)
+        return self._step(one_device(move.mesh.names), move)
 
     def literals(self, guess: int) -> list[Literal]:
         mesh = self._retraces.mesh
@@ -153,11 +154,11 @@ class StepOnMeshes(TracedStep):
         own, on_one = (step.trace.params["jaxpr"] for step in (self._own, self._on_one(move)))
         if not self._retraces.is_pmap and (lines := first_rows_taken(on_one, own)):
             return (
-                f"it takes the first row of a block that has one row on its own mesh alone, at {lines[0]}. Loop over "
-                "the block's rows"
+                f"at {lines[0]} it takes the first row of a block, which has a single row only on this mesh. "
+                "Loop over the block's rows"
             )
         if lines := places_beyond_the_mesh(on_one):
-            return f"the permutation at {lines[0]} is written out for its own mesh. Make it from lax.axis_size(AXIS)"
+            return f"the permutation at {lines[0]} is hard-coded for this mesh. Build it from lax.axis_size(AXIS)"
         return ""
 
     def traced(self, layout: Any = None) -> TracedCall:
@@ -169,7 +170,7 @@ class StepOnMeshes(TracedStep):
         arguments = self._on_one(move).trace.arguments
         return [at for at in self._retraces.numbers if isinstance(arguments[at], int | float)]
 
-    def _twin(self, move: Move) -> Twin:
+    def _single(self, move: Move) -> SingleDevice:
         on_one = self._on_one(move)
 
         @contextlib.contextmanager
@@ -178,14 +179,14 @@ class StepOnMeshes(TracedStep):
                 yield
             on_one.require_sure_answers()
 
-        return Twin(on_one.traced(), self._fixed_arguments(move), heeding_callbacks)
+        return SingleDevice(on_one.traced(), self._fixed_arguments(move), heeding_callbacks)
 
     def _compared(self, step: TracedStep, move: Move) -> Comparison:
-        """It is a skip if there is no twin to compare with."""
+        """It is a skip if there is no single-device trace to compare with."""
         try:
-            call, twin = step.traced(move.data), self._twin(move)
-            if len(twin.call.jaxpr.out_avals) != len(step.paths):
-                raise Inconclusive("its results are another tree there")
+            call, single = step.traced(move.data), self._single(move)
+            if len(single.call.jaxpr.out_avals) != len(step.paths):
+                raise Inconclusive("its results have another pytree structure there")
         except Exception as error:
             return Comparison(Outcome("skip", _why(error)))
         try:
@@ -194,7 +195,7 @@ class StepOnMeshes(TracedStep):
             return Comparison(outcome_of(error))
         left_out = {at for at, path in enumerate(step.paths) if move.allowed.covers(MESH, path)}
         noise_from = self._with_the_arguments.traced(move.data)
-        judgement = Judgement(call, twin, noise_from, left_out, self._retraces.is_pmap, move.is_simulated)
+        judgement = Judgement(call, single, noise_from, left_out, self._retraces.is_pmap, move.is_simulated)
         try:
             leaves, reference = judgement.of(results)
         except Exception as error:
@@ -212,7 +213,7 @@ class StepOnMeshes(TracedStep):
             if _is_settled(comparison := self._compared(self, layout)):
                 return comparison
             if _collectives(self.trace) != _collectives(self._own.trace):
-                return Comparison(Outcome("skip", "it has other collectives when it is traced a second time"))
+                return Comparison(Outcome("skip", "its collectives change when it is traced a second time"))
         try:
             step = self._step(layout.mesh, layout)
         except Exception as error:
@@ -228,16 +229,16 @@ class StepOnMeshes(TracedStep):
         leaf = None if move.is_simulated else step.compare(move.data or ResultsFrom.IN_THE_WORKER).leaves[results[0]]
         if leaf and leaf.verdict is Verdict.WRONG and leaf.reason is not Reason.REPLICAS:
             return None
-        call, twin = judgement.evidence, judgement.twin
-        on_one = twin.call.with_arguments(twin.arguments_for(call.values))
+        call, single = judgement.evidence, judgement.single
+        on_one = single.call.with_arguments(single.arguments_for(call.values))
         held = judgement.noise.sites if judgement.held_still else ()
         return first_dependent_value(call, on_one, results, held, functools.partial(move.allowed.covers, MESH))
 
     def drift(self, data: OtherData | None) -> list[Drift]:
         mesh, rows = self._retraces.mesh, set()
-        traces = [guess.traces[one_device(mesh)] for guess in self._retraces.guesses]
+        traces = [guess.traces[one_device(mesh.names)] for guess in self._retraces.guesses]
         if made := [number for number, trace in enumerate(traces) if isinstance(trace, bytes)]:
-            twins = self._on_one(Move(mesh, made[0])).trace.params["jaxpr"].in_avals
-            pairs = zip(self.trace.params["jaxpr"].in_avals, twins)
-            rows = {aval.shape[1] for aval, twin in pairs if is_merged(aval.shape, twin.shape)}
+            singles = self._on_one(Move(mesh, made[0])).trace.params["jaxpr"].in_avals
+            pairs = zip(self.trace.params["jaxpr"].in_avals, singles)
+            rows = {aval.shape[1] for aval, single in pairs if is_merged(aval.shape, single.shape)}
         return drifting_state(self.traced(data), self.reference_for(data), self.paths, rows)

@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import jax
 import numpy as np
 
 from ...compat.spellings import is_unreduced
@@ -17,7 +16,6 @@ from ...jaxpr.dataflow import from_gradients
 from ...jaxpr.reading import is_key
 from ...judging.measures import is_float
 from ..engine.rounding import NO_NOISE
-from ..engine.trace import is_a_placement
 from ..engine.traced import TracedCall
 
 _STEPS_FORWARD = (10, 1, 100, 1000, 10_000)  # The first is past a short warm-up, and before the end of a short decay.
@@ -49,8 +47,7 @@ class OtherData:
                 values = _small_values(position, values, sharding)
             else:
                 values = np.asarray(values + self.steps, values.dtype)
-            with call.options():
-                arguments[position] = jax.device_put(values, sharding) if is_a_placement(sharding) else values
+            arguments[position] = call.placed_like(position, values)
         return arguments
 
 

@@ -26,6 +26,7 @@ from ...workers.pickling import dump
 from ...workers.resizing import live_meshes, resize_meshes, set_device_count
 from ..engine.allowing import MESH, Allowed
 from ..engine.call import Call
+from ..engine.layouts import one_device
 from ..engine.trace import Trace, shape_of, trace_of
 from .batches import is_merged, merged_shapes
 from .choosing import mesh_of, meshes_of, meshes_to_try, split_dims
@@ -88,10 +89,6 @@ class _Made:
     asked: list[str]
 
 
-def one_device(mesh: MeshSpec) -> MeshSpec:
-    return MeshSpec(mesh.names, (1,) * len(mesh.names))
-
-
 def _on_resized_mesh(leaf: Any, shape: tuple[int, ...] | None = None) -> Any:
     """A sharding has its own record of its devices, so it is made anew."""
     home = leaf.sharding
@@ -148,7 +145,7 @@ class _Retracing:
         trace = trace_of(call, summed=True)
         kept = [kept for kept in meshes_in(trace.params["jaxpr"]) if kept.size > 1 and dict(kept.shape) != mesh.sizes]
         if kept and mesh.sizes != self.mesh.sizes:
-            raise Inconclusive("it keeps a mesh of its own: make the mesh outside the step")
+            raise Inconclusive("it builds its own mesh: build the mesh outside the step")
         return self._pickled(trace, mesh == self.mesh, asked)
 
     def _made(self, mesh: MeshSpec, guess: Sequence[Choice] = (), shapes: Sequence[Any] = ()) -> _Made:
@@ -168,7 +165,7 @@ class _Retracing:
         self, guess: Sequence[Choice], choices: Sequence[Sequence[MeshSpec]], shapes: Sequence[Any] = ()
     ) -> Guess:
         """Of each list of alternatives, the first that can be traced is taken."""
-        one, names = one_device(self.mesh), [str(number) for number, _ in guess]
+        one, names = one_device(self.mesh.names), [str(number) for number, _ in guess]
         traces = {one: self._traced(one, guess, shapes, names)}
         for alternatives in choices if isinstance(traces[one], bytes) else ():
             for mesh in alternatives:
@@ -198,7 +195,7 @@ class _Retracing:
             whole = [argument.shape for argument in self.arrays if argument.shape]
             dims = {self.mesh.names[0]: {shape[1] for own, shape in zip(whole, merges[0]) if is_merged(own, shape)}}
         numbers = frozen_numbers(reach, self.mesh, dims)
-        meshes = [one_device(self.mesh), *(mesh for alternatives in choices for mesh in alternatives)]
+        meshes = [one_device(self.mesh.names), *(mesh for alternatives in choices for mesh in alternatives)]
         is_small = sum(1 for _ in walk(self.first.params["jaxpr"])) < SMALL_STEP
         guesses: list[Guess] = []
 

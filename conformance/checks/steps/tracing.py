@@ -37,9 +37,9 @@ def _why_not_traced(call: Call, error: Exception) -> str:
     known = about_known_fault(fault_while_tracing(faults_here(), raised))
     details = f"\n  {raised.site}\n  {first_line(authors_error(error), 600)}\n{known}".rstrip()
     if works_unsharded(call):
-        return f"jax refuses the step when it is sharded, and takes it unsharded:{details}"
+        return f"jax raises an error for the step when it is sharded, but not when it is unsharded:{details}"
     if isinstance(error, jax.errors.JAXTypeError | jax.errors.JAXIndexError):
-        details += "\nGive what is no array as a Python value, and move printing and saving out of the step."
+        details += "\nPass values that are not arrays as Python values, and move printing and saving out of the step."
     return f"the step cannot be traced, but must work under jax.jit with these arguments:{details}"
 
 

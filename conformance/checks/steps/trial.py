@@ -17,7 +17,7 @@ from shardcheck.meshes import MeshSpec
 from ...compat.spellings import is_unreduced, reduced
 from ...errors import Inconclusive, NotSharded, UsageError
 from ...faults.outcomes import outcome_of
-from ...jaxpr.dataflow import Dependence
+from ...jaxpr.dataflow import Dependence, computed_results
 from ...jaxpr.manual import regions_in
 from ...jaxpr.reading import (
     FEEDS,
@@ -76,7 +76,7 @@ class TracedStep:
 
     def __init__(self, trace: Trace):
         self.trace = trace
-        self.paths = ["".join(keys) for keys in trace.out_keys]
+        self.paths = trace.out_paths
         self._on_other_data: dict[OtherData, TracedCall] = {}
         self._references: dict[TracedCall, Reference] = {}
 
@@ -160,7 +160,7 @@ class TracedStep:
                 self.run()
             except Exception as error:
                 return UsageError(f"the step fails, and not only when it is sharded: {authors_error(error)}")
-        return Inconclusive(f"the step runs, but its sharding could not be taken out for a reference: {problem}")
+        return Inconclusive(f"the step runs, but it could not be run unsharded for comparison: {problem}")
 
     def _split_arguments(self) -> list[str]:
         messages = []
@@ -189,7 +189,7 @@ class TracedStep:
     @functools.cached_property
     def _is_computed(self) -> list[bool]:
         """For each result. The others are constants, which may well be NaN or infinity."""
-        return Dependence(self.traced().jaxpr, lambda place: False, from_arguments=True).results
+        return computed_results(self.traced().jaxpr)
 
     def is_defined(self, layout: ResultsFrom | OtherData | None = None) -> bool:
         """Makes the reference, and says whether it has a finite float, unless it computes none."""
@@ -201,7 +201,7 @@ class TracedStep:
     def other_data(self) -> tuple[OtherData | None, str]:
         """With the words for them."""
         data = choose_other_data(self.traced(), self.reference_for().values)
-        return data, data.describe(["".join(keys) for keys in self.trace.in_keys]) if data else ""
+        return data, data.describe(self.trace.in_paths) if data else ""
 
     def idle_share(self, layout: ResultsFrom | OtherData) -> float:
         """The share of the results of its backward pass that show nothing, or 0 if it has none."""

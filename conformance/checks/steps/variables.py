@@ -80,7 +80,7 @@ def written_out(value: int, functions: Sequence[types.FunctionType], in_tuples_o
         for function in having:
             function.__code__ = _with_constant(function.__code__, value, new, in_tuples_only)
 
-    return Variable("a written-out number", value, assign) if having else None
+    return Variable("a hard-coded number", value, assign) if having else None
 
 
 class Reach:

@@ -19,7 +19,7 @@ def listed(leaves: Sequence[LeafResult], describe: Callable[[LeafResult], str]) 
 def how_wrong(leaf: LeafResult) -> str:
     parts = []
     if leaf.widened:
-        parts.append(f"with floats widened to {leaf.widened}")
+        parts.append(f"when rerun in {leaf.widened}")
     if leaf.reason is Reason.REPLICAS:
         parts.append("replicas disagree")
     elif 0.001 <= leaf.share < math.inf:
@@ -40,4 +40,4 @@ def about_widening(leaves: Sequence[LeafResult]) -> str:
     if not widths:
         return ""
     count = sum(bool(leaf.widened) for leaf in leaves)
-    return f" Rounding left {count} unclear, so they were judged again with floats widened to {' and '.join(widths)}."
+    return f" Rounding made {count} inconclusive, so they were checked again in {' and '.join(widths)}."

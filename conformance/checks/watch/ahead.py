@@ -7,6 +7,7 @@ import jax
 
 from shardcheck.meshes import parse_mesh
 
+from ...jaxpr.manual import regions_in
 from ...jaxpr.staging import Params, argument_names, result_names
 from ..engine.allowing import Allowed
 from ..engine.call import Call
@@ -16,9 +17,15 @@ from .callers import python_call
 from .orders import Orders
 
 _NO_PYTHON = (
-    "its Python function is not at hand, as under jax.vjp or jax.jvp outside jit. Put the whole step under one jax.jit"
+    "its Python function is not available, as under jax.vjp or jax.jvp outside jit. "
+    "Put the whole step under one jax.jit"
 )
 _made_ahead: weakref.WeakKeyDictionary[Any, Retraces | None] = weakref.WeakKeyDictionary()  # By the jaxpr.
+
+
+def may_need_retraces(jaxpr: Any, orders: Orders) -> bool:
+    """Whether a call has a manual region or `--meshes` is given. A baseline run is never traced again."""
+    return orders.wanted is None and (orders.meshes is not None or bool(regions_in(jaxpr)))
 
 
 def _retraces(call: Call | None, trace: Trace, orders: Orders) -> Retraces | None:

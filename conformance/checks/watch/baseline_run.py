@@ -5,9 +5,8 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from .leftovers import GRACE_SECONDS, end_processes
 from .orders import Orders
-from .program import Ending, run_program, variables_for
+from .program import Ending, run_program
 from .spool import Caught, Spool
 
 
@@ -33,7 +32,7 @@ class Baseline:
             return f"in the baseline, {why_not}"
         if any(other.number == caught.number for other in same_function):
             return f"in the baseline, its call number {caught.number} did not return"
-        return f"it has no partner: the baseline made no call number {caught.number} of it"
+        return f"it cannot be compared, because the baseline made no call number {caught.number} of it"
 
 
 def needs_a_partner(caught: Caught) -> bool:
@@ -52,8 +51,7 @@ def run_baseline(
     wanted = defaultdict(list)
     for caught in filter(needs_a_partner, calls):
         wanted[caught.function.key].append(caught.number)
-    spool, variables = Spool(orders.folder), variables_for(replace(orders, wanted=dict(wanted)), devices)
+    spool, orders = Spool(orders.folder), replace(orders, wanted=dict(wanted))
     tell("running the baseline")
-    ending = run_program(arguments, variables, seconds, tell, stdout=sys.stderr.fileno())
-    end_processes(orders.folder, GRACE_SECONDS, sparing_daemons=not ending.out_of_time and not ending.signals)
+    ending = run_program(arguments, orders, devices, seconds, tell, stdout=sys.stderr.fileno())
     return Baseline(spool.take(), ending)

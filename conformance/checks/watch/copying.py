@@ -22,14 +22,14 @@ from ...workers.trace_pickling import program_options
 from ..engine.call import Call
 from ..engine.trace import Trace
 from ..steps.tracing import works_unsharded
-from .ahead import retraces_for
+from .ahead import may_need_retraces, retraces_for
 from .callers import python_call
 from .orders import Orders
 from .spool import Caught, Journal, room_in, write_whole
 
 
 def _no_room(error: OSError) -> str:
-    return f"it could not be copied to the temporary folder ({error.strerror}). Make room there, or set TMPDIR"
+    return f"it could not be copied to the temporary folder ({error.strerror}). Free some space there, or set TMPDIR"
 
 
 class Copy:
@@ -53,14 +53,16 @@ class Copy:
         trace = Trace(name, params, list(arguments), *names, has_own_jit, caller=traceback_here())
         size, limit = max(trace.nbytes, sum(map(size_in_bytes, params["jaxpr"].jaxpr.outvars))), self._orders.most_bytes
         if size > limit:
-            self._give_up(f"it holds {show_bytes(size)}, and --max-mib allows {show_bytes(limit)}. Raise that")
+            self._give_up(f"it holds {show_bytes(size)}, and --max-mib allows {show_bytes(limit)}. Raise --max-mib")
             return False
         if 2 * size > room_in(self._orders.folder):
-            self._give_up(f"its {show_bytes(size)} would fill the temporary folder's disk. Make room, or set TMPDIR")
+            self._give_up(
+                f"its {show_bytes(size)} would fill the temporary folder's disk. Free some space, or set TMPDIR"
+            )
             return False
         self._trace, self._refs = trace.without_refs(), refs_of(params, arguments)
         self._start_files()
-        if not self._caught.function.is_op and self._orders.wanted is None:
+        if not self._caught.function.is_op and may_need_retraces(params["jaxpr"], self._orders):
             self._trace.retraces = retraces_for(self._trace, params, self._orders)
         try:
             write_whole(self._caught.file("trace"), self._trace.write)

@@ -24,7 +24,7 @@ from ...workers.logs import is_runtime_error
 from ...workers.sending import Packed
 from ...workers.worker import RemoteError, Worker, WorkerDied
 from ..audit.audit import audit_in
-from ..engine.allowing import MESH, NOTHING, Allowed
+from ..engine.allowing import ARGUMENTS, MESH, NOTHING, Allowed
 from ..steps.against import Against
 from ..steps.arguments import ArgumentReport
 from ..steps.baseline import Partners
@@ -38,13 +38,13 @@ from .spool import Caught, Function, StoredTrace
 
 RECYCLE_AFTER = 100  # Calls. A worker keeps all that it has compiled.
 _BLIND = (
-    "results of its backward pass do not move on any data that could be tried, so a wrong gradient would not show. "
+    "its gradients change no result on any data that could be tried, so a wrong gradient would go unnoticed. "
     "Use a learning rate above 0, or check later calls with --first N"
 )
 _WORKS_UNSHARDED = {
     True: "It works unsharded.",
     False: "It fails unsharded too.",
-    None: "Whether it works unsharded could not be told.",
+    None: "It is not known whether it works unsharded.",
 }
 
 
@@ -60,6 +60,7 @@ class _Learnt:
     is_users_mistake: bool = False  # Other meshes would only say the same again.
     is_run_wrongly: bool = False
     takes_other_data: bool = False
+    needs_a_partner: bool = False  # The comparison of results has asked for one, and reported if none fits.
     is_settled: bool = False  # By a baseline, if that gives a verdict.
 
 
@@ -80,6 +81,7 @@ class CallJudge:
         self._allowed = allowed
         self._baseline: Baseline | None = None
         self._earlier_calls = ArgumentReport()
+        self.layouts_differ = False  # Between the two runs, in some call.
         self.rows: dict[tuple[Function, str], Row] = {}
         self._folder, self._tell = folder, tell
         self._least_devices = 1 if meshes is None else max([MOST_DEVICES, *(mesh.size for mesh in meshes)])
@@ -136,7 +138,7 @@ class CallJudge:
             raise
         self._learnt.takes_other_data = not match.lacks_other_data
         if match.is_partial:
-            row.not_checked.append(f"too many of its results could not be told. {match.text}")
+            row.not_checked.append(f"too many of its results are inconclusive. {match.text}")
         elif match.shows_nothing:
             row.blind.append(_BLIND)
         else:
@@ -169,12 +171,15 @@ class CallJudge:
         if isinstance(partner := self._learnt.partner, str):
             raise Inconclusive(partner)
         own = _trace_of(caught)
-        return Against(worker, replace(own, parcel=Partners(own.parcel, StoredTrace(partner))), self._allowed)
+        against = Against(worker, replace(own, parcel=Partners(own.parcel, StoredTrace(partner))), self._allowed)
+        self.layouts_differ |= against.difference.is_any
+        return against
 
     def _compare_with_partner(self, worker: Worker, caught: Caught, row: Row) -> None:
         learnt = self._learnt
         if learnt.is_users_mistake or self._allowed.in_function(caught.function.name).covers(MESH, "out"):
             return
+        learnt.needs_a_partner = True
         against = self._against(worker, caught)
         if not against.difference.is_any:
             return
@@ -189,8 +194,11 @@ class CallJudge:
     def _compare_arguments(self, worker: Worker, caught: Caught, row: Row) -> None:
         try:
             against = self._against(worker, caught)
-        except Inconclusive:  # The check before has said why, unless that was not needed.
-            return
+        except Inconclusive:
+            is_waived = self._allowed.in_function(caught.function.name).covers(ARGUMENTS, "*")
+            if self._learnt.needs_a_partner or is_waived:
+                return
+            raise
         self._earlier_calls = against.arguments(self._earlier_calls)
         if note := against.note_on(self._earlier_calls):
             row.right += 1

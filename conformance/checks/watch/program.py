@@ -14,6 +14,7 @@ from typing import Self
 from ...support.signals import ENDINGS
 from ...workers.variables import COUNT_FLAG, less_device_count
 from .inside import STOP
+from .leftovers import GRACE_SECONDS, end_processes
 from .orders import Orders
 
 LONGEST_ENDING = 600  # Seconds, for a program that has been asked to exit. It may have caught that and carried on.
@@ -34,7 +35,7 @@ class Ending:
         return self.status not in (0, *(-number for number in self.signals), *(128 + number for number in self.signals))
 
 
-def variables_for(orders: Orders, devices: int | None) -> dict[str, str]:
+def _variables_for(orders: Orders, devices: int | None) -> dict[str, str]:
     variables = orders.added_to(os.environ)
     if devices:
         variables["XLA_FLAGS"] = f"{less_device_count()} {COUNT_FLAG}={devices}".strip()
@@ -88,12 +89,17 @@ class _Relay:
 
 def run_program(
     arguments: Sequence[str],
-    variables: dict[str, str],
+    orders: Orders,
+    devices: int | None,
     seconds: float | None,
     tell: Callable[[str], None],
     stdout: int | None = None,
 ) -> Ending:
-    """`arguments` are those of `python`. After a signal, the program has as long as it takes."""
+    """Run `python` with these arguments under watch, and then end the child processes that it has left.
+
+    After a signal, the program may take as long as it needs to exit.
+    """
+    variables = _variables_for(orders, devices)
     with (
         _Relay() as relay,
         subprocess.Popen([sys.executable, *arguments], env=variables, stdout=stdout, close_fds=False) as program,
@@ -108,4 +114,5 @@ def run_program(
                 tell(f"The program did not exit within {LONGEST_ENDING} s of being asked to, and is killed.")
             program.send_signal(signal.SIGKILL if out_of_time else STOP)
             deadline, out_of_time = time.monotonic() + LONGEST_ENDING, True
+    end_processes(orders.folder, GRACE_SECONDS, sparing_daemons=not out_of_time and not relay.endings)
     return Ending(program.returncode, out_of_time, frozenset(relay.endings))

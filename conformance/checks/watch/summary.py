@@ -12,10 +12,12 @@ NOTHING_SHARDED = (
     "{option} 8, and place its arrays on a mesh."
 )
 SAME_LAYOUT = (
-    "no function was laid out otherwise in the baseline, so the two runs show nothing. Give it another mesh with "
-    "--against, or with --against-devices if the program does not set its own number"
+    "every function is sharded the same way in the baseline, so the two runs show nothing. Give the baseline another "
+    "mesh with --against, or use --against-devices if the program does not set its own device count"
 )
-LOST_CALLS = "some calls were missed. If no internal error stands above, the disk was full: make room, or set TMPDIR"
+LOST_CALLS = (
+    "some calls were missed. If no internal error is shown above, the disk was full: free some space, or set TMPDIR"
+)
 Cells = tuple[str, str, int, int, str]  # A function, its place, its calls, those that were checked, and the verdict.
 _OPS = "(ops outside jit)"
 
@@ -88,4 +90,4 @@ def how_to_accept(case_ids: Sequence[str], option: str) -> str:
     words = " ".join(f"{option} {shlex.quote(case_id)}" for case_id in case_ids[:3])
     more = ", and so on" if len(case_ids) > 3 else ""
     why = f"{len(case_ids)} of the checks could not be made, for the reasons above"
-    return f"{why}. To go without them, pass {words}{more}"
+    return f"{why}. To skip them, pass {words}{more}"

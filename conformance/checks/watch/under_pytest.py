@@ -89,7 +89,7 @@ class WatchPlugin:
         if first == test:
             return failure
         place = f"\n  at {line}" if (line := getattr(failure, "line", "")) else ""
-        return AssertionError(f"{str(failure).splitlines()[0]}{place}\nThe whole report is that of {first}.")
+        return AssertionError(f"{str(failure).splitlines()[0]}{place}\nSee {first} for the full report.")
 
     def _phase(self, item: pytest.Item) -> Generator[None, Any, Any]:
         __tracebackhide__ = True

@@ -15,13 +15,12 @@ import jax
 
 from ...compat.spellings import current_mesh, entries_of, is_ref, ref_contents
 from ...faults.sites import is_about_sharding
-from ...jaxpr.manual import regions_in
 from ...jaxpr.reading import CONSTRAINTS, OLD_PMAP_REFUSAL, name_of, size_in_bytes, walk
 from ...jaxpr.staging import Params, as_one_call, device_count_of, names_several_devices, refs_of, shardings_of
 from ...support.text import first_line, wildcard
 from ..engine.call import Call
 from ..engine.trace import shape_of
-from .ahead import retrace_ahead
+from .ahead import may_need_retraces, retrace_ahead
 from .callers import calling_line, definition_in, function_behind, is_called_by_us, make_jit
 from .copying import Copy
 from .interception import JitCall
@@ -29,8 +28,10 @@ from .orders import Orders
 from .spool import MOST_FUNCTIONS, Caught, Function, Journal
 
 MOST_SIGNATURES = 100  # Of one function. Each has a copy on the disk.
-_SEVERAL_PROCESSES = "a run over several processes is not supported yet. Run it as one, with --devices for all of them"
-_NO_TRACE = "it ran from an executable of which we saw no trace, as a deserialized one does. Call it through jax.jit"
+_SEVERAL_PROCESSES = (
+    "a run over several processes is not supported yet. Run one process, and give it all the devices with --devices"
+)
+_NO_TRACE = "it ran from an executable with no jaxpr, such as a deserialized one. Call it through jax.jit"
 
 
 def _shardings(arguments: Any) -> list[Any]:
@@ -264,11 +265,7 @@ class Watcher:
     @_without_harm
     def traced_ahead(self, jit: Sequence[Any], args: tuple, kwargs: dict[str, Any], jaxpr: Any) -> None:
         self._traced_ahead = None
-        if (
-            self.orders.wanted is None
-            and (self.orders.meshes is not None or regions_in(jaxpr))
-            and not is_called_by_us()
-        ):
+        if may_need_retraces(jaxpr, self.orders) and not is_called_by_us():
             self._traced_ahead = jaxpr, Call(make_jit(*jit), args, kwargs).without_values(shape_of)
 
     @_without_harm

@@ -22,7 +22,7 @@ def training(reduce, dtype):
 
 def test_a_manual_region_is_widened(shardcheck_devices):
     match = assert_matches_unsharded(*training(lax.pmean, "bfloat16"))
-    assert match.unclear == [] and "widened to float32" in match.text
+    assert match.unclear == [] and "checked again in float32" in match.text
 
 
 def test_the_gradient_of_an_integer(shardcheck_devices):

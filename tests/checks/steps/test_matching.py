@@ -198,7 +198,7 @@ def test_a_right_transformer_with_adam_passes_and_its_audit_is_clean(dtype):
     assert "out[2]" not in match.unclear
     # A key's bias has no effect on attention, so its gradient is nothing but rounding.
     assert all("['key']['bias']" in path for path in match.unclear)
-    assert dtype == "float32" or (len(match.unclear) <= match.leaves / 20 and "widened to float32" in match.text)
+    assert dtype == "float32" or (len(match.unclear) <= match.leaves / 20 and "checked again in float32" in match.text)
     assert not jax.tree.leaves(arguments)[0].is_deleted()
     kinds = {finding.kind for finding in audit(step, *arguments, large=2**14).findings}
     assert not kinds & {"whole-intermediate", "large-gather", "state-moved"}
@@ -335,7 +335,7 @@ def test_a_callback_gets_no_made_up_data_and_what_stays_hidden_is_said():
     mesh, scalar = parse_mesh("2").build(), jax.ShapeDtypeStruct((), "float32")
     ask = lambda rate: np.float32(noted(f"{rate};") * rate)
     step = unsynced_update(mesh, lambda rate: jax.pure_callback(ask, scalar, rate))
-    with pytest.warns(RuntimeWarning, match="could not be tried(.|\n)*a wrong gradient would not show"):
+    with pytest.warns(RuntimeWarning, match="could not be tried(.|\n)*a wrong gradient would go unnoticed"):
         assert_matches_unsharded(step, normal(3), normal(3), put(mesh, normal(4, 3), "x"), np.zeros((), "float32"))
     assert Path("asked").read_text() == "0.0;"
 
@@ -369,7 +369,7 @@ def test_the_verdict_stands_when_the_diagnosis_is_out_of_time(monkeypatch):
     monkeypatch.setattr("shardcheck.checks.diagnosis.search.BUDGET_SECONDS", 0)
     mesh = parse_mesh("2").build()
     step = jax.shard_map(jnp.sum, mesh=mesh, in_specs=P("x"), out_specs=P(), check_vma=False)
-    assert re.search(r"replicas disagree(.|\n)*ended after 0 s", report_on(step, put(mesh, normal(4), "x")))
+    assert re.search(r"replicas disagree(.|\n)*stopped after 0 s", report_on(step, put(mesh, normal(4), "x")))
 
 
 @pytest.mark.needs_fault("hyp1f1-in-shard-map")
@@ -414,7 +414,10 @@ def test_a_pmap_and_a_step_that_is_itself_a_shard_map():
 def test_a_refusal_of_the_sharding_gets_its_line_and_no_other_advice():
     mesh = parse_mesh("2").build(axis_types=(AxisType.Explicit,))
     step = lambda x: x.T @ x
-    with jax.set_mesh(mesh), pytest.raises(ValueError, match="refuses the step when it is sharded") as caught:
+    with (
+        jax.set_mesh(mesh),
+        pytest.raises(ValueError, match="raises an error for the step when it is sharded") as caught,
+    ):
         assert_matches_unsharded(step, put(mesh, normal(4, 4), "x"))
     assert "step = lambda x: x.T @ x" in str(caught.value) and "printing" not in str(caught.value)
 
@@ -426,7 +429,7 @@ def test_code_that_our_flags_make_slow_is_no_hang():
 
 def test_a_dump_that_was_not_written_is_said(monkeypatch):
     monkeypatch.setattr("shardcheck.checks.audit.compiling.read_dump", lambda folder: "")
-    with pytest.raises(AssertionError, match="none was written"):
+    with pytest.raises(AssertionError, match="no dump was written"):
         audit(jnp.sin, put(parse_mesh("2").build(), normal(4), "x")).assert_clean()
 
 

@@ -91,7 +91,7 @@ def test_noise_for_each_device_is_said_and_the_rest_is_judged(same, mesh, reduce
             same(mapped(body, WHOLE, mesh=mesh), *arguments(mesh))
     else:
         match, (warning,) = same(mapped(body, WHOLE, mesh=mesh), *arguments(mesh))
-        assert "noise for each device" in warning and match.unclear == []
+        assert "per-device random numbers" in warning and match.unclear == []
 
 
 @pytest.mark.parametrize("reduce", [lax.pmean, lax.psum])
@@ -129,12 +129,12 @@ def test_sizes_that_were_read_beforehand_are_not_called_wrong(same, mesh, wrong)
             same(mapped(body, WHOLE, mesh=mesh), *arguments(mesh))
     else:
         _, (warning,) = same(mapped(body, WHOLE, mesh=mesh), *arguments(mesh))
-        assert "taking count = 4, shift to follow the size of the mesh" in warning
+        assert "come from the mesh size: count = 4, shift" in warning
 
 
 def test_a_size_that_fits_no_formula_could_not_be_told(same, mesh):
     divisor = 7 * mesh.shape["data"] + 1
-    with pytest.raises(ValueError, match=r"divisor = 29 came from the mesh.*lax\.axis_size"):
+    with pytest.raises(ValueError, match=r"divisor = 29 was computed from the mesh.*lax\.axis_size"):
         same(mapped(lambda w, x, key: lax.psum(x.mean(), "data") / divisor, WHOLE, mesh=mesh), *arguments(mesh))
 
 
@@ -156,7 +156,7 @@ def test_a_shape_that_follows_the_mesh_is_named_and_allow_takes_what_may_differ(
     with pytest.raises(AssertionError, match=r"allow=\[\"out\['top'\]\"\]"):
         same(step, *arguments(mesh))
     match, warnings = same(step, *arguments(mesh), allow=["out['top']"])
-    assert match.unclear == ["out['each']"] and "shape follows the mesh" in warnings[0]
+    assert match.unclear == ["out['each']"] and "shape depends on the mesh" in warnings[0]
     assert same(step, *arguments(mesh), allow=["*top*", "out['each']"])[1] == []
     with pytest.raises(ValueError, match=r"but the results are out\['each'\]"):
         same(step, *arguments(mesh), allow=["loss"])

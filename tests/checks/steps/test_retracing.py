@@ -48,7 +48,7 @@ def test_it_sees_the_state_of_the_process_and_leaves_it_as_it_is(check, tmp_path
 
     weakref.finalize(body, lambda: finalized.write_text(str(os.getpid())))
     with (tmp_path / "opened").open("w") as opened, (tmp_path / "read").open("rb", buffering=0) as source:
-        assert "gives what it gives on one device" in check(body).text
+        assert "matches its run on one device" in check(body).text
         assert source.readline() == b"2\n"
     assert (traces, log.read_text(), (tmp_path / "opened").read_text()) == ([1], "traced\n", "more\n")
     assert draws.normal() == np.random.default_rng(0).normal(size=2)[1] and not finalized.exists() and gc.isenabled()
@@ -92,5 +92,5 @@ def test_other_meshes_of_the_process_stay_out_of_it(check):
 def test_a_written_out_size_follows_the_mesh_in_both_passes(shardcheck_devices):
     mesh = parse_mesh("x=4").build()
     loss = shard_map(lambda x: lax.psum(jnp.sin(x).mean(), "x") / 4, mesh, P("x"), P())
-    with pytest.warns(RuntimeWarning, match="taking the 4 at"):
+    with pytest.warns(RuntimeWarning, match="mesh size: the 4 at"):
         assert assert_matches_unsharded(jax.value_and_grad(loss), np.arange(8, dtype="float32")).unclear == []

@@ -67,7 +67,7 @@ def test_allow_and_accept(tmp_path):
 @pytest.mark.slow
 def test_a_batch_that_follows_the_device_count_is_named(tmp_path):
     done = two_runs(tmp_path, "one device", "--habit", "growing_batch")
-    assert_refused(done, 3, "x is float32[24, 5] here, and float32[6, 5]", "global batch seems to follow")
+    assert_refused(done, 3, "x is float32[24, 5] here, and float32[6, 5]", "global batch size seems to depend")
 
 
 PARTS = """
@@ -86,6 +86,10 @@ def test_what_has_no_partner_or_does_not_differ_is_no_pass(tmp_path):
     assert (done.returncode, not_right(done)) == (3, {"only_here [against]": "not checked"}), done.output
     assert verdicts(done)["step [against]"] == "right" and "no call number 1" in done.stderr
     assert_refused(watch(tmp_path, PARTS, "--against", ""), 3, "the two runs show nothing")
+    assert_refused(watch(tmp_path, PARTS, "--against", "", "--allow", "step=mesh"), 3, "the two runs show nothing")
+    done = watch(tmp_path, PARTS, "--against", "whole", "--allow", "only_here=mesh")
+    assert (done.returncode, not_right(done)) == (3, {"only_here [arguments]": "not checked"}), done.output
+    assert watch(tmp_path, PARTS, "--against", "whole", "--allow", "only_here").returncode == 0
     done = watch(tmp_path, PARTS, "--against", "fail")
     assert done.returncode == 1 and "The baseline itself failed, with exit status 4" in done.stderr
 

@@ -99,4 +99,4 @@ def test_what_has_no_trace_is_named_and_is_no_pass(tmp_path):
     done = watch(tmp_path, text)
     of_pmap = {"mapped": "right"} if since("0.8.0") else {"pmap": "not checked"}
     assert verdicts(done) == {"stored": "not checked", "constrained": "right", **of_pmap}, done.output
-    assert done.returncode == 3 and "we saw no trace" in done.stderr
+    assert done.returncode == 3 and "an executable with no jaxpr" in done.stderr

@@ -20,7 +20,9 @@ def test_each_step_gets_the_verdict_in_its_name(tmp_path, name):
     assert "No value could be blamed" not in done.stderr and "unknown line" not in done.stderr
     if name == "idioms":
         named = ["N = 4", "jax.device_count()", "shards = 4", "the 4 at", "the 0.04 at", "LOCAL = 6", "ACCUM = 4"]
-        assert [number for number in named if not re.search(f"rests on .*{re.escape(number)}", done.stderr)] == []
+        assert [
+            number for number in named if not re.search(f"verdict assumes .*{re.escape(number)}", done.stderr)
+        ] == []
 
 
 MISTAKES = """

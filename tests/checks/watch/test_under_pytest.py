@@ -76,7 +76,7 @@ def test_layout(): jax.jit(replicates)(rows())
 def test_a_dependence_and_an_audits_finding_fail_their_tests_unless_allowed(tmp_path):
     done = watched_tests(tmp_path, MISTAKES, "--shardcheck-audit", "-rN")
     assert "3 failed" in done.stdout and done.stdout.count("The first value that depends") == 1, done.output
-    assert "The whole report is that of test_it.py::test_one" in done.stdout
+    assert "See test_it.py::test_one for the full report" in done.stdout
     allowed = "--shardcheck-allow", "loss=mesh", "--shardcheck-allow", "replicates:out=replicated"
     assert watched_tests(tmp_path, MISTAKES, "--shardcheck-audit", *allowed).returncode == 0
     assert "names the kinds ['mush']" in watched_tests(tmp_path, MISTAKES, "--shardcheck-allow", "out=mush").stderr

@@ -1,9 +1,9 @@
-"""Judges a call's results by those of its *twin*: the same step, traced for a mesh of one device.
+"""Compares a call's results with those of the same step, traced for a mesh of one device.
 
-The twin gives the values, and the simulation of the call gives the allowances for rounding (engine/reference.py).
+That trace gives the values, and the simulation of the call gives the tolerances for rounding (engine/reference.py).
 A result that differs is then given each innocent explanation in turn:
 
-1. Its shape follows the mesh, as that of a loss for each device does. It is right if its parts combine to the twin's.
+1. Its shape follows the mesh, as that of a loss for each device does. It is right if its parts combine to the whole.
 2. It has noise that each device draws for itself. Both calls are run again with those draws held constant.
 3. That noise picks among a block's rows, which no constant does alike on two meshes. Both are run on rows that are all
    the same, which still shows a wrong factor.
@@ -16,10 +16,9 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import jax
 import numpy as np
 
-from ...jaxpr.dataflow import Dependence
+from ...jaxpr.dataflow import computed_results
 from ...jaxpr.manual import cuts_of, regions_in
 from ...jaxpr.noise import HoldingStill, PerDeviceNoise
 from ...jaxpr.reading import is_key, opened
@@ -29,7 +28,6 @@ from ...judging.shards import wrong_type
 from ...support.text import first_line
 from ..engine.comparison import RIGHT, LeafResult, Reason, Verdict, compare
 from ..engine.reference import Reference
-from ..engine.trace import is_a_placement
 from ..engine.traced import TracedCall, as_results
 from .batches import batch_results, fitted, minding_the_order
 
@@ -44,8 +42,8 @@ def _spread(value: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class Twin:
-    """`fixed` are the positions of arguments that are sizes of the mesh, and so stay the twin's own.
+class SingleDevice:
+    """`fixed` are the positions of arguments that are sizes of the mesh, and so keep their single-device value.
 
     `shapes` are those of the call's results. `stand_ins` take the place of the results that are not compared.
     """
@@ -68,7 +66,7 @@ class Twin:
         own = enumerate(self.own_results(values))
         return [self.stand_ins[at] if at in self.stand_ins else _spread(value, self.shapes[at]) for at, value in own]
 
-    def widened(self, least: str) -> "Twin":
+    def widened(self, least: str) -> "SingleDevice":
         return replace(self, call=self.call.widened(least))
 
 
@@ -107,8 +105,8 @@ def _shapes_of_own_state(call: TracedCall) -> set[tuple[int, ...]]:
     return shapes & {aval.shape for aval in call.jaxpr.in_avals}
 
 
-def _with_rows_alike(call: TracedCall, twin: TracedCall) -> TracedCall:
-    """The first row stands for all, along each dim that is split or that a pmap's twin has merged."""
+def _with_rows_alike(call: TracedCall, single: TracedCall) -> TracedCall:
+    """The first row stands for all, along each dim that is split or that a pmap merges on one device."""
     split = {
         (variable.aval.shape, dim)
         for *_, region in regions_in(call.jaxpr)
@@ -117,7 +115,7 @@ def _with_rows_alike(call: TracedCall, twin: TracedCall) -> TracedCall:
         if axes
     }
     arguments = []
-    for argument, values, other in zip(call.arguments, call.values, twin.values):
+    for at, (argument, values, other) in enumerate(zip(call.arguments, call.values, single.values)):
         if values.shape == other.shape:
             sharding = getattr(argument, "sharding", None)
             block = sharding.shard_shape(values.shape) if sharding else values.shape
@@ -126,9 +124,7 @@ def _with_rows_alike(call: TracedCall, twin: TracedCall) -> TracedCall:
             dims = [0, 1] if values.size == other.size else []
         if dims and not is_key(values):
             first = values[tuple(slice(1 if dim in dims else None) for dim in range(values.ndim))]
-            values, home = np.broadcast_to(first, values.shape).copy(), getattr(argument, "sharding", None)
-            with call.options():
-                argument = jax.device_put(values, home) if is_a_placement(home) else values
+            argument = call.placed_like(at, np.broadcast_to(first, values.shape).copy())
         arguments.append(argument)
     return call.with_arguments(arguments)
 
@@ -139,7 +135,7 @@ def _differs(leaf: LeafResult) -> bool:
 
 @dataclass
 class Judgement:
-    """Of `call` by its `twin`. `left_out` are results that need no verdict.
+    """Compares `call` with its single-device form, `single`. `left_out` are results that need no verdict.
 
     `noise_from` is the call on the step's own mesh, whose simulation has been compiled already. With
     `is_simulated`, the call is never run on its mesh. Afterwards `held_still` says whether noise was held constant, and
@@ -147,7 +143,7 @@ class Judgement:
     """
 
     call: TracedCall
-    twin: Twin
+    single: SingleDevice
     noise_from: TracedCall
     left_out: set[int]
     is_pmap: bool = False
@@ -162,37 +158,39 @@ class Judgement:
         with call.options():
             return as_results(call.without_noise(call.values)) if self.is_simulated else call.run()
 
-    def _once(self, call: TracedCall, twin: Twin, only: Collection[int], results: Sequence[Any] = ()) -> Judged:
+    def _once(
+        self, call: TracedCall, single: SingleDevice, only: Collection[int], results: Sequence[Any] = ()
+    ) -> Judged:
         """Of the other results, the replicas alone are compared."""
         results = results or self._run(call)
         stand_ins = {at: np.asarray(bits_of(result)) for at, result in enumerate(results) if at not in only}
-        twin = replace(twin, shapes=[bits_of(result).shape for result in results], stand_ins=stand_ins)
-        reference = Reference([self.noise_from if call is self.call else call], call.values, source=twin)
+        single = replace(single, shapes=[bits_of(result).shape for result in results], stand_ins=stand_ins)
+        reference = Reference([self.noise_from if call is self.call else call], call.values, source=single)
         with call.options():
             leaves = compare(results, reference, None if self.is_simulated else lambda: call)
         return [
             leaf if at in only or leaf.reason is Reason.REPLICAS else LEFT_OUT for at, leaf in enumerate(leaves)
         ], reference
 
-    def _held_at(self, share: float) -> tuple[TracedCall, Twin]:
-        call, twin = (
+    def _held_at(self, share: float) -> tuple[TracedCall, SingleDevice]:
+        call, single = (
             each.rewritten(HoldingStill(self.noise.sites, share), each.arguments)
-            for each in (self.call, self.twin.call)
+            for each in (self.call, self.single.call)
         )
-        return call, replace(self.twin, call=twin)
+        return call, replace(self.single, call=single)
 
     def _without_noise(self, compared: set[int]) -> Judged:
         """Steps 2 and 3."""
-        call, twin = self._held_at(0.5)
-        picks_rows = self.noise.picks_rows(self.twin.call.jaxpr)
-        leaves, reference = self._once(call, twin, compared)
+        call, single = self._held_at(0.5)
+        picks_rows = self.noise.picks_rows(self.single.call.jaxpr)
+        leaves, reference = self._once(call, single, compared)
         chosen = {at for at in compared if _differs(leaves[at]) and self.noise.results[at]}
         if chosen and picks_rows:
-            call = _with_rows_alike(call, twin.call)
-            again, _ = self._once(call, twin, chosen)
+            call = _with_rows_alike(call, single.call)
+            again, _ = self._once(call, single, chosen)
             leaves = [again[at] if at in chosen else leaf for at, leaf in enumerate(leaves)]
             self.evidence = self.call.with_arguments(call.arguments)
-        self._leave_out_what_minds_the_order(call, twin, leaves)
+        self._leave_out_what_minds_the_order(call, single, leaves)
         # Held at its middle, noise is next to nothing. A result that is nothing but noise needs another constant.
         empty = {at for at in compared if self.noise.results[at] and largest(reference.values[at]) <= 1e-5}
         if empty := {at for at in empty if leaves[at].reason is not Reason.REPLICAS and leaves[at] is not LEFT_OUT}:
@@ -202,25 +200,25 @@ class Judgement:
         self.held_still = True
         return leaves, reference
 
-    def _leave_out_what_minds_the_order(self, call: TracedCall, twin: Twin, leaves: list[LeafResult]) -> None:
+    def _leave_out_what_minds_the_order(self, call: TracedCall, single: SingleDevice, leaves: list[LeafResult]) -> None:
         """Step 4."""
         differing = [at for at, leaf in enumerate(leaves) if _differs(leaf)]
         if self.is_pmap and differing:
-            for at in minding_the_order(call, twin.call.with_arguments(twin.arguments_for(call.values)), differing):
+            for at in minding_the_order(call, single.call.with_arguments(single.arguments_for(call.values)), differing):
                 leaves[at] = LEFT_OUT
 
     def _comparable(self, values: Sequence[np.ndarray]) -> set[int]:
         if self.is_pmap:
-            return set(batch_results(self.call, self.twin.call, values)) - self.left_out
-        pairs = enumerate(zip(self.call.jaxpr.out_avals, self.twin.call.jaxpr.out_avals))
-        return {at for at, (aval, twin) in pairs if aval.shape == twin.shape} - self.left_out
+            return set(batch_results(self.call, self.single.call, values)) - self.left_out
+        pairs = enumerate(zip(self.call.jaxpr.out_avals, self.single.call.jaxpr.out_avals))
+        return {at for at, (aval, single) in pairs if aval.shape == single.shape} - self.left_out
 
     def _with_parts_combined(self, leaves: list[LeafResult], values: Sequence[np.ndarray], compared: set[int]) -> None:
         """Step 1. A state for each device keeps its shape on one device, but not its meaning."""
         own_state = _shapes_of_own_state(self.noise_from)
-        is_computed = Dependence(self.call.jaxpr, lambda place: False, from_arguments=True).results
+        is_computed = computed_results(self.call.jaxpr)
         following = {at for at, leaf in enumerate(leaves) if leaf is LEFT_OUT} - compared - self.left_out
-        wholes = self.twin.own_results(self.call.values) if following else []
+        wholes = self.single.own_results(self.call.values) if following else []
         for at, leaf in enumerate(leaves):
             if _differs(leaf) and not is_computed[at] and values[at].size == 1:  # It says how large the mesh is.
                 leaves[at] = LEFT_OUT
@@ -234,7 +232,7 @@ class Judgement:
 
     def _has_other_noise(self, values: Sequence[np.ndarray], noisy: Collection[int]) -> bool:
         """A key for each row of the whole gives the same noise on any mesh, and needs no holding."""
-        theirs = self.twin.own_results(self.call.values) if noisy else []
+        theirs = self.single.own_results(self.call.values) if noisy else []
         return not all(
             np.allclose(widen(values[at]), widen(_spread(theirs[at], values[at].shape)), 1e-5, 1e-6) for at in noisy
         )
@@ -253,9 +251,9 @@ class Judgement:
         if judged:
             leaves, reference = judged
         else:
-            leaves, reference = self._once(self.call, self.twin, compared, results)
+            leaves, reference = self._once(self.call, self.single, compared, results)
             leaves = [doubt if at in noisy and _differs(leaf) else leaf for at, leaf in enumerate(leaves)]
-            self._leave_out_what_minds_the_order(self.call, self.twin, leaves)
+            self._leave_out_what_minds_the_order(self.call, self.single, leaves)
         if not self.is_pmap:
             self._with_parts_combined(leaves, values, compared)
         return leaves, reference
