@@ -1,7 +1,7 @@
-"""Hypothesis strategies for meshes, specs, shapes, programs and stacks. All are valid by construction.
+"""Hypothesis strategies that generate valid meshes, partition specs, shapes, programs and stacks of transforms.
 
-A `mesh` argument is a `MeshSpec`, a `jax.sharding.Mesh` or a text such as `"x=2,y=3"`.
-Drawing starts no jax backend.
+Wherever a strategy takes a `mesh`, you can pass a `MeshSpec`, a `jax.sharding.Mesh` or a string such as `"x=2,y=3"`.
+Drawing an example does not start a jax backend.
 """
 
 from typing import Any, NamedTuple
@@ -33,14 +33,20 @@ __all__ += ["InvalidSpec", "RunnableProgram", "RunnableStack", "SpecTree"]
 
 
 class SpecTree(NamedTuple):
-    """`specs` is a prefix of `shapes`, whose leaves are `jax.ShapeDtypeStruct`s."""
+    """A pytree of shapes with its partition specs, as `spec_trees` generates it.
+
+    The leaves of `shapes` are `jax.ShapeDtypeStruct` objects. `specs` is a prefix tree of `shapes`.
+    """
 
     shapes: Any
     specs: Any
 
 
 class InvalidSpec(NamedTuple):
-    """`error` is `rank`, `undefined-axis`, `duplicate-axis` or `indivisible`, and is the only thing wrong."""
+    """A shape and a partition spec with exactly one mistake, as `invalid_specs` generates them.
+
+    `error` names the mistake. It is `rank`, `undefined-axis`, `duplicate-axis` or `indivisible`.
+    """
 
     shape: tuple[int, ...]
     spec: PartitionSpec
@@ -48,24 +54,34 @@ class InvalidSpec(NamedTuple):
 
 
 class RunnableProgram(Program):
-    """What `programs` draws. It is plain data: its `mesh`, and its `ops` by name."""
+    """A small sharded program, as `programs` generates it.
+
+    It is plain data: `mesh` is its `MeshSpec`, and `ops` lists the names of its ops.
+    """
 
     def check(self) -> None:
-        """Runs on this process's devices, and raises unless every shard is right. A fault may abort the process."""
+        """Run the program on this process's devices, and raise `AssertionError` unless every shard is correct.
+
+        Errors from jax propagate. A fault in XLA can abort the process, so call this in an `@isolated` test.
+        """
         check_program(self)
 
     def script(self) -> str:
-        """A standalone script that exits non-zero where the program goes wrong."""
+        """Return the source of a standalone script that runs the program, and exits non-zero if it fails."""
         return ScriptWriter("A sharded program, compared with the same program on one device.").write(source_of(self))
 
 
 class RunnableStack(Stack):
-    """What `stacks` draws. It is plain data, and `str` gives it in one line, from the outside in."""
+    """A few sharding constructs and transforms nested around a small function, as `stacks` generates them.
+
+    It is plain data. `str(stack)` describes it in one line, from the outermost level to the innermost.
+    """
 
     def check(self) -> None:
-        """Runs on this process's devices, and raises unless values, gradients and placement are right.
+        """Run the stack on this process's devices, and raise unless its values, gradients and placement are correct.
 
-        A stack that fails without its constructs too says nothing about sharding, so Hypothesis draws another.
+        If the stack also fails without its sharding constructs, the failure is not about sharding. The example is then
+        rejected, and Hypothesis draws another.
         """
         try:
             check_stack(self)
@@ -73,7 +89,7 @@ class RunnableStack(Stack):
             reject()
 
     def script(self) -> str:
-        """A standalone script that exits non-zero where the stack goes wrong."""
+        """Return the source of a standalone script that runs the stack, and exits non-zero if it fails."""
         return stack_script(self, ScriptWriter("Sharding constructs under transforms, compared with no sharding."))
 
 
@@ -89,14 +105,16 @@ def _require(condition: bool, message: str) -> None:
 def meshes(
     *, min_devices: int = 1, max_devices: int = DEFAULT_DEVICES, max_axes: int = 3
 ) -> st.SearchStrategy[MeshSpec]:
-    """`MeshSpec`s; `.build()` makes the jax mesh. Shrinks to one axis of two devices, in order.
+    """Generate meshes as `MeshSpec` objects. Call `.build()` on one to get a `jax.sharding.Mesh`.
+
+    Examples shrink towards one axis of two devices, in their natural order.
 
     Args:
-        min_devices, max_devices: Bounds on the mesh's size.
-        max_axes: From 1 to 4.
+        min_devices, max_devices: The smallest and the largest number of devices in a mesh.
+        max_axes: The largest number of axes, from 1 to 4.
 
     Raises:
-        ValueError: The bounds contradict each other.
+        ValueError: A bound is out of range, or `min_devices` is greater than `max_devices`.
 
     Example:
         >>> mesh = data.draw(strategies.meshes(max_devices=6), label="mesh").build()
@@ -107,14 +125,17 @@ def meshes(
 
 
 def partition_specs(mesh: Any, *, min_rank: int = 0, max_rank: int = 3) -> st.SearchStrategy[PartitionSpec]:
-    """Specs over the mesh's axes, with tuples in any order and unused axes. Shrinks to the shortest, all None.
+    """Generate `PartitionSpec` objects over the axes of a mesh.
+
+    A spec may leave axes unused, and may split one dimension over several axes in any order. Examples shrink towards
+    the shortest spec, with every entry None.
 
     Args:
-        mesh: Any mesh.
-        min_rank, max_rank: Bounds on the spec's length.
+        mesh: The mesh whose axes the specs refer to.
+        min_rank, max_rank: The smallest and the largest number of entries in a spec.
 
     Raises:
-        TypeError, ValueError: `mesh` is no mesh, or the other arguments do not fit it or each other.
+        TypeError, ValueError: `mesh` is not a mesh, or another argument is invalid.
 
     Example:
         >>> spec = data.draw(strategies.partition_specs(mesh, min_rank=1), label="spec")
@@ -132,17 +153,19 @@ def partition_specs(mesh: Any, *, min_rank: int = 0, max_rank: int = 3) -> st.Se
 def sharded_shapes(
     mesh: Any, spec: PartitionSpec, *, even: bool = True, max_shard: int = 3, max_extra_dims: int = 1
 ) -> st.SearchStrategy[tuple[int, ...]]:
-    """Shapes that `spec` divides, or with `even=False` does not. Shrinks to one element a shard.
+    """Generate array shapes that `spec` divides evenly or, with `even=False`, shapes that it does not divide.
+
+    Examples shrink towards one element in each shard.
 
     Args:
-        mesh: Any mesh.
-        spec: A `PartitionSpec` over its axes.
-        even: Whether every dim divides.
-        max_shard: The most elements that a device holds along one dim.
-        max_extra_dims: The most dims beyond the spec's.
+        mesh: The mesh whose axes the specs refer to.
+        spec: A `PartitionSpec` over the axes of `mesh`.
+        even: If true, every dimension is divisible by its number of shards. If false, at least one is not.
+        max_shard: The largest size of a shard along any one dimension.
+        max_extra_dims: The largest number of unsharded dimensions to add after those that `spec` covers.
 
     Raises:
-        TypeError, ValueError: `mesh` is no mesh, or the other arguments do not fit it or each other.
+        TypeError, ValueError: `mesh` is not a mesh, or another argument is invalid.
 
     Example:
         >>> shape = data.draw(strategies.sharded_shapes(mesh, P("x", None)), label="shape")
@@ -155,7 +178,7 @@ def sharded_shapes(
     _require(set(used_axes(entries)) <= set(mesh.names), f"{spec} names an axis that the mesh lacks: use {mesh.names}")
     pieces = [ways(mesh, entry) for entry in entries]
     split = [dim for dim, count in enumerate(pieces) if count > 1]
-    _require(even or bool(split), f"{spec} splits no dim, so every shape is even")
+    _require(even or bool(split), f"{spec} splits no dimension, so it divides every shape: drop even=False")
 
     @st.composite
     def shapes(draw: st.DrawFn) -> tuple[int, ...]:
@@ -169,14 +192,16 @@ def sharded_shapes(
 
 
 def spec_trees(mesh: Any, *, max_leaves: int = 5) -> st.SearchStrategy[SpecTree]:
-    """Trees of shapes in lists, tuples and dicts, with a prefix tree of specs. Shrinks to one scalar and `P()`.
+    """Generate pytrees of shapes, made of lists, tuples and dicts, each with a prefix tree of partition specs.
+
+    Each example is a `SpecTree`. Examples shrink towards one scalar with the spec `P()`.
 
     Args:
-        mesh: Any mesh.
-        max_leaves: The most specs in a tree.
+        mesh: The mesh whose axes the specs refer to.
+        max_leaves: The largest number of specs in a tree.
 
     Raises:
-        TypeError, ValueError: `mesh` is no mesh, or the other arguments do not fit it or each other.
+        TypeError, ValueError: `mesh` is not a mesh, or another argument is invalid.
 
     Example:
         >>> shapes, specs = data.draw(strategies.spec_trees(mesh), label="tree")
@@ -200,13 +225,15 @@ def spec_trees(mesh: Any, *, max_leaves: int = 5) -> st.SearchStrategy[SpecTree]
 
 
 def invalid_specs(mesh: Any) -> st.SearchStrategy[InvalidSpec]:
-    """A shape, a spec with one thing wrong, and its label. Shrinks to `P(None)` on a scalar.
+    """Generate a shape and a partition spec with exactly one mistake, for testing error handling.
+
+    Each example is an `InvalidSpec`, which also names the mistake. Examples shrink towards `P(None)` on a scalar.
 
     Args:
-        mesh: Any mesh.
+        mesh: The mesh whose axes the specs refer to.
 
     Raises:
-        TypeError: `mesh` is no mesh.
+        TypeError: `mesh` is not a mesh.
 
     Example:
         >>> shape, spec, error = data.draw(strategies.invalid_specs(mesh), label="invalid")
@@ -241,14 +268,17 @@ def invalid_specs(mesh: Any) -> st.SearchStrategy[InvalidSpec]:
 
 
 def programs(mesh: Any = None, *, max_ops: int = 5) -> st.SearchStrategy[RunnableProgram]:
-    """The fuzzer's programs; `.check()` runs one and `.script()` prints it. Shrinks to one constraint.
+    """Generate small sharded programs on Auto axes, like those of `shardcheck fuzz`.
+
+    Each example is a `RunnableProgram`: `.check()` runs it, and `.script()` returns it as a script. Examples shrink
+    towards a single sharding constraint.
 
     Args:
-        mesh: Any mesh. Default: a drawn one.
-        max_ops: The most ops in a program.
+        mesh: The mesh that every program runs on. By default each program gets a random mesh.
+        max_ops: The largest number of ops in a program.
 
     Raises:
-        TypeError, ValueError: `mesh` is no mesh, or the other arguments do not fit it or each other.
+        TypeError, ValueError: `mesh` is not a mesh, or another argument is invalid.
 
     Example:
         >>> data.draw(strategies.programs(max_ops=2), label="program").check()
@@ -264,10 +294,13 @@ def programs(mesh: Any = None, *, max_ops: int = 5) -> st.SearchStrategy[Runnabl
 
 
 def stacks(*, max_levels: int = 3) -> st.SearchStrategy[RunnableStack]:
-    """Sharding constructs under transforms; `.check()` runs one and `.script()` prints it. Shrinks to one constraint.
+    """Generate stacks: sharding constructs and transforms, such as `shard_map` and `vmap`, nested in each other.
+
+    Each example is a `RunnableStack`: `.check()` runs it, and `.script()` returns it as a script. Examples shrink
+    towards a single sharding constraint.
 
     Args:
-        max_levels: The most constructs and transforms in a stack, beside its outermost derivative.
+        max_levels: The largest number of constructs and transforms in a stack, not counting its outermost derivative.
 
     Raises:
         ValueError: `max_levels` is less than 1.

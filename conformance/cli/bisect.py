@@ -31,13 +31,13 @@ _RUN_VERDICTS: dict[int | None, str] = {0: GOOD, 2: UNTESTABLE, 3: UNTESTABLE}
 
 @dataclass(frozen=True)
 class _Probe:
-    """A script, or else options of `shardcheck run`."""
+    """What is run on each release: a script, or else `shardcheck run` with these options."""
 
     script: Path | None = None
     run_options: Sequence[str] = ()
 
     def run_in(self, python: Path, timeout: float, variables: Mapping[str, str]) -> tuple[str, str]:
-        """Returns the verdict, and what was seen."""
+        """Runs with this Python, and returns the verdict and a summary of what happened."""
         if self.script:
             run = run_command([python, self.script.resolve()], timeout, variables)
             return _SCRIPT_VERDICTS.get(run.status, BAD), run.summary()
@@ -50,15 +50,31 @@ class _Probe:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("target", metavar="CASE_ID|SCRIPT.py", help="a script exits 0 if good, 77 or 125 if untestable")
-    parser.add_argument("--good", required=True, metavar="VERSION", help="a release that is right")
     parser.add_argument(
-        "--bad", required=True, metavar="VERSION", help="may be `latest`, or older than --good to find a fix"
+        "target",
+        metavar="CASE_ID|SCRIPT.py",
+        help="the case, pytest test or script to run on each release; a script exits 0 if the release is good, "
+        "and 77 or 125 if it cannot be tested",
+    )
+    parser.add_argument("--good", required=True, metavar="VERSION", help="a release on which the case or script passes")
+    parser.add_argument(
+        "--bad",
+        required=True,
+        metavar="VERSION",
+        help="a release on which it fails, such as `latest`; to find a fix, give one that is older than --good",
     )
     parser.add_argument(
-        "--scan", action="store_true", help="try every release in the range, for faults that come and go"
+        "--scan",
+        action="store_true",
+        help="test every release in the range instead of bisecting, for a fault that comes and goes",
     )
-    parser.add_argument("--timeout", type=options.seconds, default=120, metavar="SECONDS", help="a hang counts as bad")
+    parser.add_argument(
+        "--timeout",
+        type=options.seconds,
+        default=120,
+        metavar="SECONDS",
+        help="count a release as bad if its run takes longer than this",
+    )
     options.add_suites(parser)
     parser.add_argument("--pytest", action="append", metavar="PATH", help=argparse.SUPPRESS)  # The id names its file.
     options.add_environment_options(parser)
@@ -94,7 +110,7 @@ def execute(arguments: argparse.Namespace) -> int:
         probe = _probe(arguments, folder)
         good, bad = _version(arguments.good), _version(arguments.bad)
         if good == bad:
-            raise UsageError(f"--good and --bad are both {good}: give two releases")
+            raise UsageError(f"--good and --bad are both {good}: give two different releases")
 
         @functools.cache
         def verdict_on(version: Version) -> str:
@@ -112,7 +128,7 @@ def execute(arguments: argparse.Namespace) -> int:
         for version, due in ((good, GOOD), (bad, BAD)):
             if verdict_on(version) != due and not arguments.scan:
                 raise UsageError(
-                    f"{version} was given as {due}, but is {verdict_on(version)}: choose another, or use --scan"
+                    f"{version} was given as {due}, but is {verdict_on(version)}: choose another release, or use --scan"
                 )
         versions = published_between(min(good, bad), max(good, bad))
         changes = all_changes(versions, verdict_on) if arguments.scan else [first_change(versions, verdict_on)]
@@ -124,5 +140,5 @@ def execute(arguments: argparse.Namespace) -> int:
                 f"The first {verdict_on(first)} release is {first}{doubt} (the last {verdict_on(last)} one is {last})."
             )
         if not changes:
-            print("The verdict never changes in this range.")
+            print("Every release that could be tested in this range gives the same result.")
     return 0

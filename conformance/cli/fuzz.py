@@ -21,24 +21,43 @@ DEFAULT_SECONDS = 300
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     bound = parser.add_mutually_exclusive_group()
     bound.add_argument(
-        "--seconds", type=options.seconds, metavar="N", help=f"how long to search (default: {DEFAULT_SECONDS})"
+        "--seconds",
+        type=options.seconds,
+        metavar="N",
+        help=f"stop searching after N seconds (default: {DEFAULT_SECONDS})",
     )
     bound.add_argument(
         "--programs",
         type=options.count,
         metavar="N",
-        help="stop after this many programs (and half as many stacks) instead",
+        help="stop after N random programs, and half as many stacks of transforms, instead of after a time",
     )
-    parser.add_argument("--seed", type=int, metavar="S", help="default: a fresh one, which is printed")
+    parser.add_argument(
+        "--seed",
+        type=int,
+        metavar="S",
+        help="generate the programs from this seed (default: a random seed, which is printed)",
+    )
     options.add_jobs(parser)
     options.add_partitioner(parser)
     options.add_target(parser)
-    parser.add_argument("--include-known", action="store_true", help="also run programs that meet a known hang")
-    parser.add_argument("--run-all", action="store_true", help="compile and run every program drawn, and vary none")
     parser.add_argument(
-        "--out", default="shardcheck-findings", metavar="DIR", help="findings are kept and replayed here"
+        "--include-known", action="store_true", help="also run a few of the programs that would trigger a known hang"
     )
-    parser.add_argument("--json", metavar="F", help="write the findings and counts")
+    parser.add_argument(
+        "--run-all",
+        action="store_true",
+        help="compile and run every generated program, instead of selecting and mutating the promising ones",
+    )
+    parser.add_argument(
+        "--out",
+        default="shardcheck-findings",
+        metavar="DIR",
+        help="save the findings in this folder, and first replay those that it already has",
+    )
+    parser.add_argument(
+        "--json", metavar="F", help="write the findings and counts to this file, for `shardcheck report`"
+    )
 
 
 def _describe(finding: FindingRecord) -> str:
@@ -58,15 +77,18 @@ def _summary(results: FuzzResults, folder: str) -> str:
         lines.append(wrapped(f"{name}: " + (", ".join(f"{key} {count}" for key, count in counts.items()) or "none")))
     if results.ops_not_exercised:
         lines.append(wrapped("not exercised: " + ", ".join(results.ops_not_exercised)))
-    lines += [f"dismissed, as it {why}: {count} (see {folder}/dismissed)" for why, count in results.dismissed.items()]
+    for why, count in results.dismissed.items():
+        lines.append(f"{count} failure(s) dismissed, because the program {why} (see {folder}/dismissed)")
     lines += [f"no longer fails: {path}" for path in results.no_longer_failing]
     new = sum(not finding.known for finding in findings)
+    others = results.programs - results.on_several_devices - results.only_compiled - results.refused - results.avoided
     lines += [
         describe_environment(results.environment),
-        f"{results.programs} programs in {results.seconds:.0f} s with seed {results.seed}: "
-        f"{results.on_several_devices} had their values checked, {results.only_compiled} were only compiled, "
-        f"{results.refused} refused by jax, {results.avoided} avoided as known hangs; "
-        f"{results.stacks} stacks, of which {results.stacks_run} had their values checked; "
+        f"{results.programs} programs in {results.seconds:.0f} s with seed {results.seed}:",
+        f"    {results.on_several_devices} had their values checked, and {results.only_compiled} were only compiled",
+        f"    {results.refused} were rejected by jax with a clear error, and {results.avoided} avoided as known hangs",
+        f"    {others} raised another error, crashed, timed out or were skipped",
+        f"{results.stacks} stacks, of which {results.stacks_run} had their values checked",
         f"{results.replayed} saved findings replayed",
         f"{new} new and {len(findings) - new} known finding(s)",
     ]
@@ -109,5 +131,5 @@ def execute(arguments: argparse.Namespace) -> int:
     if any(not finding.known for finding in results.findings):
         return 1
     if not results.on_several_devices and not results.only_compiled and not results.findings:
-        raise NothingTested("no program was compiled for several devices: give the campaign more time")
+        raise NothingTested("no sharded program was compiled, so nothing was tested: raise --seconds or --programs")
     return 0

@@ -22,19 +22,28 @@ from .report import add_outputs, publish
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "shardcheck releases VERSION... [options] [-- OPTIONS OF run]"
     parser.add_argument(
-        "versions", nargs="*", metavar="VERSION", help="0.10.2, latest, nightly, a wheel, or 'jax @ URL + jaxlib @ URL'"
+        "versions",
+        nargs="*",
+        metavar="VERSION",
+        help="the releases to test, in order; each is a version such as 0.10.2, `latest`, `nightly`, a wheel, "
+        "or 'jax @ URL + jaxlib @ URL'",
     )
-    parser.add_argument("--out", default="shardcheck-results", metavar="DIR", help="a results file and a log for each")
+    parser.add_argument(
+        "--out",
+        default="shardcheck-results",
+        metavar="DIR",
+        help="write each release's results file and log to this folder",
+    )
     add_outputs(parser)
     options.add_environment_options(parser)
     options.add_pytest(parser)
     options.add_no_suite(parser)
-    parser.add_argument("--show-cache", action="store_true", help="list the cached environments")
-    parser.add_argument("--clear-cache", action="store_true", help="remove the cached environments")
+    parser.add_argument("--show-cache", action="store_true", help="list the cached virtual environments")
+    parser.add_argument("--clear-cache", action="store_true", help="delete the cached virtual environments")
 
 
 def split(words: list[str]) -> tuple[list[str], list[str]]:
-    """Our options, and those of `run`."""
+    """Splits a command line at `--`, into the options of `releases` and those that are passed on to `run`."""
     end = words.index("--") if "--" in words else len(words)
     return words[:end], words[end + 1 :]
 
@@ -53,7 +62,7 @@ def _manage_cache(clear: bool) -> None:
 
 
 def _run_options(arguments: argparse.Namespace) -> list[str]:
-    """The command line beats the settings, on either side of the `--`."""
+    """Returns the options for `run`. An option on either side of the `--` overrides the settings."""
     words = [f"--pytest={path}" for path in arguments.pytest]
     if "pytest" in arguments.from_settings and any(word.startswith("--pytest") for word in arguments.passed_on):
         words = []
@@ -65,12 +74,15 @@ def _run_options(arguments: argparse.Namespace) -> list[str]:
 
 
 def _checked_input(arguments: argparse.Namespace) -> argparse.Namespace:
-    """Returns the options of `run`."""
+    """Validates the input before any environment is built, and returns the parsed options of `run`."""
     parser = Parser(prog="shardcheck run")
     run.add_arguments(parser)
     passed_on = parser.parse_args(_run_options(arguments))
     if passed_on.json or passed_on.html or passed_on.junit:
-        raise UsageError("each release would overwrite that output file: use --out, --html or --markdown before the --")
+        raise UsageError(
+            "--json, --html and --junit cannot come after the --, because each release would overwrite the file: "
+            "use --out, --html or --markdown before the --"
+        )
     options.target_of(passed_on)
     require_paths(passed_on.pytest)
     if passed_on.watch and not passed_on.pytest:
@@ -87,7 +99,10 @@ def _checked_input(arguments: argparse.Namespace) -> argparse.Namespace:
 
 
 def _rerun_command(text: str, release: naming.Release, arguments: argparse.Namespace) -> list[str]:
-    """It has a folder of its own, or its one result would replace those of the whole run."""
+    """Returns the start of the command that runs one failure again on this release.
+
+    The command has its own output folder. Otherwise its one result would replace the results of the whole run.
+    """
     words = ["shardcheck", "releases", release.name if release.version else text]
     words += [f"--with={extra}" for extra in arguments.extras]
     if arguments.python:

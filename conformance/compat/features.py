@@ -47,16 +47,19 @@ class MissingFeature(RuntimeError):
 
 
 class NotInstalled(SkipTest):
-    """A skip that says nothing about the release."""
+    """Skips a case because an optional library is not installed, which says nothing about the jax release."""
 
 
 def _numbers(version: str) -> list[int]:
-    """A nightly counts as the release that it leads to."""
+    """Returns the first three numbers of a version, so that a nightly counts as the release that it leads to."""
     return [int(part) for part in re.findall(r"\d+", version)[:3]]
 
 
 def since(release: str) -> bool:
-    """For cases that state a deliberate change: a probe would accept either behaviour on any release."""
+    """Whether the installed jax is this release or a later one.
+
+    Cases use it for deliberate changes in jax. Probing for the behaviour would accept either one on any release.
+    """
     return _numbers(jax.__version__) >= _numbers(release)
 
 
@@ -66,7 +69,7 @@ def skip_before(release: str, feature: str) -> None:
 
 
 def find(*paths: str) -> Any:
-    """The first of these dotted names that this release has, or None. A module is imported if it needs to be."""
+    """Returns the first of these dotted names that this release has, or None. It imports modules as needed."""
     for path in paths:
         with contextlib.suppress(ImportError, AttributeError):
             return pkgutil.resolve_name(path)
@@ -86,7 +89,7 @@ def need(*paths: str) -> Any:
 
 @functools.cache
 def _imported(name: str) -> ModuleType | Exception:
-    """Once only: after an import has failed half way, another fails differently."""
+    """Imports a module, or returns the error. The result is cached, because a second attempt fails differently."""
     if name == "keras":
         os.environ["KERAS_BACKEND"] = "jax"
     try:
@@ -96,9 +99,9 @@ def _imported(name: str) -> ModuleType | Exception:
 
 
 def library(name: str, oldest: str = "0", must_import: bool = False) -> Any:
-    """An optional library, of version `oldest` or later.
+    """Imports an optional library, and skips the case unless version `oldest` or later is installed.
 
-    One that is installed and does not import fails its family's case `imports`, and the others are skipped.
+    If the library is installed but cannot be imported, its family's case `imports` fails, and the others are skipped.
     """
     package = name.replace("orbax.", "orbax-").partition(".")[0]
     version = installed_version(package)
@@ -117,7 +120,7 @@ def library(name: str, oldest: str = "0", must_import: bool = False) -> Any:
 
 @contextlib.contextmanager
 def configured(**options: Any) -> Iterator[None]:
-    """Sets those of the jax options that this release has, for a while."""
+    """Sets jax options inside a `with` block. Options that this release lacks are ignored."""
     before = {name: getattr(jax.config, name) for name in options if hasattr(jax.config, name)}
     try:
         for name in before:

@@ -40,7 +40,7 @@ def reshard(value: Any, target: Any) -> Any:
 
 
 def entries_of(spec: Any) -> tuple:
-    """One for each dim. A spec with unreduced axes refuses to be iterated."""
+    """Returns a spec's entry for each dimension. A spec with unreduced axes raises an error if it is iterated."""
     return tuple(getattr(spec, "partitions", spec))
 
 
@@ -49,12 +49,12 @@ def unreduced_axes(spec: Any) -> frozenset[str]:
 
 
 def is_unreduced(value: Any) -> bool:
-    """For an array, a shape or an abstract value."""
+    """Whether an array, a shape or an abstract value has unreduced axes."""
     return bool(unreduced_axes(getattr(getattr(value, "sharding", None), "spec", None)))
 
 
 def reduced(array: Any) -> Any:
-    """The devices of an unreduced array hold parts of a sum, and not replicas. It may be a tracer."""
+    """Sums an unreduced array or tracer, whose devices hold partial sums and not replicas. Others are unchanged."""
     is_traced = isinstance(array, jax.core.Tracer)
     sharding: Any = getattr(array.aval if is_traced else array, "sharding", None)
     if not unreduced_axes(getattr(sharding, "spec", None)):
@@ -64,14 +64,14 @@ def reduced(array: Any) -> Any:
 
 
 def typed_like(value: Any, other: Any) -> Any:
-    """With the dtype of a traced value, and with its layout on Explicit axes."""
+    """Gives `value` the dtype of the traced value `other`, and also its layout on Explicit axes."""
     sharding = getattr(getattr(other, "aval", None), "sharding", None)
     value = value.astype(other.dtype)
     return reshard(value, sharding.spec) if sharding and "Explicit" in axis_kinds(sharding.mesh) else value
 
 
 def shard_map(fn: Callable, mesh: Any, in_specs: Any, out_specs: Any, manual: Any = None, check: bool = True) -> Any:
-    """`manual` names the manual axes; by default all are."""
+    """Calls this release's `shard_map`. `manual` names the manual axes, and by default all axes are manual."""
     manual = frozenset(mesh.axis_names if manual is None else manual)
     if hasattr(jax, "shard_map"):
         return jax.shard_map(fn, mesh=mesh, in_specs=in_specs, out_specs=out_specs, axis_names=manual, check_vma=check)
@@ -82,7 +82,7 @@ def shard_map(fn: Callable, mesh: Any, in_specs: Any, out_specs: Any, manual: An
 
 
 def inside_manual(mesh: Any, spec: Any) -> Any:
-    """What a constraint takes inside `shard_map`, where newer releases have a mesh of their own in context."""
+    """Returns the sharding for a constraint inside `shard_map`, where newer releases have their own context mesh."""
     return NamedSharding(jax.sharding.get_abstract_mesh() if hasattr(jax, "shard_map") else mesh, spec)
 
 
@@ -94,7 +94,7 @@ def def_partition(op: Any, partition: Callable, infer: Callable, rule: str) -> N
 
 
 def new_ref(value: Any) -> Any:
-    """Before refs were public, they were experimental mutable arrays."""
+    """Makes a ref. Before refs were public, they were experimental mutable arrays."""
     return need("jax.new_ref", "jax.experimental.mutable_array", "jax._src.core.mutable_array")(value)
 
 
@@ -108,7 +108,7 @@ def ref_contents(ref: Any) -> Any:
 
 
 def key_like(shape: Any) -> Any:
-    """Keys for a `jax.ShapeDtypeStruct` of a key dtype."""
+    """Returns random keys that match a `jax.ShapeDtypeStruct` with a key dtype."""
     kinds = []
     jax.eval_shape(lambda key: kinds.append(jax.random.key_impl(key)), jax.ShapeDtypeStruct((), shape.dtype))
     first = jax.random.key(0, impl=kinds[0])
@@ -116,7 +116,7 @@ def key_like(shape: Any) -> Any:
 
 
 def local_layout(order: tuple[int, ...]) -> Any:
-    """An order of the dims in memory, major first."""
+    """Returns the layout for an order of the dimensions in memory, major first."""
     return need("jax.experimental.layout.DeviceLocalLayout", "jax.experimental.layout.Layout")(order)
 
 

@@ -1,1 +1,1 @@
-"""Hunts partitioner faults with random programs."""
+"""The fuzzer, which looks for faults in jax by running random sharded programs."""

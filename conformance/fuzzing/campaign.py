@@ -1,4 +1,4 @@
-"""A fuzzing campaign: replays saved findings, then tries random programs and stacks on every worker."""
+"""One fuzzing run: it replays the saved findings, and then tries random programs and stacks on every worker."""
 
 import itertools
 import time
@@ -33,8 +33,11 @@ HANGS_TRIED = 4  # With --include-known, how many programs may run that have the
 
 
 def worker_options(target: Target) -> dict[str, Any]:
-    """No program reuses another's executable, so a worker is replaced early and memory stays level."""
-    if not target.runs:  # The TPU compiler alone takes more than a CPU worker may.
+    """Returns the options for a fuzzing worker.
+
+    No program reuses another's executable, so a worker loses nothing by being replaced early, and memory stays level.
+    """
+    if not target.runs:  # The TPU compiler alone needs more memory than a CPU worker is allowed.
         return {"target": target, "preload": [trial.__name__]}
     return {
         "target": target,
@@ -47,7 +50,7 @@ def worker_options(target: Target) -> dict[str, Any]:
 
 @dataclass
 class _Candidate:
-    """One program's way through a worker. `number` is None for a stack, and for a saved finding."""
+    """A program to try, and what happened to it. `number` is None for a stack and for a saved finding."""
 
     program: Program | Stack
     number: int | None = None
@@ -60,7 +63,7 @@ class _Candidate:
 
 @dataclass
 class Campaign:
-    """Without `selective`, every program is compiled and run, and none is varied or rerun."""
+    """One fuzzing run. Without `selective`, every program is compiled and run, and none is mutated or rerun."""
 
     folder: Path
     seed: int
@@ -72,7 +75,7 @@ class Campaign:
     def __post_init__(self) -> None:
         self.saved = saved_programs(self.folder)
         self.started = time.monotonic()
-        # These are whole at any moment, so an interrupted campaign can still be reported.
+        # These are consistent at any moment, so an interrupted run can still be reported.
         self.triage: Triage | None = None
         self.answers: Counter[str] = Counter()
         self.refusals: Counter[str] = Counter()
@@ -86,12 +89,12 @@ class Campaign:
         return list(self.triage.findings) if self.triage else []
 
     def run(self, jobs: int, seconds: float | None, programs: int | None) -> Generator[Finding | None, None, None]:
-        """Yields after each program: its finding, if it brought a new one."""
+        """Yields once after each program: its finding if that is the first with its cause, and otherwise None."""
         past = lambda grace: seconds is not None and time.monotonic() - self.started >= seconds + grace
         with Pool(jobs, partitioner=self.partitioner, **worker_options(self.target)) as pool:
             environment = Environment.of(pool.workers[0])
             triage = self.triage = Triage(Excuses(environment), self.folder, lambda: past(grace=10))
-            alone = self.target == Target()  # Across processes, what goes wrong goes wrong at run time.
+            alone = self.target == Target()  # With several processes, faults appear only at run time.
             explorer = Explorer(Generation(self.seed, environment.jax, calls_back=alone), self.selective and alone)
             replayed = (_Candidate(program, saved_as=path) for path, program in self.saved.items())
             explored = self._drawn(explorer, programs, with_stacks=alone)
@@ -102,7 +105,7 @@ class Campaign:
                     yield done.finding
 
     def _drawn(self, explorer: Explorer, count: int | None, with_stacks: bool) -> Iterator[_Candidate]:
-        """The stacks come on top of the `count` of programs."""
+        """Yields `count` programs, with stacks between them. The stacks do not count towards `count`."""
         for number, program in itertools.islice(explorer.programs(), count):
             yield _Candidate(program, number)
             if with_stacks and (number + 1) % PROGRAMS_A_STACK == 0:

@@ -1,4 +1,4 @@
-"""What a program exercises."""
+"""Describes which sharding features a program exercises."""
 
 from collections.abc import Iterator
 
@@ -10,11 +10,11 @@ from ..generators.programs.reference import value_shapes
 
 
 def _specs(program: Program) -> list[tuple]:
-    return [spec for spec in [*program.constraints, program.out, *(item.placed for item in program.inputs)] if spec]
+    return [spec for spec in program.all_specs if spec]
 
 
 def is_split(program: Program) -> bool:
-    """Whether some value is cut across devices, so that the partitioner has work to do."""
+    """Whether some value is split across devices, so that the partitioner has work to do."""
     manual = list(program.mesh.names) if program.mode == "manual" else [t.axis for t in program.transforms if t.axis]
     manual += [step.params["mesh_axis"] for step in program.steps if OPS[step.op].has("blocks")]
     return any(ways(program.mesh, entry) > 1 for spec in [*_specs(program), manual] for entry in spec)

@@ -1,7 +1,7 @@
-"""Chooses a campaign's programs, and which of them are worth running.
+"""Chooses the programs of a fuzzing run, and decides which of them are worth running.
 
-Program `n` is decided from what programs up to `n - LAG` have shown, and from nothing later. So a campaign depends
-on its seed alone, and not on its workers or their timing.
+Program `n` depends only on the results of programs up to `n - LAG`. So a run depends on its seed alone, and not on the
+number of workers or their timing.
 """
 
 import bisect
@@ -26,13 +26,13 @@ LAG = 32
 MODES = ("auto",) * 16 + ("manual",) * 5 + ("explicit", "mixed", "local", "local-explicit", "local-explicit")
 POINTED_PERCENT = 65
 VARIED_PERCENT = 10
-STEADY_COMPILED_PERCENT = 15  # Of the programs whose kinds have had their turn.
+STEADY_COMPILED_PERCENT = 15  # Of the programs whose kinds have used up their quota.
 STEADY_RUN_PERCENT = 3  # Of the programs with no new form. Some faults show only at run time.
 
 
 @dataclass(frozen=True)
 class Generation:
-    """What a campaign's programs depend on."""
+    """Generates the programs and stacks of a fuzzing run, which depend on these fields alone."""
 
     seed: int
     release: str = "99"
@@ -54,7 +54,7 @@ class Generation:
         return random_stack_for(self.release, Choices.seeded(self.seed, number, "stack"))
 
     def worth_compiling(self) -> Iterator[Program]:
-        """Making a program costs a twentieth of compiling it, so most are made and passed over."""
+        """Yields the programs to compile. Generating one costs a twentieth of compiling it, so most are skipped."""
         taken: Counter[Hashable] = Counter()
         for number in itertools.count():
             program = self.fresh(number)
@@ -66,7 +66,10 @@ class Generation:
 
 
 class Explorer:
-    """Shared by the campaign's threads. Without `selective`, every program is fresh, compiled and run."""
+    """Selects and mutates programs, by what earlier ones compiled to. The threads of a fuzzing run share it.
+
+    Without `selective`, every program is newly generated, compiled and run.
+    """
 
     def __init__(self, generation: Generation, selective: bool = True):
         self.generation, self.selective = generation, selective
@@ -77,7 +80,7 @@ class Explorer:
         self._early: dict[int, tuple[Program, Iterable[Form]]] = {}
 
     def programs(self) -> Iterator[tuple[int, Program]]:
-        """Numbered, without end. It waits for programs to be settled."""
+        """Yields numbered programs without end. Program `n` waits until program `n - LAG` has been settled."""
         generation = self.generation
         fresh = generation.worth_compiling() if self.selective else map(generation.fresh, itertools.count())
         for number in itertools.count():
@@ -102,7 +105,7 @@ class Explorer:
         return Choices.seeded(self.generation.seed, number, "run").chance(STEADY_RUN_PERCENT)
 
     def settle(self, number: int, program: Program, forms_run: Iterable[Form]) -> None:
-        """The first program to reach a form becomes a parent."""
+        """Records which forms a program ran. The first program to reach a form becomes a parent for mutations."""
         with self._progress:
             self._early[number] = program, forms_run
             while self._settled in self._early:

@@ -21,7 +21,7 @@ Drawn = TypeVar("Drawn")
 
 
 class Outline(NamedTuple):
-    """A program in a few words, for its file's name and for reports."""
+    """A short description of a program, for the name of its file and for reports."""
 
     ops: list[str]
     transforms: list[str]
@@ -30,7 +30,10 @@ class Outline(NamedTuple):
 
 @dataclass
 class Finding(abc.ABC, Generic[Drawn]):
-    """A failure of something drawn: subjects.py has each kind. `needs_code`: it shows only once code is generated."""
+    """A failure of a generated program or stack. subjects.py has a subclass for each of the two.
+
+    `needs_code` says that the failure appears only once machine code is generated, which is after partitioning.
+    """
 
     program: Drawn
     outcome: Outcome
@@ -53,23 +56,23 @@ class Finding(abc.ABC, Generic[Drawn]):
 
     @abc.abstractmethod
     def outcome_of(self, worker: Worker, program: Drawn) -> Outcome:
-        """Takes another program of this kind as far as this one had to go."""
+        """Tries another program of this kind, up to the stage at which this one failed."""
 
     @abc.abstractmethod
     def fault_among(self, worker: Worker, live: Sequence[Fault]) -> Fault | None:
-        """A known fault needs its symptom and its trigger."""
+        """Returns the known fault that explains this failure, if any. Both its symptom and its trigger must match."""
 
     @abc.abstractmethod
     def shrink(self, still_fails: Callable[[Drawn], bool], in_detail: bool) -> None:
-        """Offers smaller programs, until there are none or `still_fails` raises `GiveUp`."""
+        """Calls `still_fails` on smaller programs, until there are no more or it raises `GiveUp`."""
 
     @abc.abstractmethod
     def doubt(self, worker: Worker) -> str:
-        """Why this may have nothing to do with sharding, if there is a reason."""
+        """Returns a reason why this failure may have nothing to do with sharding, or an empty string."""
 
     @abc.abstractmethod
     def is_made_like(self, other: Self) -> bool:
-        """For shrunk failures whose messages do not point at a cause."""
+        """Whether two shrunk programs have similar parts. This groups failures whose messages name no cause."""
 
     @property
     def kind(self) -> str:
@@ -77,11 +80,11 @@ class Finding(abc.ABC, Generic[Drawn]):
 
     @property
     def signature(self) -> tuple[str, str]:
-        """The kind, and what points at a cause. Only a stack's error has a site."""
+        """The kind of failure, and its line in jax or else its symptom. Only a stack's error has such a line."""
         return self.kind, self.outcome.site or symptom(self.outcome)
 
     def has_cause_of(self, other: "Finding") -> bool:
-        """A guess: by the line or the message where those point at a cause, else by what shrinking has left."""
+        """Guesses whether two failures have one cause: by known fault, by signature, or by their shrunk programs."""
         if self.known or other.known:
             return self.known == other.known
         if self.signature != other.signature:

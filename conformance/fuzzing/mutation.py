@@ -1,4 +1,4 @@
-"""Makes relatives of a program."""
+"""Mutates a program into similar ones."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -20,7 +20,7 @@ def _moved(index: Any, choices: Choices) -> Any:
 
 
 def other_data(program: Program, count: int) -> Iterator[Program]:
-    """Up to `count` programs that compile to the same code."""
+    """Yields up to `count` copies of a program with other data and indices. They compile to the same code."""
     for seed in range(program.seed + 1, program.seed + 1 + count):
         choices = Choices.seeded("data", seed, program)
         moved = lambda step, choices=choices: {name: _moved(value, choices) for name, value in step.params.items()}
@@ -57,7 +57,7 @@ def _differentiated(program: Program, choices: Choices) -> Program:
 
 
 def varied(program: Program, choices: Choices) -> Program | None:
-    """A valid program that differs in one spec, in one op's parameters, or by a gradient."""
+    """Returns a valid program that differs in one spec, in one op's parameters, or by a gradient, or else None."""
     for _ in range(10):
         change = choices.pick((_other_spec, _other_spec, _other_params, _other_params, _differentiated))
         relative = change(program, choices)

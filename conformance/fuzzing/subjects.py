@@ -1,4 +1,4 @@
-"""The two things that a campaign draws, programs of ops and stacks of transforms, as findings."""
+"""The findings for the two things that the fuzzer generates: programs of ops, and stacks of transforms."""
 
 import contextlib
 from collections.abc import Callable, Sequence
@@ -61,7 +61,7 @@ class ProgramFinding(Finding[Program]):
 
     @property
     def instructions(self) -> frozenset[str]:
-        """The kinds of op that the program is made of, less the plain ones."""
+        """The kinds of op in the program, except those that are too simple to cause a fault."""
         kinds = (name if OPS[name].kind is None else OPS[name].kind for name in self.program.ops)
         return frozenset(filter(None, kinds))
 
@@ -95,7 +95,7 @@ class StackFinding(Finding[Stack]):
                 shrink_stack(self.program, still_fails)
 
     def doubt(self, worker: Worker) -> str:
-        """Its check has run the control already, unless it ended the process. Then the control alone is run."""
+        """Tries the stack unsharded if the worker died. Otherwise `check_stack` has already done that."""
         if self.outcome.status in ("crash", "timeout"):
             control = outcome_in(worker, outcome_of_call, check_unsharded_stack, self.program, timeout=PROGRAM_SECONDS)
             return "also fails on one device" if control.failed else ""
@@ -115,7 +115,7 @@ def _drawn_from(saved: dict[str, Any]) -> Program | Stack:
         return Stack.parse(str(saved["stack"]))
     program = Program.from_json(saved)
     if not is_valid(program):
-        raise ValueError("its ops, shapes and specs do not fit each other")
+        raise ValueError("its ops, shapes and specs are inconsistent")
     return program
 
 
@@ -128,6 +128,6 @@ def saved_programs(folder: Path) -> dict[Path, Program | Stack]:
             program = _drawn_from(msgspec.convert(document, _Saved).program)
         except (ValueError, msgspec.ValidationError, RecursionError) as error:
             problem, advice = first_line(str(error), 200), "restore it, or move it out of the folder"
-            raise UsageError(f"{path} holds no valid program ({problem}): {advice}") from None
+            raise UsageError(f"{path} does not hold a valid program ({problem}): {advice}") from None
         programs[path.with_name(path.name.removesuffix(SUFFIX) + ".py")] = program
     return programs

@@ -1,6 +1,6 @@
-"""Turns failures into findings: one a cause, each shrunk and confirmed."""
+"""Turns failures into findings. Each cause gets one finding, which is shrunk and confirmed."""
 
-import contextlib
+import os
 import sys
 import tempfile
 import threading
@@ -10,12 +10,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import psutil
-
 from ..faults.excusing import Excuses
 from ..faults.results import Dismissal
 from ..generators.programs.shrink import GiveUp
 from ..support.files import make_folder
+from ..support.processes import cpu_seconds
 from ..support.text import first_line
 from ..workers.backends import IMPATIENT_FLAGS
 from ..workers.commands import Finished, run_command
@@ -30,17 +29,8 @@ KNOWN_TRIES = 10  # `shardcheck repro` has the smallest script of a known fault 
 SAVED_DISMISSALS = 100
 
 
-def _cpu_seconds() -> float:
-    """Of this process and all that it has started."""
-    total, own = 0.0, psutil.Process()
-    for process in (own, *own.children(recursive=True)):
-        with contextlib.suppress(psutil.Error):
-            total += sum(process.cpu_times()[:4])
-    return total
-
-
 class Triage:
-    """Shared by the campaign's threads. Once `out_of_time` says so, nothing more is shrunk."""
+    """Collects the findings of a fuzzing run, whose threads share it. Shrinking stops once `out_of_time` is true."""
 
     def __init__(self, excuses: Excuses, folder: Path, out_of_time: Callable[[], bool] = lambda: False):
         self.known, self.environment = excuses.live_faults, excuses.environment
@@ -50,7 +40,7 @@ class Triage:
         self._lock = threading.RLock()
 
     def examine(self, worker: Worker, failure: Finding) -> Finding | None:
-        """Returns the finding if its cause is new to this campaign."""
+        """Shrinks, confirms and saves a failure. Returns its finding if this run has not seen its cause before."""
         failure.known = failure.fault_among(worker, self.known)
         if failure.replayed:
             return self._admit(worker, [failure])
@@ -76,7 +66,7 @@ class Triage:
         return False
 
     def _try(self, worker: Worker, like: Finding, program: Any) -> Finding | None:
-        """The program's failure, if it fails as `like` does."""
+        """Runs `program`, and returns its failure if that has the same signature as `like`."""
         again = replace(like, program=program, outcome=like.outcome_of(worker, program))
         return again if again.signature == like.signature else None
 
@@ -92,7 +82,7 @@ class Triage:
             if again is None:
                 return False
             again.known = again.fault_among(worker, self.known)
-            if again.known != best.known:  # A new fault must not slip into a known one, nor one into another.
+            if again.known != best.known:  # Shrinking must not turn one fault, new or known, into another.
                 return False
             best = again
             return True
@@ -101,7 +91,7 @@ class Triage:
         return best
 
     def _admit(self, worker: Worker, candidates: list[Finding]) -> Finding | None:
-        """Takes the smallest candidate that can be confirmed."""
+        """Saves and returns the first candidate that can be confirmed. The candidates come smallest first."""
         doubt = ""
         for candidate in {id(candidate): candidate for candidate in candidates}.values():
             if self._counted_as_hit(candidate):
@@ -111,7 +101,7 @@ class Triage:
                 with self._lock:
                     if self._counted_as_hit(candidate):
                         return None
-                    candidate.found_after_cpu_seconds = _cpu_seconds()
+                    candidate.found_after_cpu_seconds = cpu_seconds(os.getpid())
                     candidate.save(self.folder, self.environment)
                     self.findings.append(candidate)
                 return candidate
@@ -130,7 +120,11 @@ class Triage:
         return "" if self._fails_alone(worker, finding) else "does not fail alone at default flags"
 
     def _fails_alone(self, worker: Worker, finding: Finding) -> bool:
-        """A new finding's script is what gets reported, so that is run. For a known one, a fresh child will do."""
+        """Whether the failure repeats in a fresh process, at XLA's default flags.
+
+        For a new finding its script is run, because the script is what gets reported. For a known one, restarting the
+        worker is enough.
+        """
         if finding.known:
             worker.restart(flags=IMPATIENT_FLAGS)
             again = self._try(worker, finding, finding.program)
@@ -143,7 +137,7 @@ class Triage:
 
 
 def _shows(finding: Finding, run: Finished) -> bool:
-    """Whether a script ended as the finding did."""
+    """Whether the run of a script failed in the same way as the finding."""
     if run.status is None:
         return finding.kind == "timeout"
     if run.status not in (0, 1, 77):

@@ -1,4 +1,4 @@
-"""What a fuzzing worker runs. It asks its owner before each costly stage."""
+"""The code that a fuzzing worker runs. Before each costly stage, it asks the main process whether to go on."""
 
 import functools
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ from ..workers.backends import compiles_only
 from ..workers.server import ask
 from .mutation import other_data
 
-# The `answer` of a trial that passes.
+# The `answer` of a program that passes.
 CHECKED, COMPILED, AVOIDED, REFUSED = "checked", "compiled", "avoided", "refused"
 
 
@@ -79,7 +79,7 @@ def try_sharded(program: Program, hanging: Sequence[Fault] = (), reruns: int = 0
     except Refused as refusal:
         return Outcome("pass", str(refusal), answer=REFUSED)
     except Exception as error:
-        # A clear refusal is no fault, unless only the batch dim is sharded.
+        # jax may reject a program with a clear error, unless only the batch dimension is sharded.
         if is_refusal(error, NOT_IMPLEMENTED) and not program.local:
             return Outcome("pass", describe_error(error), answer=REFUSED)
         return outcome_of(error)

@@ -8,8 +8,8 @@ from ..generators.programs.ops import OPS, Op
 Form = tuple[Hashable, ...]  # What some programs have in common.
 Worth = dict[Form, int]  # For each form, how many such programs are worth their time.
 
-# Shards of these exchange their edges, which the partitioner works out anew for every size, stride and padding.
-# Half of its faults are there.
+# Shards of these exchange their edges, and the partitioner computes that exchange separately for every size, stride
+# and padding. About half of its known faults are in these ops.
 _EDGE_OPS = frozenset(
     {"conv", "grouped_conv", "window_sum", "window_max", "window_min", "pad_negative", "pad_interior", "slice"}
 )
@@ -35,13 +35,17 @@ def _worth_compiling(op: Op, program: Program) -> int:
 
 
 def kinds_of(program: Program) -> Worth:
-    """Each op in its mode, with or without a derivative."""
+    """Returns the quota for each kind in a program. A kind is an op in one mode, with or without a derivative."""
     setting = program.mode, program.local, program.differentiates
     return {(name, *setting): _worth_compiling(OPS[name], program) for name in program.ops}
 
 
 def forms_of(program: Program, parts: dict[str, frozenset[str]]) -> Worth:
-    """What the partitioner has made of each primitive, or in a body, each op under its transforms."""
+    """Returns the quota for each form in a program.
+
+    A form is a primitive together with the opcodes that the partitioner turned it into. In the body of a `shard_map`,
+    it is an op together with its derivatives.
+    """
     if program.mode == "manual":  # There the partitioner does nothing.
         derivative = tuple(kind for kind in program.kinds if kind in ("grad", "jvp"))
         shares = any(item.shared for item in program.inputs)

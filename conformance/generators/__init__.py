@@ -1,1 +1,1 @@
-"""Sharded programs as source text, with the one runner and the one script writer."""
+"""Generates sharded programs as source text. One runner and one script writer serve all the generators."""

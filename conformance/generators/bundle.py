@@ -8,7 +8,7 @@ imports into other modules. Each statement is put after those that it reads. Thr
 - Of our classes, only the methods that something mentions are kept. A kept method may mention more, so the search is
   repeated until that set stops growing.
 
-All lands in one namespace, so two modules that define one name are an error.
+Everything ends up in one namespace, so it is an error if two modules define the same name.
 """
 
 import ast
@@ -77,7 +77,7 @@ def _definitions(module: str) -> dict[str, list[ast.stmt]]:
 
 @dataclass(frozen=True)
 class _Code:
-    """`names` are the globals that it reads, and `bound` those that it binds."""
+    """A piece of source, with the globals that it reads (`names`) and binds (`bound`), and the attributes it uses."""
 
     text: str
     names: tuple[str, ...]
@@ -112,10 +112,11 @@ def _render(node: ast.stmt, methods: frozenset[str]) -> _Code:
 
 
 class Bundle:
-    """`program` and `ending` may use each other's names, and the globals of `modules` and of stand_ins.py.
+    """The source of a script, with all the definitions that it needs.
 
-    The `paragraphs` start with the program, after any of the user's own definitions. Ours come next, so only the
-    program's functions may use them. The ending comes last.
+    `program` and `ending` may use each other's names, and the globals of `modules` and of stand_ins.py. The first of
+    the `paragraphs` has the user's own definitions and then the program. shardcheck's definitions come next, so the
+    program may use them only inside its functions. The ending comes last.
     """
 
     def __init__(self, modules: Sequence[str], program: str, ending: str):
@@ -145,7 +146,7 @@ class Bundle:
         self.paragraphs = list(filter(None, ["\n".join([*texts[:own], program]), "\n".join(texts[own:]), ending]))
 
     def imports(self, standard: bool) -> str:
-        """Those of the standard library, or the others. They share as few lines as they can."""
+        """Returns the imports from the standard library, or else the other imports, in as few lines as possible."""
         lines = []
         for source, names in sorted(self._imports.items()):
             kept = [
@@ -165,7 +166,7 @@ class Bundle:
             elif node not in self._seen:
                 self._seen.add(node)
                 if self._homes.setdefault(name, module) != module:
-                    raise UsageError(f"a script would define {name} twice, as shardcheck has one too: rename yours")
+                    raise UsageError(f"a script would define {name} twice, as shardcheck uses that name: rename yours")
                 methods = {part.name for part in ast.iter_child_nodes(node) if isinstance(part, Function)}
                 if _is_ours(module):
                     methods = {name for name in methods if name in self._mentioned or name.startswith("__")}

@@ -1,4 +1,4 @@
-"""The one runner of source text. A generator gives a `Source`, and script.py writes the same one as a script."""
+"""Runs and checks a generated program. A generator gives a `Source`, which script.py can also write as a script."""
 
 import contextlib
 import functools
@@ -27,7 +27,7 @@ from . import stand_ins
 
 @dataclass(frozen=True)
 class Source:
-    """A sharded program as text, with all that says how it is judged.
+    """A sharded program as text, with everything that says how it is checked.
 
     Attributes:
         text: Given `mesh` and the imports of stand_ins.py, it defines `args`, and `specs` for them.
@@ -37,8 +37,8 @@ class Source:
         want: The result by NumPy, which is trusted over that of one device.
         result_spec: Where each result must be. `"typed"` means where its type says, and None anywhere.
         result_specs: In place of that, a spec or None for each result.
-        collectives: Which the compiled program may have. `"votes"` are those of a mapped loop.
-        refusals, late_refusals: Patterns for the errors with which jax may decline to trace it, and to compile it.
+        collectives: The collectives that the compiled program may have. `"votes"` allows those of a mapped loop.
+        refusals, late_refusals: Patterns for the errors with which jax may reject it when tracing, and when compiling.
         only_traced: It is not compiled, and no values are compared.
         is_eager: It is called outside any jit.
     """
@@ -64,11 +64,14 @@ class Source:
 
 
 class Refused(Exception):
-    """jax declined, with a clear error, a program that it may decline. That error is the `__cause__`."""
+    """jax rejected a program with a clear error, where that is allowed. That error is the `__cause__`."""
 
 
 class FailsUnsharded(RuntimeError):
-    """It says nothing about sharding. The error's words are left out, so that no known fault is taken to explain it."""
+    """The program also fails on one device, so its failure says nothing about sharding.
+
+    The text of the original error is left out, so that it cannot match the symptom of a known fault.
+    """
 
 
 @contextlib.contextmanager
@@ -80,7 +83,7 @@ def on_one_device() -> Iterator[None]:
 
 
 def names_after(text: str, names: dict[str, Any] | None = None) -> dict[str, Any]:
-    """Executes source that has the imports of a script, and these `names`."""
+    """Executes source with the imports of a script and these `names`, and returns the resulting globals."""
     names = {**vars(stand_ins), **(names or {})}
     exec(_compiled_text(text), names)
     return names
@@ -123,7 +126,7 @@ class Runner:
         return jax.tree.map(shape, self.args, shardings)
 
     def trace(self, function: Callable | None = None) -> Any:
-        """`function` takes the place of the source's own."""
+        """Traces the sharded program, or else `function` in its place."""
         options = self.evaluate(f"dict({self.source.jit_options})")
         with self._sharded_stage(self.source.refusals):
             jitted = jax.jit(function or self.evaluate(self.source.sharded), **options)
@@ -153,7 +156,7 @@ class Runner:
             return jax.block_until_ready(self.unsharded(*args))
 
     def verify(self, traced: Any, compiled: Any, args: Any, want: Any) -> None:
-        """Runs it on `args`, and judges values, placement and collectives, in that order.
+        """Runs the compiled program on `args`, and checks values, placement and collectives, in that order.
 
         Without `want`, one device is the reference. Where programs are only compiled, values are left out.
         """
@@ -188,13 +191,13 @@ class Runner:
                 assert_array(result, due, source.allowance, source.mesh, spec, label)
 
     def check(self, function: Callable | None = None) -> None:
-        """All the stages. Raises an `AssertionError` if the result is wrong, and may raise `Refused`."""
+        """Runs all the stages. Raises an `AssertionError` if the result is wrong, and may raise `Refused`."""
         traced = self.trace(function)
         self.verify(traced, self.compile(traced), self.args, self.source.want)
 
 
 @contextlib.contextmanager
 def loaded(source: Source) -> Iterator[Runner]:
-    """Under the source's own jax options."""
+    """Yields a runner for the source, with the source's jax options in force."""
     with configured(**source.jax_options):
         yield Runner(source)

@@ -1,6 +1,6 @@
-"""The one script writer. A script needs only jax and NumPy, and is fit to paste into a bug report.
+"""Writes a generated program as a script that needs only jax and NumPy, and can be pasted into a bug report.
 
-It has a header, the program, those functions of the judge that it calls, and the lines that run and check it. The
+A script has a header, the program, the checking functions that it calls, and the lines that run and check it. The
 script of a failure leaves out the checks that this kind of failure does not need.
 """
 
@@ -65,12 +65,12 @@ _LONGEST_LITERAL = 100  # Characters.
 
 
 def checks_for(*kinds: str) -> frozenset[str]:
-    """What a script needs in order to show failures of these kinds. Without any, or for another kind, that is all."""
+    """Returns the checks that reveal failures of these kinds. With no kind, or an unknown one, that is every check."""
     return frozenset().union(*(_CHECKS_FOR.get(kind, EVERY_CHECK) for kind in kinds)) if kinds else EVERY_CHECK
 
 
 def _comments(text: str) -> str:
-    """No text can become code."""
+    """Turns text into comment lines. Unprintable characters are replaced, so that none of it can become code."""
     printable = "".join(char if char.isprintable() or char == "\n" else " " for char in text)
     return "\n".join(f"# {line}" for line in printable.split("\n") if line)
 
@@ -94,7 +94,7 @@ class Needs(NamedTuple):
 
 @dataclass(frozen=True)
 class ScriptWriter:
-    """`title` heads the script, as comments. `checks` are those of `EVERY_CHECK` that it makes."""
+    """Writes scripts. `title` becomes the opening comment, and `checks` is the part of `EVERY_CHECK` to make."""
 
     title: str
     checks: frozenset[str] = EVERY_CHECK
@@ -103,7 +103,7 @@ class ScriptWriter:
 
     @property
     def devices(self) -> str:
-        """Source for the array of devices that a mesh's ids count."""
+        """The source for the array of devices that a mesh's ids index."""
         return "np.array(jax.devices())" if self.target.runs and self.target.processes == 1 else "devices"
 
     def mesh_line(self, mesh: MeshSpec, kinds: Sequence[str] = ()) -> str:
@@ -134,7 +134,7 @@ class ScriptWriter:
         return lines
 
     def assemble(self, needs: Needs, program: str, ending: str, modules: Sequence[str] = ()) -> str:
-        """The whole script. `program` and `ending` may use the globals of `modules` and of stand_ins.py."""
+        """Returns the whole script. `program` and `ending` may use the globals of `modules` and of stand_ins.py."""
         verdict = "OK" if self.checks == EVERY_CHECK else "This fault does not show"
         ending += f'\nprint("{verdict} on jax", jax.__version__)'
         bundle = Bundle(modules, "\n".join([*self._opening(needs), program]), ending)
@@ -147,7 +147,7 @@ class ScriptWriter:
         return "\n\n".join(["\n".join(head), *bundle.paragraphs]) + "\n"
 
     def write(self, *sources: Source) -> str:
-        """The script that does what a `Runner` does with each source in turn. All have one mesh."""
+        """Returns a script that does what a `Runner` does with each source in turn. The sources share one mesh."""
         source, *others = sources
         parts = [self._run_and_check(source), *(f"{other.text}{self._run_and_check(other)}" for other in others)]
         program = f"{self.mesh_line(source.mesh, source.axis_kinds)}\n{source.text.rstrip()}"
@@ -175,7 +175,10 @@ class ScriptWriter:
         return "\n".join([*lines, *_check_lines(source, checks)])
 
     def _stages(self, source: Source, needs_compiled: bool) -> list[str]:
-        """Leaves the results in `got`. A failed check has got past every refusal, so its script allows none."""
+        """Returns the lines that run the program and leave its results in `got`.
+
+        If a check failed, jax did not reject the program, so the script for that failure allows no refusal.
+        """
         jitted = f"jax.jit({', '.join(filter(None, [source.sharded, source.jit_options]))})"
         jitted = source.sharded if source.is_eager else jitted
         may_be_refused = source.refusals and self.checks in (EVERY_CHECK, frozenset())
@@ -202,7 +205,7 @@ class ScriptWriter:
 
 
 def _check_lines(source: Source, checks: set[str]) -> list[str]:
-    """The calls of the judge that `Runner.verify` makes."""
+    """Returns the lines that make the same checks as `Runner.verify`."""
     lines = []
     allowed = "" if source.allowance is exactly else f", {source.allowance.__name__}(want)"
     if "placement" in checks:

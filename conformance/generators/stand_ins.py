@@ -1,9 +1,9 @@
 # mypy: allow-untyped-defs
 # ruff: noqa: F401
-"""The names that a script may use: its imports, the judge, and short stand-ins for the harness around the judge.
+"""The names that a script may use: its imports, the checking functions, and short stand-ins for the rest of shardcheck.
 
 A script gets only those that it mentions. A name that is defined here takes the place of ours in every module.
-Nothing here decides whether a value is right.
+Nothing here decides whether a value is correct.
 """
 
 import contextlib

@@ -9,7 +9,10 @@ T = TypeVar("T")
 
 
 def first_change(releases: Sequence[T], verdict_on: Callable[[T], str]) -> list[T]:
-    """The ends must differ. Returns the last release like the first, any untestable ones, and the next."""
+    """Bisects for a change of verdict, given that the first and the last release have different verdicts.
+
+    Returns the last release before the change, any untestable releases that follow it, and the first release after it.
+    """
     low, high, before = 0, len(releases) - 1, verdict_on(releases[0])
     untestable: set[int] = set()
     while between := [at for at in range(low + 1, high) if at not in untestable]:
@@ -25,6 +28,6 @@ def first_change(releases: Sequence[T], verdict_on: Callable[[T], str]) -> list[
 
 
 def all_changes(releases: Sequence[T], verdict_on: Callable[[T], str]) -> list[list[T]]:
-    """Tries every release, for faults that come and go. Each change is as `first_change` returns it."""
+    """Tests every release, and returns each change of verdict in the form that `first_change` uses."""
     tested = [(at, verdict) for at, release in enumerate(releases) if (verdict := verdict_on(release)) != UNTESTABLE]
     return [list(releases[a : b + 1]) for (a, before), (b, after) in itertools.pairwise(tested) if before != after]

@@ -74,7 +74,7 @@ def _is_project(extra: str) -> bool:
 
 
 def _install(folder: Path, requirements: Sequence[str], overrides: Sequence[str] = ()) -> None:
-    """A local project is installed editable, so that no build of older code can stand in for it."""
+    """Installs requirements into an environment. A local project is editable, so that it is never a stale build."""
     # A project may depend on shardcheck, which is linked and not installed.
     write_text(folder / "overrides.txt", "\n".join(['shardcheck; sys_platform == "none"', *overrides]))
     options = ["-q", "--python", str(folder / "bin/python"), "--override", (folder / "overrides.txt").as_uri()]
@@ -105,7 +105,10 @@ def _fill(folder: Path, release: Release, extras: Sequence[str]) -> None:
         # The question is whether the project could move to this release, so its own pin must not stand in the way.
         versions = resolved("\n".join(release.requirements), "--python-version", _python_version(folder))
         _install(folder, requirements, [f"{name}=={versions[name]}" for name in ("jax", "jaxlib")])
-        print(f"What --with installs does not allow jax {release.version}; it is tested on it anyway.", file=sys.stderr)
+        print(
+            f"A package from --with does not allow jax {release.version}, but is tested on that release anyway.",
+            file=sys.stderr,
+        )
     _pair_nightly(folder, release)
 
 
@@ -132,7 +135,10 @@ def _build(folder: Path, release: Release, extras: Sequence[str], python: str | 
         else:
             write_text(folder / _READY, json.dumps({"release": release.name}))
             return
-    raise NothingTested(f"{release.name} installs on no Python here; name one with --python. uv said: {complaint}")
+    raise NothingTested(
+        f"{release.name} could not be installed for any Python that was tried: choose one with --python. "
+        f"uv said: {complaint}"
+    )
 
 
 def _require_unshadowed(folder: Path) -> None:
@@ -145,7 +151,11 @@ def _require_unshadowed(folder: Path) -> None:
 
 
 def environment_for(release: Release, extras: Sequence[str] = (), python: str | None = None) -> Path:
-    """Returns its Python. It is built again if it is half-built, or has a requirement whose meaning can move."""
+    """Returns the Python of a release's environment, which is built first if necessary.
+
+    A cached environment is built again if it is incomplete, if the release is not pinned, or if an extra is a local
+    project or a URL.
+    """
     requirements = [*release.requirements, *_DEPENDENCIES, *sorted(extras)]
     archives = [Path(part) for part in requirements if part.startswith("/") and Path(part).is_file()]
     stamps = [(file.stat().st_size, file.stat().st_mtime_ns) for file in archives]
@@ -169,7 +179,10 @@ def environment_for(release: Release, extras: Sequence[str] = (), python: str | 
 
 @contextlib.contextmanager
 def child_variables() -> Iterator[dict[str, str]]:
-    """Environment variables under which another Python imports this copy of shardcheck, and nothing else of ours."""
+    """Yields environment variables under which another Python imports this copy of shardcheck.
+
+    The other packages of the current environment stay hidden from it.
+    """
     with tempfile.TemporaryDirectory() as folder:
         package = Path(folder, "shardcheck")
         package.mkdir()

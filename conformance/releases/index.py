@@ -29,7 +29,7 @@ _PIP_VARIABLES = {
 
 
 class Unresolvable(Exception):
-    """The index answered, and has nothing that fits."""
+    """The package index was reached, but has no versions that satisfy the requirements."""
 
 
 @functools.cache
@@ -41,7 +41,7 @@ def _uv_binary() -> str:
     except (ImportError, FileNotFoundError):
         if found := shutil.which("uv"):
             return found
-        raise NothingTested("uv is needed to build environments: pip install uv") from None
+        raise NothingTested("uv was not found, and is needed to build environments: run `pip install uv`") from None
 
 
 def _uv_has_own_index() -> bool:
@@ -56,7 +56,7 @@ def is_offline() -> bool:
 
 
 def _pip_settings() -> dict[str, str]:
-    """As pip itself reads them, from whichever files and variables it has on this platform."""
+    """Returns pip's settings as pip itself reports them, from all of its files and variables."""
     output = run_command([sys.executable, "-P", "-m", "pip", "config", "list"]).output
     listed = re.findall(r"""^([\w:]+)\.([\w-]+)=(['"].*)$""", output, re.MULTILINE)
     sections = ("global", "install", ":env:")  # The later wins.
@@ -65,7 +65,7 @@ def _pip_settings() -> dict[str, str]:
 
 @functools.cache
 def index_settings() -> tuple[Mapping[str, str], Sequence[str]]:
-    """Variables and options for uv. pip's index counts only where uv has been given none."""
+    """Returns the variables and options that pass pip's settings to uv. pip's index is used only if uv has none."""
     pips = _pip_settings()
     if _uv_has_own_index():
         pips = {key: pips[key] for key in ("cert", "trusted-host") if key in pips}
@@ -100,7 +100,7 @@ def uv(*arguments: str) -> str:
 
 
 def resolved(requirement: str, *options: str) -> dict[str, Version]:
-    """The version of each package that would be installed."""
+    """Returns the version of each package that installing the requirement would give."""
     with tempfile.NamedTemporaryFile("w", suffix=".in") as file:
         print(requirement, file=file, flush=True)
         output = uv("pip", "compile", "-q", file.name, "--python", sys.executable, *options)
@@ -108,7 +108,7 @@ def resolved(requirement: str, *options: str) -> dict[str, Version]:
 
 
 def newest_jax(specifier: str = "", nightly: bool = False) -> Version | None:
-    """Asks without regard for any Python, which is what hides new releases from pip."""
+    """Returns the newest jax that matches, for any Python. pip would hide the releases that need a newer Python."""
     options = ["--no-deps", "--python-version", _ANY_PYTHON, "--prerelease", "allow" if nightly else "if-necessary"]
     if not specifier.startswith("<") and not is_offline():
         options += ["--refresh-package", "jax"]
@@ -119,7 +119,10 @@ def newest_jax(specifier: str = "", nightly: bool = False) -> Version | None:
 
 
 def published_between(oldest: Version, newest: Version) -> list[Version]:
-    """Both ends included. uv lists no versions, so this steps down one release at a time; yanked ones drop out."""
+    """Returns the published releases in a range, including both ends.
+
+    uv cannot list versions, so this asks for one older release at a time. That leaves out yanked releases.
+    """
     versions = [newest]
     while (previous := newest_jax(f"<{versions[-1]}")) and previous > oldest:
         versions.append(previous)

@@ -9,7 +9,7 @@ from packaging.version import Version
 
 from .naming import Release
 
-_CAUSES = "something that --with installs chose it, as a source in [tool.uv.sources] does; remove that"
+_CAUSES = "a package from --with chose it, for example through [tool.uv.sources]; remove that source"
 
 
 def _distribution(folder: Path, name: str) -> importlib.metadata.Distribution | None:
@@ -31,12 +31,15 @@ def _as_requirement(text: str) -> Requirement:
 
 
 def why_not_installed(folder: Path, release: Release) -> str:
-    """Empty if jax is the one asked for, and jaxlib is too, or else is one that this jax accepts."""
+    """Says how the installed jax or jaxlib differs from the requested one, or returns an empty string.
+
+    If the release names no jaxlib, any jaxlib that its jax accepts will do.
+    """
     wanted = {requirement.name.lower(): requirement for requirement in map(_as_requirement, release.requirements)}
     for name in ("jax", "jaxlib"):
         distribution = _distribution(folder, name)
         if distribution is None:
-            return f"{name} was not installed: name it beside the rest, as in 'jax.whl + jaxlib.whl'"
+            return f"{name} was not installed: add it to the release, as in 'jax.whl + jaxlib.whl'"
         specifier = wanted.get(name, Requirement(name)).specifier
         if not specifier.contains(distribution.version, prereleases=True):
             return f"{name} {distribution.version} was installed, but should be {specifier}: {_CAUSES}"

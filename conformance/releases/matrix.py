@@ -10,7 +10,7 @@ from ..faults.results import RunResults, read_results
 from ..workers.commands import started
 from .environments import child_variables
 
-RERUN_VARIABLE = "SHARDCHECK_RERUN"  # What stands for `shardcheck run` in the commands that a run prints.
+RERUN_VARIABLE = "SHARDCHECK_RERUN"  # Replaces `shardcheck run` in the commands that a run prints.
 
 
 def run_command_in(python: Path, options: Sequence[str]) -> list[str]:
@@ -19,7 +19,7 @@ def run_command_in(python: Path, options: Sequence[str]) -> list[str]:
 
 
 def run_suite(python: Path, options: Sequence[str], results: Path, rerun: Sequence[str]) -> RunResults:
-    """Writes `results`, and the run's output beside it."""
+    """Runs the suite with another Python, and returns its results. They go to `results`, with a log beside them."""
     fresh, log_path = results.with_name(f".{results.name}.{os.getpid()}"), results.with_suffix(".log")
     with child_variables() as variables, log_path.open("w") as log:
         variables[RERUN_VARIABLE] = shlex.join(rerun)
@@ -31,8 +31,6 @@ def run_suite(python: Path, options: Sequence[str], results: Path, rerun: Sequen
                 fresh.replace(results)
     if not written or status not in (0, 1):
         last_line = log_path.read_text(errors="replace").strip().rpartition("\n")[2].removeprefix("shardcheck: ")
-        broken = (
-            "" if status == 2 else " If its environment is damaged, `shardcheck releases --clear-cache` mends that."
-        )
+        broken = "" if status == 2 else " If its environment is damaged, run `shardcheck releases --clear-cache`."
         raise (UsageError if status == 2 else NothingTested)(f"the run ended with status {status}: {last_line}{broken}")
     return read_results(results)

@@ -1,4 +1,4 @@
-"""What `releases` and `--with` take: versions, wheels, requirements and local projects."""
+"""Parses the arguments of `releases` and `--with`: versions, wheels, requirements and local projects."""
 
 import contextlib
 import re
@@ -17,7 +17,7 @@ from .index import OLDEST_JAX, is_offline, newest_jax
 
 @dataclass(frozen=True)
 class Release:
-    """`version` is None where wheels or requirements stand for one."""
+    """A jax to test. `version` is None if it was given as wheels or requirements."""
 
     name: str
     requirements: tuple[str, ...]
@@ -38,7 +38,7 @@ def check_release_text(text: str) -> None:
 
 
 def parse_release(text: str) -> Release:
-    """A version, `latest`, `nightly`, or wheels and requirements joined by ` + `."""
+    """Parses a version, `latest`, `nightly`, or wheels and requirements joined by ` + `."""
     if text == "latest":
         if newest := newest_jax():
             if is_offline():
@@ -64,13 +64,13 @@ def parse_release(text: str) -> Release:
             if "jax" in Requirement(part).name.lower():
                 parts.append(part)
                 continue
-        raise UsageError(f"{part!r} is no release: give a version such as 0.10.2, `latest`, a wheel, or 'jax @ URL'")
+        raise UsageError(f"{part!r} is not a release: give a version such as 0.10.2, `latest`, a wheel, or 'jax @ URL'")
     shown = "+".join(Path(part).stem if part.startswith("/") else re.sub(r"://[^/@]+@", "://", part) for part in parts)
     return Release(re.sub(r"[^\w.+-]+", "_", shown)[:80], tuple(parts))
 
 
 def parse_extra(text: str) -> str:
-    """A requirement as it is. A local project or archive becomes its absolute path, with any `[extras]`."""
+    """Parses a value of `--with`. A local project or archive becomes an absolute path, with any `[extras]`."""
     path, bracket, extras = text.partition("[")
     if not text.startswith((".", "/", "~")) and not path.endswith((".whl", ".tar.gz")):
         with contextlib.suppress(InvalidRequirement):

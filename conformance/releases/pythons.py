@@ -14,7 +14,7 @@ Version = tuple[int, int]
 
 
 def version_of(python: str | Path) -> Version | None:
-    """None for what does not run, such as the shim of an inactive pyenv Python."""
+    """Returns a Python's version, or None if it does not run, as with the shim of an inactive pyenv Python."""
     try:
         code = "import sys; print(*sys.version_info[:2])"
         major, minor = subprocess.run([python, "-c", code], capture_output=True, text=True, timeout=30).stdout.split()
@@ -24,7 +24,7 @@ def version_of(python: str | Path) -> Version | None:
 
 
 def chosen_python(text: str) -> tuple[Version, str]:
-    """`--python` takes a path, a command, or a version such as 3.12."""
+    """Resolves the value of `--python`, which is a path, a command, or a version such as 3.12."""
     if re.fullmatch(r"3\.\d+", text):
         wanted = (3, int(text[2:]))
         found = wanted, installed_pythons().get(wanted, text)  # uv fetches a version that is not here.
@@ -32,7 +32,7 @@ def chosen_python(text: str) -> tuple[Version, str]:
         path = shutil.which(text)
         version = version_of(path) if path else None
         if path is None or version is None:
-            raise UsageError(f"--python {text}: this is no Python that runs; give a path or a version such as 3.12")
+            raise UsageError(f"--python {text}: this is not a working Python; give a path or a version such as 3.12")
         found = version, path
     if found[0] < OLDEST:
         raise UsageError(f"--python {text}: shardcheck needs Python 3.11 or later")
@@ -40,7 +40,7 @@ def chosen_python(text: str) -> tuple[Version, str]:
 
 
 def installed_pythons() -> dict[Version, str]:
-    """One for each minor version, from this process, PATH, pyenv and uv."""
+    """Returns one Python for each minor version, from this process, PATH, pyenv and uv."""
     found: dict[Version, str] = {(sys.version_info.major, sys.version_info.minor): sys.executable}
     pyenv = Path(os.environ.get("PYENV_ROOT", Path.home() / ".pyenv"), "versions")
     managed = Path(os.environ.get("UV_PYTHON_INSTALL_DIR", Path.home() / ".local/share/uv/python"))

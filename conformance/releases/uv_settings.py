@@ -24,7 +24,7 @@ _SOURCES = (
     *("keyring-provider", "allow-insecure-host", "native-tls", "system-certs", "http-proxy", "https-proxy", "no-proxy"),
     *("python-downloads", "python-downloads-json-url", "python-install-mirror", "preview", "preview-features"),
 )
-# These apply to an install, less their entries about jax itself.
+# These apply to an install, except for their entries about jax itself.
 _REQUIREMENTS = ("override-dependencies", "constraint-dependencies", "exclude-dependencies", "dependency-metadata")
 # What a project may need in order to install at all, and how its files get there.
 _INSTALLING = (
@@ -45,7 +45,7 @@ def _allowed(installing: bool) -> tuple[str, ...]:
 
 
 def _project_settings() -> tuple[Path, Settings]:
-    """The nearest, and their folder. A workspace's root speaks for its members."""
+    """Returns the folder and the uv settings of the nearest project. A workspace's root overrides its members."""
     start, found = Path(os.environ.get("UV_PROJECT", ".")).resolve(), []
     for folder in (start, *start.parents):
         pyproject = folder / "pyproject.toml"
@@ -60,7 +60,7 @@ def _project_settings() -> tuple[Path, Settings]:
 
 
 def _files() -> Iterator[tuple[Path, Settings]]:
-    """The settings of each file that uv would read, with its folder: the project's, the user's and the system's."""
+    """Yields the folder and the settings of each file that uv would read: the project's, the user's, the system's."""
     if chosen := os.environ.get("UV_CONFIG_FILE"):
         yield Path(chosen).absolute().parent, read_toml(chosen)
         return
@@ -76,7 +76,7 @@ def _files() -> Iterator[tuple[Path, Settings]]:
 
 
 def _located(location: Any, folder: Path) -> Any:
-    """An index or a list of them, as it must be written outside the folder of its file, and with no cutoff date."""
+    """Returns an index, or a list of them, with relative paths made absolute and any cutoff date removed."""
     if isinstance(location, list):
         return [_located(each, folder) for each in location]
     if isinstance(location, dict):
@@ -87,14 +87,14 @@ def _located(location: Any, folder: Path) -> Any:
 
 
 def _is_about_jax(entry: Any) -> bool:
-    """An entry is a requirement, a package's metadata, or a table of changes to one package's dependencies."""
+    """Whether an entry is for jax or jaxlib. It may be a requirement, a package's metadata, or a table of changes."""
     if isinstance(entry, dict):
         return _is_about_jax(entry.get("name") or entry.get("package") or "")
     return bool(re.match(r"\s*(jax|jaxlib)(?![\w.-])", str(entry), re.IGNORECASE))
 
 
 def _is_harmless(name: str, value: Any) -> bool:
-    """A project may need pre-releases, but no ban on them may keep a nightly jax out."""
+    """Whether a setting's value may be kept. Pre-releases may be allowed, but a ban would keep a nightly jax out."""
     return name != "prerelease" or value == "allow"
 
 
@@ -115,7 +115,7 @@ def _kept(settings: Settings, folder: Path, installing: bool) -> Settings:
 
 
 def _merged(first: Any, second: Any) -> Any:
-    """As uv joins two files: lists are joined, and otherwise the first wins."""
+    """Merges two settings as uv does: lists are concatenated, and otherwise the first wins."""
     if isinstance(first, dict) and isinstance(second, dict):
         return second | {name: _merged(value, second.get(name)) for name, value in first.items()}
     if isinstance(first, list) and isinstance(second, list):
@@ -132,7 +132,7 @@ def uv_settings(installing: bool = False) -> Settings:
 
 
 def uv_variables(installing: bool = False) -> dict[str, str]:
-    """This process's environment variables, less those of uv that may not apply."""
+    """Returns this process's environment variables, without the uv variables that must not apply."""
 
     def applies(variable: str, value: str) -> bool:
         if not variable.startswith("UV_") or _SOURCE_VARIABLES.fullmatch(variable):
@@ -152,6 +152,6 @@ def is_set(*names: str) -> bool:
 
 
 def changes_to_requirements() -> list[Any]:
-    """The overrides, constraints and the like that shape an environment, so that a cached one can follow them."""
+    """Returns the overrides, constraints and similar settings. A cached environment is keyed on them."""
     settings = uv_settings(installing=True)
     return [settings.get(name) for name in _REQUIREMENTS]

@@ -21,7 +21,7 @@ Record = TypeVar("Record")
 
 
 def read_text(path: str | Path) -> str:
-    """Accepts what Windows editors and shells save: a BOM, UTF-16, CRLF."""
+    """Reads a user's text file. It accepts what Windows editors and shells save: a BOM, UTF-16 and CRLF."""
     try:
         with open(path, "rb") as file:
             data = file.read(MAX_BYTES + 1)
@@ -49,14 +49,14 @@ def read_toml(path: str | Path) -> dict[str, Any]:
 
 
 def read_json(path: str | Path, what: str) -> dict[str, Any]:
-    """Opens one of our JSON files, and refuses truncated, foreign and newer ones."""
+    """Reads one of shardcheck's JSON files. It rejects a file that is truncated, foreign or of a newer format."""
     text = read_text(path)
     try:
         document = json.loads(text)
     except json.JSONDecodeError as error:
         raise UsageError(f"{path}, line {error.lineno}: truncated or not JSON; write the {what} again") from None
     except (RecursionError, ValueError):
-        raise UsageError(f"{path} is no {what}: it is nested too deeply, or holds an endless number") from None
+        raise UsageError(f"{path} is not a {what}: it is nested too deeply, or has too long a number") from None
     version = document.get("format") if isinstance(document, dict) else None
     if type(version) is not int or version < 1:
         raise UsageError(f'{path} is not a shardcheck {what}: it has no "format" number')
@@ -66,7 +66,7 @@ def read_json(path: str | Path, what: str) -> dict[str, Any]:
 
 
 def _choices(kind: type, message: str) -> str:
-    """msgspec refuses a value outside a `Literal` without listing those inside."""
+    """Lists the allowed values of a `Literal`, which msgspec's error message leaves out."""
     place = re.fullmatch(r"Invalid enum value .* - at `\$(.*)`", message, re.DOTALL)
     if not place:
         return ""
@@ -80,7 +80,7 @@ def _choices(kind: type, message: str) -> str:
 
 
 def as_record(data: Any, kind: type[Record], complaint: str) -> Record:
-    """`complaint` names the file. The error adds the place in it."""
+    """Converts data to a record. If that fails, the error is `complaint` followed by the place of the problem."""
     try:
         return msgspec.convert(data, kind)
     except (msgspec.ValidationError, RecursionError, UnicodeError) as error:
@@ -92,7 +92,7 @@ def _is_stream(path: Path) -> bool:
 
 
 def require_writable(*paths: str | Path | None, sparing: Iterable[str] = ()) -> None:
-    """Fails before any work is done, rather than after it. `sparing` lists the command's input files."""
+    """Checks that the outputs can be written, before any work is done. None may be one of the inputs, `sparing`."""
     inputs = {Path(path).resolve() for path in sparing}
     given = [Path(path) for path in paths if path is not None]
     for path in given:
@@ -124,7 +124,7 @@ def write_text(path: str | Path, text: str) -> None:
 
 
 def write_bytes(path: str | Path, data: bytes) -> None:
-    """Atomic: a reader sees the old file or the new one."""
+    """Writes a file atomically, so that a reader sees either the old file or the new one."""
     target = Path(path).resolve()
     partial = target.with_name(f".{target.name}.{os.getpid()}.partial")
     try:

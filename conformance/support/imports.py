@@ -1,4 +1,4 @@
-"""Which libraries are installed, and which is behind an error that an import raised."""
+"""Finds which libraries are installed, and which library caused an error during an import."""
 
 import functools
 import importlib.metadata
@@ -17,7 +17,7 @@ def installed_version(name: str) -> str | None:
 
 
 def library_of(module: str) -> str:
-    """The name under which it is installed."""
+    """Returns the name of the distribution that provides a module."""
     package = module.partition(".")[0]
     return _distributions().get(package, [package])[0]
 
@@ -40,7 +40,7 @@ def _modules_being_imported(error: BaseException, own_file: Path | None) -> list
 
 
 def broken_library(error: BaseException | None, own_file: Path | None = None) -> BrokenLibrary | None:
-    """The innermost library that was being imported when this was raised, or what it was raised for."""
+    """Returns the innermost library that was being imported when this error, or one of its causes, was raised."""
     while error is not None and not _modules_being_imported(error, own_file):
         error = error.__cause__ or error.__context__
     if not isinstance(error, Exception):

@@ -18,7 +18,10 @@ def parse_keywords(expression: str) -> Matcher:
 
 
 def may_select(expression: str) -> Matcher:
-    """Tells from a family's name whether any of its ids can match. An id has one slash, which ends that name."""
+    """Returns a test of whether any id in a family can match, given only the family's name.
+
+    This works because an id has one slash, which ends the name of its family.
+    """
     could_be_in = lambda word, family: "/" not in word or family.endswith(word.partition("/")[0])
     truth = _parse(expression, lambda word, family: MAYBE if could_be_in(word, family) else 0)
     return lambda family: truth(family) > 0

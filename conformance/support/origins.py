@@ -28,7 +28,7 @@ def _targets(target: ast.expr, value: ast.expr) -> Iterator[tuple[ast.expr, ast.
 
 
 class Origins:
-    """Of the names in one file."""
+    """Tells how the names in one source file depend on the size of a mesh."""
 
     def __init__(self, tree: ast.Module):
         # For each name: the lines of a scope that binds it, and the value. A parameter has none.
@@ -59,7 +59,7 @@ class Origins:
             self._read(child, scope)
 
     def values_of(self, name: str, line: int) -> list[ast.expr]:
-        """What is assigned to the name that this line sees."""
+        """Returns the expressions that are assigned to a name, in the innermost scope that binds it at this line."""
         seen = [(scope, value) for scope, value in self._bound.get(name, ()) if line in scope]
         innermost = min((len(scope) for scope, _ in seen), default=0)
         return [value for scope, value in seen if value and len(scope) == innermost]
@@ -98,7 +98,7 @@ class Origins:
 
 @functools.cache
 def origins_in(file: str) -> Origins:
-    """A file that cannot be read, or has changed since it was run, says nothing."""
+    """Returns the origins of a file's names. They are empty if the file cannot be read or parsed."""
     try:
         return Origins(ast.parse("".join(linecache.getlines(file))))
     except SyntaxError:

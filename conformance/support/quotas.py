@@ -11,7 +11,7 @@ MAX_JOBS = 256
 
 
 def _numbers(file: Path) -> list[int]:
-    """Nothing where there is no such limit: the file is absent, or says `max` or -1."""
+    """Reads the numbers in a cgroup file. There are none without a limit: the file is absent, or says `max` or -1."""
     try:
         words = file.read_text().split()
     except OSError:

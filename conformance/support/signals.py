@@ -10,7 +10,7 @@ ENDINGS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 def _handle_with(handler: Any) -> dict[int, Any]:
-    """A signal that is ignored, as under nohup, stays so."""
+    """Installs a handler, and returns the previous ones. A signal that is ignored, as under nohup, stays ignored."""
     heeded = [number for number in ENDINGS if signal.getsignal(number) != signal.SIG_IGN]
     return {number: signal.signal(number, handler) for number in heeded}
 

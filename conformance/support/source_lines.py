@@ -25,7 +25,7 @@ def short_line(file: str, line: int) -> str:
 
 
 def users_line(frames: Iterable[tuple[str, int]]) -> str:
-    """`frames` runs from the innermost call outwards. Failing a frame of the user's, a library's will do."""
+    """Returns the innermost line of the user's code, or else of a library. `frames` starts with the innermost call."""
     fallback = ""
     for file, line in frames:
         if is_users(file):
@@ -36,7 +36,10 @@ def users_line(frames: Iterable[tuple[str, int]]) -> str:
 
 
 def line_that_raised(error: BaseException) -> str:
-    """The user's, with its code. An error that is still on its way out has yet to pass the callers' lines."""
+    """Returns the user's line that raised an error, with its code.
+
+    While an error is still propagating, its traceback lacks the callers, so the current stack is searched too.
+    """
     frames = traceback.extract_tb(error.__traceback__)
     if error.__traceback__ and not any(is_users(frame.filename) for frame in frames):
         frames[:0] = traceback.extract_stack(error.__traceback__.tb_frame)

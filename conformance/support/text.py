@@ -31,7 +31,7 @@ def one_and_more(items: Sequence[str]) -> str:
 
 @functools.cache
 def wildcard(patterns: tuple[str, ...]) -> re.Pattern[str]:
-    """Only `*` is special: ids are full of brackets."""
+    """Compiles id patterns into one regular expression. Only `*` is special, because ids are full of brackets."""
     alternatives = []
     for pattern in patterns:
         first, *rest = map(re.escape, pattern.split("*"))
@@ -42,7 +42,7 @@ def wildcard(patterns: tuple[str, ...]) -> re.Pattern[str]:
 
 
 def warn(text: str) -> None:
-    """Warns the caller's caller. Where warnings are errors it prints, since this must not fail their test."""
+    """Warns the caller's caller. If warnings are errors it prints instead, so that the user's test does not fail."""
     try:
         warnings.warn(text, RuntimeWarning, stacklevel=3)
     except RuntimeWarning:

@@ -1,4 +1,4 @@
-"""Starts jax on fake CPU devices, across processes, or on the TPU compiler; and says what it started on."""
+"""Starts jax on fake CPU devices, across processes or on the TPU compiler, and describes what it started."""
 
 import functools
 import itertools
@@ -48,7 +48,7 @@ def _ask_for_fake_devices(count: int, extra_flags: Iterable[str]) -> None:
     os.environ["XLA_FLAGS"] = " ".join([f"{COUNT_FLAG}={count}", *extras, kept]).strip()
     os.environ["JAX_PLATFORMS"] = "cpu"
     jax.config.update("jax_platforms", "cpu")
-    if getattr(jax.config, "jax_num_cpu_devices", -1) not in (-1, count):  # It beats XLA_FLAGS without a word.
+    if getattr(jax.config, "jax_num_cpu_devices", -1) not in (-1, count):  # It silently overrides XLA_FLAGS.
         jax.config.update("jax_num_cpu_devices", count)
 
 
@@ -63,8 +63,8 @@ def use_fake_devices(count: int, extra_flags: Iterable[str] = ()) -> None:
         )
 
 
-class _DealtOut(Devices):
-    """Ids are dealt to the processes in turn, so that even a mesh of two devices crosses them."""
+class _RoundRobin(Devices):
+    """Assigns device ids to the processes in turn, so that even a mesh of two devices spans two processes."""
 
     def __init__(self) -> None:
         by_process = [jax.local_devices(process_index=index) for index in range(jax.process_count())]
@@ -92,11 +92,11 @@ def join_processes(port: int, count: int, index: int, local_devices: int, extra_
     jax.distributed.initialize(
         address, count, index, cluster_detection_method="deactivate", coordinator_bind_address=address
     )
-    Devices.current = _DealtOut()
+    Devices.current = _RoundRobin()
 
 
 def tpu_topology(generation: str, devices: int) -> tuple[str, dict[str, Any]]:
-    """The name and options of the smallest topology with that many devices."""
+    """Returns the name and options of the smallest TPU topology with that many devices."""
     chips = -(-devices // 2) if generation in ("v2", "v3", "tpu7x") else devices
     rows = max(size for size in range(1, math.isqrt(chips) + 1) if chips % size == 0)
     name, options = f"{generation}:{rows}x{chips // rows}", {"chips_per_host_bounds": (1, 1, 1)}
@@ -137,7 +137,7 @@ def compiles_only() -> bool:
 
 
 def ask_for_partitioner(name: str) -> None:
-    """Some releases ignore this without a word: compare with `describe_release()`."""
+    """Selects Shardy or GSPMD. Some releases silently ignore this, so compare with `describe_release()`."""
     if hasattr(jax.config, "jax_use_shardy_partitioner"):
         jax.config.update("jax_use_shardy_partitioner", name == "shardy")
 

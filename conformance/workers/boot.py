@@ -1,4 +1,4 @@
-"""Starts a fresh child's backend, and tells whether it still works."""
+"""Starts the jax backend in a fresh worker, and tests whether it still works."""
 
 from collections.abc import Sequence
 from typing import Any

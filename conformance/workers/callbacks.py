@@ -17,7 +17,7 @@ Arrays = list[np.ndarray]
 
 
 def _gap(operands: Sequence[Any], others: Sequence[Any]) -> float:
-    """The largest difference, as a share of its operand's largest value. Integers must be equal."""
+    """Returns the largest difference, relative to its operand's largest value. Integers must be equal."""
     gaps = [0.0]
     for one, other in zip(operands, others, strict=True):
         if one.shape != other.shape or (one.dtype.kind in "biu" and not np.array_equal(one, other)):
@@ -29,10 +29,11 @@ def _gap(operands: Sequence[Any], others: Sequence[Any]) -> float:
 
 @dataclass(eq=False)
 class Answers:
-    """What one callback was asked and what it answered. Called, it gives the answer to the nearest question.
+    """A stand-in for one callback, which replays the results that the real callback gave.
 
-    While `tolerance` is set, a question that is further than that from all others is a new one. It goes to the user's
-    `function` if that was sent and we `may_ask`, and otherwise leaves a `doubt`. So does one that had two answers.
+    A call returns the recorded result whose operands are nearest. While `tolerance` is set, operands that are further
+    than that from all recorded ones are new. They go to the user's `function` if it was sent and `may_ask` is set.
+    Otherwise `doubt` says why the result cannot be trusted, as it also does if the same operands had several results.
     """
 
     shapes: list[tuple[tuple[int, ...], Any]]
@@ -52,14 +53,14 @@ class Answers:
                 self.given.append((question, answer))
                 return answer
         if not gaps:
-            self.doubt = "it needs the answer of a callback, of which none was kept. A callback is not run again"
+            self.doubt = "it needs the result of a callback, but none was recorded, and callbacks are not run again"
             return [np.zeros(*shape) for shape in self.shapes]
         if is_new:
             self.doubt = "a callback gets other operands on one device than it got in the program, and is not run again"
         least = min(gaps)
         nearest = [answer for gap, (_, answer) in zip(gaps, self.given) if gap == least]
         if len({pickle.dumps(answer) for answer in nearest}) > 1:
-            self.doubt = "a callback gave several answers to the same operands, and is not run again"
+            self.doubt = "a callback gave several answers for the same operands, and is not run again"
         return nearest[0]
 
 
@@ -67,12 +68,12 @@ _answering = threading.Lock()  # Each device calls from its own thread.
 
 
 def do_nothing(*_: Any, **__: Any) -> list:
-    """For a callback that returns no value, such as one that prints or saves."""
+    """Stands in for a callback that returns no value, such as one that prints or saves."""
     return []
 
 
 def callbacks_in(jaxpr: Any) -> list[tuple[Any, Answers]]:
-    """Each that returns values, with a stand-in that has no answers yet."""
+    """Returns each callback in a jaxpr that returns values, paired with an empty stand-in."""
     found = {}
     for *_, equation in walk(jaxpr):
         shapes = [(out.aval.shape, out.aval.dtype) for out in equation.outvars if hasattr(out.aval, "dtype")]
@@ -83,7 +84,7 @@ def callbacks_in(jaxpr: Any) -> list[tuple[Any, Answers]]:
 
 @contextlib.contextmanager
 def heeding(answers: Sequence[Answers], tolerance: float, may_ask: bool) -> Iterator[None]:
-    """For a run without noise, in which a new question matters. Earlier doubts are dropped."""
+    """Makes the stand-ins notice new operands, for a run that has no added noise. It clears their earlier doubts."""
     for stand_in in answers:
         stand_in.tolerance, stand_in.may_ask, stand_in.doubt = tolerance, may_ask, ""
     try:
@@ -98,7 +99,10 @@ recording: list[tuple[Any, Answers]] = []
 
 
 def record_answers() -> None:
-    """From now on, what the callbacks in `recording` answer is kept. jax looks these two names up at each call."""
+    """Starts recording the results of the callbacks in `recording`.
+
+    It patches two functions of jax, which works because jax looks them up at each call.
+    """
 
     def keeping(run: Callable) -> Callable:
         def run_and_keep(*operands: Any, callback: Any, **params: Any) -> Any:

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
+from ..support.processes import end_with_descendants
 from ..support.text import first_line
 from .logs import last_words
-from .server import end_with_descendants
 
 # A watcher reads a pipe that only we hold open, and ends the group when it closes: that covers SIGKILL too.
 _WATCHED = 'exec 3<&0; (read _ <&3; kill -s KILL 0) >/dev/null 2>&1 & exec "$@" </dev/null 3<&-'
@@ -21,7 +21,10 @@ TIDYING_SECONDS = 60
 def started(
     command: Sequence[str | Path], output: IO[Any], variables: Mapping[str, str] | None = None, **options: Any
 ) -> Iterator[subprocess.Popen]:
-    """On Ctrl-C the command gets the chance to save its results. Then it ends, with all that it has started."""
+    """Starts a command, and on leaving the context ends it and all its descendants.
+
+    On Ctrl-C the command is first given time to save its results.
+    """
     options = {"stdout": output, "stderr": output, "env": variables, **options}
     watched = ["/bin/sh", "-c", _WATCHED, "sh", *map(str, command)]
     with subprocess.Popen(watched, stdin=subprocess.PIPE, process_group=0, **options) as process:
@@ -38,7 +41,7 @@ def started(
 
 @dataclass(frozen=True)
 class Finished:
-    """`status` is negative for a signal, and None for a hang."""
+    """How a command ended. `status` is negative for a signal, and None for a timeout."""
 
     status: int | None
     output: str

@@ -27,7 +27,7 @@ class Contexts:
 
     @classmethod
     def of_meshes(cls) -> Self:
-        """All that still matters once a step has been traced."""
+        """Returns only the mesh contexts, since no others matter once a step has been traced."""
         return cls(current_mesh(), current_legacy_mesh(), ())
 
     @contextlib.contextmanager
@@ -45,10 +45,10 @@ class Contexts:
 
 
 def no_mesh() -> contextlib.AbstractContextManager:
-    """Leaves the mesh of `jax.set_mesh`, for a while."""
+    """Returns a context in which the mesh of `jax.set_mesh` is unset."""
     return contextlib.nullcontext() if current_mesh() is None else typed_mesh_context(None)
 
 
 def leave_global_mesh() -> None:
-    """A module that a worker imports may call `jax.set_mesh` for good, which would put a reference on that mesh."""
+    """Unsets any global mesh. A module may call `jax.set_mesh` on import, which would shard the reference."""
     no_mesh().__enter__()

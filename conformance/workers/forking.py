@@ -1,10 +1,10 @@
 """Runs a user's Python a second time, in a forked copy of their process.
 
-A copy sees all that the process does: its environment, flags, context variables, registrations and random state. What
-it changes in memory goes with it, and harmless.py keeps it from changing anything else.
+A copy has all the state of the process: its environment, flags, context variables, registrations and random state. Its
+changes to memory are lost when it ends, and harmless.py keeps it from changing anything else.
 
-A copy has none of XLA's threads, so it can trace, but would wait for ever for a compile. It therefore asks the process
-to compute for it. Arrays that both have are passed by their `id`, which a fork leaves the same.
+A copy has none of XLA's threads, so it can trace, but a compile would wait for ever. It therefore asks the original
+process to compute for it. Arrays that both have are passed by their `id`, which a fork leaves the same.
 """
 
 import contextlib
@@ -23,10 +23,10 @@ from typing import Any, TypeVar
 
 import jax
 import numpy as np
-import psutil
 
 from ..compat.features import find
 from ..errors import Inconclusive
+from ..support.processes import cpu_seconds
 from ..support.source_lines import line_that_raised
 from ..support.text import first_line
 from .contexts import no_mesh
@@ -36,12 +36,15 @@ from .pickling import look_up_names, mesh_options, rebuild_mesh
 from .trace_pickling import TracePickler
 
 Value = TypeVar("Value")
-IDLE_SECONDS = 10  # Then it waits for a lock or a thread that the fork has left behind.
+IDLE_SECONDS = 10  # A copy that is idle for this long is waiting for a lock or a thread that the fork left behind.
 MOST_CPU_SECONDS = 900
 
 
 class SharingPickler(TracePickler):
-    """In a copy: an array that the process has too is written as its id, with its sharding. `shared` lists those."""
+    """The pickler of a copy. It writes an array that the original process has too as its id and its sharding.
+
+    `shared` collects the ids of those arrays.
+    """
 
     def __init__(self, file: Any, callbacks: Sequence[Any] = ()):
         super().__init__(file, callbacks)
@@ -61,7 +64,7 @@ class SharingPickler(TracePickler):
 
 
 def load_shared(data: bytes, array_for: Callable[[int, Any], Any]) -> Any:
-    """Opens what a `SharingPickler` wrote. `array_for` gets an id and a sharding."""
+    """Unpickles what a `SharingPickler` wrote. `array_for` returns the array for an id and a sharding."""
 
     class Unpickler(pickle.Unpickler):
         def persistent_load(self, reference: Any) -> Any:
@@ -72,7 +75,7 @@ def load_shared(data: bytes, array_for: Callable[[int, Any], Any]) -> Any:
 
 @dataclass
 class _Link:
-    """In a copy: the way to the process, and the arrays that it had."""
+    """In a copy: the connection to the original process, and the arrays that the two share."""
 
     connection: Any = None
     arrays: Mapping[int, Any] = field(default_factory=dict)
@@ -103,7 +106,7 @@ def _value_of(kind: str, value: Any) -> Any:
 
 
 def ask_the_process(function: Callable[..., Value], *arguments: Any) -> Value:
-    """In a copy: has the process that it was made of call `function`."""
+    """In a copy: calls `function` in the original process, and returns its result."""
     _link.connection.send(("question", _dumps((function, arguments), SharingPickler)))
     return _value_of(*pickle.loads(_link.connection.recv_bytes()))
 
@@ -114,7 +117,7 @@ def _evaluated(primitive: Any, operands: Sequence[Any], params: dict[str, Any]) 
 
 
 def _compute_in_the_process() -> None:
-    """For what a function computes while it is traced, as under `jax.ensure_compile_time_eval`."""
+    """Sends eager ops to the original process. A trace may run some, as under `jax.ensure_compile_time_eval`."""
     core = find("jax._src.core")
 
     def process_primitive(trace: Any, primitive: Any, operands: Sequence[Any], params: dict[str, Any]) -> Any:
@@ -128,7 +131,7 @@ def _compute_in_the_process() -> None:
 
 @contextlib.contextmanager
 def _forked(work: Callable[[Connection], Any]) -> Iterator[tuple[int, Connection]]:
-    """Yields the child's id, and the connection on which its ending comes."""
+    """Runs `work` in a forked child. Yields the child's id, and the connection on which its result arrives."""
     ours, theirs = Pipe()
     draws = random.getstate()  # Python seeds a child anew.
     with warnings.catch_warnings(action="ignore"):  # jax and Python warn of the threads that are left behind.
@@ -152,18 +155,10 @@ def _forked(work: Callable[[Connection], Any]) -> Iterator[tuple[int, Connection
             os.waitpid(child, 0)
 
 
-def _cpu_seconds(child: int) -> float:
-    total = 0.0
-    with contextlib.suppress(psutil.Error):  # One has just ended, which is progress too.
-        for process in (psutil.Process(child), *psutil.Process(child).children()):
-            total += sum(process.cpu_times()[:4])
-    return total
-
-
 def _next_message(child: int, connection: Connection) -> tuple[str, Any]:
     used, since = 0.0, time.monotonic()
     while not connection.poll(1):
-        if (now := _cpu_seconds(child)) != used:
+        if (now := cpu_seconds(child)) != used:  # It may fall when a process ends, which is progress too.
             used, since = now, time.monotonic()
         elif time.monotonic() - since > IDLE_SECONDS:
             raise Inconclusive("it waits for another thread, which a copy of the process does not have")
@@ -171,10 +166,13 @@ def _next_message(child: int, connection: Connection) -> tuple[str, Any]:
 
 
 def in_a_copy(work: Callable[[], Value], arrays: Mapping[int, Any]) -> Value:
-    """Returns what `work` does, or raises `Inconclusive` with its error. `arrays` are shared with it, by their ids."""
+    """Runs `work` in a copy of this process, and returns its result or raises `Inconclusive` with its error.
+
+    `arrays` maps ids to the arrays that the copy shares with this process.
+    """
 
     def start(connection: Connection) -> Value:
-        gc.disable()  # A finalizer is the process's to run.
+        gc.disable()  # Only the original process may run finalizers.
         change_nothing(keeping=connection.fileno())
         _link.connection, _link.arrays = connection, arrays
         _compute_in_the_process()
@@ -200,7 +198,7 @@ def in_a_copy(work: Callable[[], Value], arrays: Mapping[int, Any]) -> Value:
 
 
 def in_a_further_copy(work: Callable[[], Value]) -> Value:
-    """In a copy, which then stays as it is for the next."""
+    """In a copy: runs `work` in a second fork, so that this copy stays unchanged for the next call."""
 
     def start(connection: Connection) -> Value:
         detach_files([connection.fileno(), _link.connection.fileno()])
@@ -211,6 +209,6 @@ def in_a_further_copy(work: Callable[[], Value]) -> Value:
 
 
 def arrays_to_share(arguments: Any) -> dict[int, Any]:
-    """All of jax's, and those of NumPy among these arguments."""
+    """Returns, by id, every live jax array and the NumPy arrays among these arguments."""
     leaves = [leaf for leaf in jax.tree.leaves(arguments) if hasattr(leaf, "__array_interface__")]
     return {id(array): array for array in (*jax.live_arrays(), *leaves)}

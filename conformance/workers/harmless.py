@@ -26,7 +26,7 @@ def _refuse_changes(event: str, arguments: tuple) -> None:
 
 
 def _write_nowhere() -> None:
-    """A step that logs or saves while it is traced goes on as if it had."""
+    """Silently discards file writes, so that a step that logs or saves while it is traced can go on."""
     real_open = io.open
 
     def open_elsewhere(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
@@ -41,7 +41,7 @@ def _write_nowhere() -> None:
 
 
 def _detach(descriptor: int) -> None:
-    """A file that is being read gets a position of its own. All else leads nowhere."""
+    """Gives a read-only file its own position, and points any other descriptor at /dev/null."""
     is_read_only = not fcntl.fcntl(descriptor, fcntl.F_GETFL) & _WRITING
     if is_read_only and stat.S_ISREG(os.fstat(descriptor).st_mode):
         own = os.open(f"/dev/fd/{descriptor}", os.O_RDONLY)
@@ -53,20 +53,20 @@ def _detach(descriptor: int) -> None:
 
 
 def detach_files(keeping: Collection[int]) -> None:
-    """From the process that this one was forked from, but for these descriptors."""
+    """Detaches this process's open files from those of its parent, except for the descriptors in `keeping`."""
     for descriptor in set(map(int, os.listdir("/dev/fd"))) - set(keeping):
-        with contextlib.suppress(OSError):  # That of the listing is closed by now.
+        with contextlib.suppress(OSError):  # The listing's own descriptor is already closed.
             _detach(descriptor)
 
 
 def change_nothing(keeping: int) -> None:
-    """For the rest of this process's life. Of its open files, only the descriptor `keeping` stays as it is."""
-    os.setpgid(0, 0)  # A terminal's signals are the program's.
+    """Blocks side effects for the rest of this process's life. Only the descriptor `keeping` stays usable."""
+    os.setpgid(0, 0)  # Signals from the terminal are meant for the original process.
     for number in signal.valid_signals():
         if callable(signal.getsignal(number)):
             signal.signal(number, signal.SIG_DFL)
     detach_files([keeping])
-    # Two traces must draw alike, also from a generator that they seed from the system.
+    # Two traces must get the same random numbers, even from a generator that is seeded by the system.
     os.urandom = random._urandom = random.Random(0).randbytes  # type: ignore[attr-defined]
     _write_nowhere()
     sys.addaudithook(_refuse_changes)

@@ -1,4 +1,4 @@
-"""Reads what jax and XLA say: logs, last words, and the text of errors."""
+"""Reads the output of jax and XLA: their logs, the final log lines of an abort, and the text of errors."""
 
 import re
 import traceback
@@ -22,6 +22,7 @@ _BEYOND_PROCESSES = {
 
 
 def last_words(log: str) -> str:
+    """Returns the log lines that explain why a process ended: the first fatal line, or else the last three."""
     lines = [line for line in log.splitlines() if line.strip()]
     fatal = [line for line in lines if _FATAL_LINE.search(line)]
     spoken = [line for line in lines if not re.match(r"\s*@ |\*\*\* |[WI]\d{4} ", line)]
@@ -33,12 +34,12 @@ def is_runtime_error(error_type: str) -> bool:
 
 
 def is_deadlock(message: str) -> bool:
-    """XLA ends a collective that some devices never reach with an abort."""
+    """Whether an abort came from a deadlock. XLA aborts a collective that some devices never reach."""
     return "Termination timeout" in message
 
 
 def why_beyond_target(error: BaseException) -> str:
-    """For the errors with which jax says that a case cannot be run on this target at all."""
+    """Returns a reason to skip if this error means that the case cannot run on this target, or else nothing."""
     reasons = {}
     if compiles_only():
         reasons = _BEYOND_A_COMPILER
@@ -56,7 +57,7 @@ def raised_by_jax(error: BaseException, frames: traceback.StackSummary) -> bool:
 
 
 def authors_error(error: BaseException) -> str:
-    """An exception in a callback arrives as text, inside a runtime error."""
+    """Describes an error in the user's code. One from a callback arrives as text inside a runtime error."""
     text = str(error).partition("Suspected Python Code Location")[0]
     frames = list(re.finditer(r'^ *File "(.+)", line (\d+).*\n(?:    .*\n)*', text, re.MULTILINE))
     if "Traceback (most recent call last)" not in text or not frames:

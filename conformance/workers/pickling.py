@@ -65,7 +65,10 @@ def _array(values: Any, key_impl: Any, weak: bool, sharding: Any) -> Any:
 
 
 def _reduce_array(array: Any) -> tuple:
-    """jax's own rule forgets where an array was placed."""
+    """Pickles an array as its global value and its sharding, which jax's own rule would forget.
+
+    The value can be placed on a mesh of another size. shard_copies.py has the rule that keeps each device's own shard.
+    """
     if array.is_deleted():
         raise ValueError("an array has been deleted or donated")
     sharding = array.sharding if len(array.sharding.device_set) > 1 or hasattr(array.sharding, "mesh") else None
@@ -76,7 +79,11 @@ def _reduce_array(array: Any) -> tuple:
 
 
 def _keras_base(kind: type) -> type | None:
-    """Keras saves a model as a file, which needs custom layers registered. Its lists cannot be filled while empty."""
+    """Returns the built-in base from which a Keras object must be rebuilt, or None for any other class.
+
+    Keras's own rule saves a model as a file, which needs custom layers to be registered. Its tracked lists cannot be
+    filled before their attributes are set.
+    """
     if "keras" not in sys.modules:
         return None
     if kind.__module__.startswith("keras.") and issubclass(kind, list | dict | set):
@@ -101,7 +108,7 @@ def _fill_jit(jitted: Any, state: tuple[Any, dict[str, Any]]) -> None:
 
 
 def _is_sentinel(value: Any) -> bool:
-    """Its identity is all that it has."""
+    """Whether a value has no state, so that only its identity matters."""
     kind = type(value)
     if kind.__base__ is not object or callable(value):
         return kind is object
@@ -111,7 +118,7 @@ def _is_sentinel(value: Any) -> bool:
 
 
 def _is_wrapper(value: Any) -> bool:
-    """A callable that pickle cannot find by name. A copy of one of jax's closures would take jax's caches along."""
+    """Whether this is a callable that pickle cannot find by name. Copying jax's closures would copy its caches."""
     if issubclass(type(value), types.FunctionType):
         return "<locals>" in value.__qualname__ and value.__globals__.get("__name__", "").startswith("jax.")
     return callable(value) and not issubclass(type(value), type | types.BuiltinFunctionType)
@@ -122,16 +129,17 @@ class _HomelessPrimitive(Exception):
 
 
 def _is_singleton(value: Any) -> bool:
-    """jax tells these apart by identity."""
+    """Whether jax compares this value by identity."""
     kind = type(value)
     return issubclass(kind, Primitive | _EFFECT) or kind.__name__ in _SINGLETONS
 
 
 @functools.lru_cache(maxsize=1)
 def _import_names(module_count: int) -> dict[int, list[str]]:
-    """What has to go by name, by id: a copied primitive has no rules, and a copied sentinel is another.
+    """Maps the id of each object that must be pickled by name to its importable names.
 
-    The search is made again once the count of modules has changed.
+    A copied primitive would have no rules, and a copied sentinel would be a different object. The search is repeated
+    whenever the number of modules changes.
     """
     names: dict[int, list[str]] = {}
     for home, module in list(sys.modules.items()):
@@ -148,12 +156,12 @@ def _import_names(module_count: int) -> dict[int, list[str]]:
 
 
 def look_up_names() -> None:
-    """Ahead of a fork, so that each copy of the process need not."""
+    """Fills the cache of names before a fork, so that the copies of the process do not each have to."""
     _import_names(len(sys.modules))
 
 
 def _names_of(value: Any) -> list[str]:
-    """Those that still lead to it: an id can pass to another object."""
+    """Returns the importable names of a value. They are verified, because another object can reuse an id."""
     found = []
     for name in _import_names(len(sys.modules)).get(id(value), ()):
         home, _, attribute = name.partition(":")
@@ -191,11 +199,11 @@ class Pickler(cloudpickle.Pickler):
             return marshal.loads, (marshal.dumps(value),)
         if kind is jax.custom_vjp:  # On some releases its __new__ demands the function, so the default cannot load.
             return object.__new__, (kind,), vars(value)
-        if kind is threading.local:  # Hypothesis's strategies have these two, and nothing in them that must travel.
+        if kind is threading.local:  # Hypothesis's strategies hold this and an RLock, with no state to keep.
             return kind, ()
         if kind is type(threading.RLock()):
             return threading.RLock, ()
-        if kind is _CACHED and not _is_installed(value):  # It would go by a name that leads elsewhere in a worker.
+        if kind is _CACHED and not _is_installed(value):  # Its name would mean something else in a worker.
             return functools.cache, (value.__wrapped__,)
         if kind is weakref.ref and value() is not None:  # A pmap has one to its function, beside a strong one.
             return weakref.ref, (value(),)
@@ -233,7 +241,7 @@ class LeftBehind:
 
 
 class LenientPickler(Pickler):
-    """For a value that nobody wrote to be sent: what cannot be pickled fails only when it is used."""
+    """A pickler for values that were not designed to be sent. What cannot be pickled fails only if it is used."""
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
@@ -265,7 +273,7 @@ class Parcel:
     folder: str
 
     def open(self) -> Any:
-        """In a worker, which first takes on the sender's import path and folder."""
+        """Unpickles the value in a worker, after adopting the sender's import path and working directory."""
         sys.path[:] = self.import_path
         os.chdir(self.folder)
         return self.unpickle()
@@ -289,7 +297,10 @@ def _authors_modules(module_count: int) -> list[Any]:
 
 
 def dump(value: Any, pickler: Pickler, by_value: bool, what: str) -> None:
-    """`by_value` copies the author's own modules. Raises TypeError if it cannot be sent, and what the file raises."""
+    """Pickles a value, and with `by_value` also copies the user's own modules instead of naming them.
+
+    Raises `TypeError` if the value cannot be sent. An `OSError` from the file propagates.
+    """
     registered = cloudpickle.list_registry_pickle_by_value()
     candidates = _authors_modules(len(sys.modules)) if by_value else []
     modules = [m for m in candidates if m.__name__ not in registered and sys.modules.get(m.__name__) is m]
@@ -324,7 +335,7 @@ def pack(value: Any, by_value: bool = False, what: str = "the op", pickler: Call
 
 
 def callers_options() -> dict[str, Any]:
-    """Those of this process's jax options that decide what a program means."""
+    """Returns the jax options of this process that affect what a program computes."""
     names = (
         *("jax_enable_x64", "jax_use_shardy_partitioner", "jax_threefry_partitionable", "jax_default_prng_impl"),
         *("jax_default_matmul_precision", "jax_remove_size_one_mesh_axis_from_type"),

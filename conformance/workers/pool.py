@@ -15,7 +15,7 @@ _END: Any = object()
 
 
 class Pool:
-    """Leaving the context ends every worker, whatever it is doing."""
+    """A set of workers. Leaving the context ends every worker, whatever it is doing."""
 
     def __init__(self, jobs: int, **options: Any):
         self.workers: list[Worker] = []
@@ -41,9 +41,9 @@ class Pool:
             worker.close()
 
     def map(self, work: Callable[[Worker, Item], Value], items: Iterable[Item], batch: int = 1) -> Iterator[Value]:
-        """Yields each `work(worker, item)` as it ends. `work` runs here, in a thread, and calls its worker.
+        """Yields each `work(worker, item)` as it ends. `work` runs in a thread here, and calls its worker.
 
-        A worker takes a `batch` of items at a time, for neighbours that profit from its caches.
+        A worker takes a `batch` of items at a time, so that similar items can share its caches.
         """
         pending, lock = iter(items), threading.Lock()
         finished: queue.SimpleQueue[tuple[Any, BaseException | None]] = queue.SimpleQueue()

@@ -1,4 +1,4 @@
-"""The near side of one fork server, and of the child that it has running."""
+"""The main process's handle on one fork server, and on the child that the server is running."""
 
 import contextlib
 import fcntl
@@ -14,11 +14,11 @@ from multiprocessing.connection import Connection
 import psutil
 
 from ..errors import NothingTested
+from ..support.processes import end_with_descendants
 from .logs import last_words
-from .server import end_with_descendants
 
-# The same text in every process, down to its columns, so the descriptor is an argument. jax puts the positions of its
-# callers into each program, and processes whose programs differ even in those wait for each other for ever.
+# This text must be identical in every process, so the descriptor is passed as an argument. jax puts the line and column
+# of its callers into each program, and processes whose programs differ even in those wait for each other for ever.
 _LAUNCH = "import sys; sys.path[:] = {path!r}; from {package}.server import main; main(int(sys.argv.pop()), {preload})"
 
 
@@ -49,7 +49,7 @@ class Process:
             )
 
     def _replace_server(self) -> None:
-        """For one that something killed. One that never served has a broken installation, and so would the next."""
+        """Replaces a server that was killed. If it never forked a child, the installation is broken, so this raises."""
         if self._interrupted or not self._has_served:
             raise NothingTested(f"the worker process ended; check the jax installation: {self.last_words()}")
         self._end_server()
@@ -71,7 +71,7 @@ class Process:
             self.tasks.send_bytes(request)
 
     def end_child(self) -> int:
-        """Returns its exit status."""
+        """Ends the child, and returns its exit status."""
         if self.tasks is None:
             return 0
         status = self._ask_server(b"r")
@@ -122,7 +122,7 @@ class Process:
         self.tasks, self._child = None, 0
 
     def _ask_server(self, request: bytes, *descriptors: int) -> int | None:
-        """None if it is gone."""
+        """Sends a request to the server, and returns its reply, or None if the server is gone."""
         with contextlib.suppress(OSError):
             socket.send_fds(self._control, [request], descriptors)
             data = self._control.recv(8, socket.MSG_WAITALL)

@@ -16,7 +16,7 @@ from ..support.imports import broken_library, library_of
 from ..support.keywords import parse_keywords
 
 FAMILY = "pytest"
-SESSION = f"{FAMILY}/session"  # The id of a failure that is no test's and no file's.
+SESSION = f"{FAMILY}/session"  # The id of a failure that belongs to no test and no file.
 ORDERS = "SHARDCHECK_PYTEST_ORDERS"  # The path of the JSON file that `PytestTests` writes.
 _NAME = "shardcheck-reporter"
 _PASSED = {"status": "pass", "message": ""}
@@ -24,7 +24,7 @@ Ending = dict[str, Any]  # Fields of a `Result`.
 
 
 def _address(node: pytest.Item | pytest.Collector) -> str:
-    """What selects it on a command line. pytest's own id starts at its rootdir, and may lack the file altogether."""
+    """Returns the argument that selects a node in pytest. A node id starts at the rootdir, and may lack the file."""
     names = [part.name for part in node.listchain()[1:] if not isinstance(part, pytest.File | pytest.Directory)]
     return "::".join([os.path.relpath(node.path, node.config.invocation_params.dir), *names])
 
@@ -45,7 +45,7 @@ def _with_library(ending: Ending, error: BaseException | None, own_file: Path | 
 
 
 def _skip(reason: str, error: BaseException | None) -> Ending:
-    """`importorskip` keeps no trace of the import's error, but its frame has the module's name."""
+    """Describes a skip, with any library that failed to import. For `importorskip`, only its frame has that name."""
     for frame, _ in traceback.walk_tb(error.__traceback__ if error else None):
         if frame.f_code is pytest.importorskip.__code__ and frame.f_locals["modname"] not in sys.modules:
             return {"status": "skip", "message": reason, "library": library_of(frame.f_locals["modname"])}
@@ -135,12 +135,12 @@ class _Reporter:
         return report
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        """Only what is logged counts for pytest. A plugin that reruns tests logs neither `failed` nor `skipped`."""
+        """Collects the reports that count. A plugin that reruns tests logs a retry as neither failed nor skipped."""
         if report.failed or report.skipped or report.when == "call":
             self.reports.append(report)
 
     def _gravest(self, item: pytest.Item) -> Ending:
-        """Of setup, each subtest, the test and teardown. An xfail must not hide a failure that nobody expects."""
+        """Returns the worst outcome of setup, subtests, test and teardown. An xfail must not hide a real failure."""
         failed = [report for report in self.reports if report.failed]
         expected = [report for report in self.reports if report.skipped and hasattr(report, "wasxfail")]
         whole = [report for report in self.reports if not hasattr(report, "context") and report.outcome != "rerun"]
@@ -160,7 +160,7 @@ class _Reporter:
 
 @pytest.hookimpl(wrapper=True)
 def pytest_cmdline_main(config: pytest.Config) -> Generator[None, Any, Any]:
-    if hasattr(config.option, "numprocesses"):  # With xdist, an abort could not be put down to its test.
+    if hasattr(config.option, "numprocesses"):  # With xdist, an abort could not be attributed to its test.
         config.option.numprocesses = 0
     return (yield)
 
@@ -171,7 +171,7 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None
         return (yield)
     reporter = _Reporter()
     early_config.pluginmanager.register(reporter, _NAME)
-    # Here stderr is pytest's capture file, which has no name. It is where the last words of an abort will be.
+    # Here stderr is pytest's capture file, which has no name. The final log lines of an abort go there.
     with socket.socket(fileno=reporter.orders["socket"]) as owner:
         socket.send_fds(owner, [b"2"], [2])
     try:

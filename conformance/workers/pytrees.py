@@ -1,4 +1,4 @@
-"""Keeps a class a pytree when it is pickled by value, which jax's registry knows nothing of."""
+"""Keeps a class registered as a pytree when it is pickled by value, which makes a new class that jax does not know."""
 
 import dataclasses
 import functools
@@ -72,9 +72,10 @@ def _with_fields(make: Callable, *arguments: Any, fields: dict[str, dict[str, An
 
 
 def keeping_registration(kind: type, reduced: tuple) -> tuple:
-    """`reduced` is cloudpickle's: it makes an empty class, and then fills it.
+    """Extends cloudpickle's rule for a class, `reduced`, so that the copy is registered as a pytree too.
 
-    A base class or a metaclass may register the empty class, as Flax's and Equinox's do. So it gets its fields at once.
+    That rule makes an empty class and then fills it. A base class or a metaclass may register the empty class, as
+    Flax's and Equinox's do, so a dataclass is given its fields from the start.
     """
     make, arguments, state, _, _, fill = reduced
     if dataclasses.is_dataclass(kind) and any(map(dataclasses.is_dataclass, kind.__bases__)):

@@ -1,7 +1,7 @@
 """In a copy of a user's process: gives its meshes other sizes, wherever they are held.
 
 A mesh may be in a closure, a global, a cache, a sharding or a context. So each mesh object is rewritten in place, and
-all that refer to it follow. Only a copy can afford that, and all that it can then do is trace.
+all that refer to it follow. That is safe only in a copy, which can then do nothing but trace.
 """
 
 import gc
@@ -25,7 +25,7 @@ def live_meshes() -> list[Any]:
 
 
 def _devices(count: int) -> list[Any]:
-    """They repeat if there are too few, which a trace does not mind."""
+    """Returns `count` devices. They repeat if there are too few, which does not matter to a trace."""
     return (jax.devices() * count)[:count]
 
 
@@ -41,7 +41,7 @@ def _with_sizes(mesh: Any, sizes: Mapping[str, int]) -> Any:
 
 
 def _hand_out_instead(kind: Any, stand_ins: Mapping[int, Any]) -> None:
-    """Newer releases keep one object for each mesh and compare by identity, so a rewritten one must be that object."""
+    """Makes a mesh class return the rewritten meshes. Newer releases intern meshes, and compare them by identity."""
     make = kind.__new__
     if make is not object.__new__:
         kind.__new__ = lambda *args, **kwargs: stand_ins.get(id(made := make(*args, **kwargs)), made)
@@ -62,7 +62,10 @@ def resize_meshes(meshes: list[Any], resize: Resize) -> None:
 
 
 def set_device_count(count: int) -> list[str]:
-    """For all but jax itself. Returns a list that gets the name of each such function when it is called."""
+    """Makes `jax.devices` and similar functions report `count` devices to all code but jax's own.
+
+    Returns a list, to which the name of such a function is appended whenever it is called.
+    """
     devices, called = _devices(count), []
 
     def answering(name: str, answer: Any) -> Callable:

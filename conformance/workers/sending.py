@@ -17,7 +17,7 @@ class Openable(Protocol):
 
 @dataclass(frozen=True)
 class Packed:
-    """A value as it was at some moment, with the jax options of that moment. It stands for the value in `send`."""
+    """A value that is already pickled, with the jax options of that moment. `send` accepts it in place of a value."""
 
     name: str
     parcel: Openable
@@ -26,7 +26,7 @@ class Packed:
 
 @dataclass
 class Received:
-    """In a worker: what it was last sent. The parcel can be opened again, for a copy."""
+    """In a worker: the value that it was last sent. Opening the parcel again gives a fresh copy."""
 
     parcel: Any = None
     value: Any = None
@@ -36,7 +36,7 @@ received = Received()
 
 
 def _receive(parcel: Openable, options: dict[str, Any], wrap: Callable | None) -> str:
-    """Returns what went wrong, if anything did."""
+    """Opens a parcel in the worker. Returns the error as text, or an empty string."""
     for name, value in options.items():
         if name in jax.config.values and jax.config.values[name] != value:  # A library may have options of its own.
             jax.config.update(name, value)
@@ -60,8 +60,8 @@ def send(
 ) -> None:
     """Puts `value`, or `wrap(value)`, in `received`, in this child of the worker and in every later one.
 
-    The worker takes on this process's jax options, and then `options`. The user's own modules go by name, or else by
-    value. `by_value` turns that order round.
+    The worker adopts this process's jax options, and then `options`. The user's own modules are sent by name, and if
+    that fails, by value. `by_value` reverses that order.
     """
     worker.prepare = None
     is_packed = isinstance(value, Packed)

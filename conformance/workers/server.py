@@ -1,4 +1,4 @@
-"""The far side of a worker: a process that imports jax once and forks a fresh child whenever one is needed.
+"""The fork server: a process that imports jax once, and forks a fresh child whenever a worker needs one.
 
 It never starts a backend itself, because a process whose backend runs must not fork.
 """
@@ -9,33 +9,22 @@ import importlib
 import os
 import pickle
 import resource
-import signal
 import socket
 import sys
 import traceback
 from multiprocessing.connection import Connection
 from typing import Any
 
-import psutil
+from ..support.processes import end_with_descendants
 
 # In a child: the connection to the owner.
 _owner: list[Connection] = []
 
 
 def ask(question: Any) -> Any:
-    """From inside a call, gets the answer that the caller's `answer` function gives."""
+    """In a worker: sends a question to the caller's `answer` function, and returns the reply."""
     _owner[0].send(("question", question, 0))
     return _owner[0].recv()
-
-
-def end_with_descendants(pid: int) -> None:
-    """Ends a process that leads its own group, and all that it has started."""
-    with contextlib.suppress(psutil.Error):
-        for descendant in psutil.Process(pid).children(recursive=True):
-            with contextlib.suppress(psutil.Error):
-                descendant.kill()
-    with contextlib.suppress(OSError):
-        os.killpg(pid, signal.SIGKILL)
 
 
 def _peak_bytes() -> int:

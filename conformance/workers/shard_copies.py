@@ -1,4 +1,4 @@
-"""Copies an array as its devices hold it: every replica, its memory kind and its order of dims."""
+"""Copies an array as its devices hold it: every replica, its memory kind and its order of dimensions."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -16,7 +16,7 @@ def _has_same_bits(one: np.ndarray, other: np.ndarray) -> bool:
 
 
 def _blocks(array: Any) -> list[tuple[Any, np.ndarray]]:
-    """Each device's, with its place. Replicas that are equal share one object, which is then written once."""
+    """Returns each device's sharding and shard. Equal replicas share one object, so that it is pickled only once."""
     first: dict[bytes, np.ndarray] = {}  # By a sample of its values.
     blocks = []
     for held in array._arrays:  # `addressable_shards` is cached, and stale once a ref has been written.
@@ -28,7 +28,7 @@ def _blocks(array: Any) -> list[tuple[Any, np.ndarray]]:
 
 
 def host_copy(array: Any) -> np.ndarray:
-    """Unlike `np.asarray`, it leaves the array fit to be donated. Keys come as their bits."""
+    """Copies an array to NumPy. Unlike after `np.asarray`, it can still be donated. Keys become their bits."""
     array = getattr(array, "_base_array", array)
     if not isinstance(array, jax.Array):
         return np.asarray(array)
@@ -63,7 +63,7 @@ def _keys(bits: Any, impl: Any) -> Any:
 
 
 def reduce_array(array: Any) -> tuple:
-    """A rule for pickle. It makes no copy of its own, since a CPU's shards are views."""
+    """Pickles an array shard by shard. This copies nothing in memory, since the shards of a CPU array are views."""
     if array.is_deleted():
         raise ValueError("an array has been deleted or donated")
     if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):

@@ -15,7 +15,7 @@ MAX_PROCESSES = 12
 
 @dataclass(frozen=True)
 class Target:
-    """`platform` is `cpu` or `tpu:GENERATION`. `devices` counts those of all the processes."""
+    """What programs are compiled for. `platform` is `cpu` or `tpu:GENERATION`, and `devices` counts all processes."""
 
     platform: str = "cpu"
     processes: int = 1
@@ -33,7 +33,7 @@ class Target:
 
     @classmethod
     def of_setting(cls, setting: str) -> "Target":
-        """From its key in the records of known faults, which `Environment.setting` makes."""
+        """Parses the key of a target in the records of known faults, which `Environment.setting` makes."""
         platform, _, processes = setting.partition(", ")
         return cls(platform, int(processes.partition(" ")[0] or 1))
 

@@ -27,7 +27,7 @@ _NOT_OF_THE_PROGRAM = re.compile(
 
 
 def program_options() -> dict[str, Any]:
-    """The jax options in force here that may decide what a trace means, also those of releases that we do not know."""
+    """Returns the jax options that may affect what a trace computes, including those of future releases."""
     names = [name for name in jax.config.values if name.startswith("jax_") and not _NOT_OF_THE_PROGRAM.search(name)]
     values = {name: getattr(jax.config, name, jax.config.values[name]) for name in names}
     return {name: value for name, value in values.items() if isinstance(value, enum.Enum | int | float | str | None)}
@@ -45,9 +45,9 @@ def _closed(jaxpr: Any) -> Any:
 
 
 class TracePickler(LenientPickler):
-    """Each callback is replaced by its stand-in among `callbacks`."""
+    """Pickles jaxprs. Each callback is replaced by its stand-in from `callbacks`."""
 
-    advice = "Unless a partition rule of yours holds that, this is an internal error of shardcheck: please report it."
+    advice = "Unless one of your partition rules uses it, this is an internal error of shardcheck: please report it."
 
     def __init__(self, file: IO[bytes], callbacks: Sequence[tuple[Any, Answers]] = ()):
         super().__init__(file)

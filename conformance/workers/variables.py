@@ -8,7 +8,7 @@ import re
 
 COUNT_FLAG = "--xla_force_host_platform_device_count"
 KEPT = ("XLA_FLAGS", "JAX_USE_SHARDY_PARTITIONER")
-WATCH_ORDERS = "SHARDCHECK_WATCH"  # Empty, it keeps a worker from being watched along with its owner.
+WATCH_ORDERS = "SHARDCHECK_WATCH"  # When it is empty, a worker is not watched along with its owner.
 _DROPPED = re.compile(r"JAX_.*|PYTHONWARNINGS|PYTHONOPTIMIZE|PYTHONDEVMODE|TF_CPP_MIN_LOG_LEVEL")
 
 
@@ -18,10 +18,10 @@ def neutral_variables() -> dict[str, str]:
 
 
 def less_device_count(variable: str = "XLA_FLAGS") -> str:
-    """Its value in this process, without the flag that counts fake devices."""
+    """Returns the value of an environment variable, without the flag that sets the number of fake devices."""
     return re.sub(rf"{COUNT_FLAG}\S*", "", os.environ.get(variable, "")).strip()
 
 
 def kept_settings() -> dict[str, str]:
-    """The device count is no setting of the user's: workers choose their own."""
+    """Returns the user's settings that workers keep. The device count is left out, as workers choose their own."""
     return {name: value for name in KEPT if (value := less_device_count(name))}

@@ -34,7 +34,7 @@ class Cause(enum.StrEnum):
 
 
 class WorkerDied(Exception):
-    """The worker is ready for the next call."""
+    """A call aborted, hung or ran out of memory. The worker is ready for the next call."""
 
     def __init__(self, cause: Cause, message: str):
         super().__init__(message)
@@ -42,7 +42,7 @@ class WorkerDied(Exception):
 
 
 class WorkerKilled(Exception):
-    """By a signal that only another process sends. The worker is ready for the next call."""
+    """Another process killed the worker's child with a signal. The worker is ready for the next call."""
 
 
 class OutOfTime(Exception):
@@ -50,14 +50,15 @@ class OutOfTime(Exception):
 
 
 class RemoteError(RuntimeError):
-    """The called function raised."""
+    """The function that was called in the worker raised an exception."""
 
 
 class Worker:
-    """One process for each of the target's, each with its own fake devices. A call goes to all of them.
+    """Runs functions in child processes that have their own fake devices, and survives their aborts and hangs.
 
-    `flags` are XLA flags, each used where the release has it. `prepare` runs in every fresh child,
-    after its backend starts. A child is replaced after an abort or a hang, and once it has used `recycle_bytes`.
+    There is one child for each of the target's processes, and a call goes to all of them. `flags` are XLA flags, each
+    used if the release has it. `prepare` runs in every fresh child, after its backend starts. A child is replaced after
+    an abort or a hang, and once it has used `recycle_bytes`.
     """
 
     def __init__(
@@ -90,13 +91,13 @@ class Worker:
         self.close()
 
     def release(self) -> dict[str, Any]:
-        """The versions, device count and partitioner that the children have."""
+        """Returns the versions, device count and partitioner that the children have."""
         if not self._release:
             self._start()
         return self._release
 
     def call(self, function: Callable, *arguments: Any, timeout: float = 60, answer: Callable | None = None) -> Any:
-        """`answer` replies to each `server.ask` of the call. A question starts the `timeout` anew."""
+        """Calls a function in the worker. `answer` replies to each `server.ask`, which also restarts the `timeout`."""
         return self.call_each(function, *arguments, timeout=timeout, answer=answer)[0]
 
     def call_each(
@@ -107,7 +108,10 @@ class Worker:
         answer: Callable | None = None,
         gave_up: Callable[[Any], bool] = lambda value: False,
     ) -> list[Any]:
-        """Returns the processes' values. Once one `gave_up`, the others may wait for it for ever, and are left out."""
+        """Calls a function in every process, and returns their values.
+
+        Once `gave_up` is true of one value, the other processes may wait for ever, so late ones are left out.
+        """
         if self._processes[0].tasks is None:
             self._start()
         request = pickle.dumps((function, arguments))
@@ -117,7 +121,7 @@ class Worker:
         return values
 
     def make_sure_it_works(self) -> None:
-        """On some releases, one failed execution makes every later one in the process fail too."""
+        """Restarts a worker that can no longer compute. On some releases, one failed run breaks all later ones."""
         try:
             self.call(boot.use_every_device, timeout=10)
         except (WorkerDied, RemoteError):
@@ -168,8 +172,8 @@ class Worker:
         used = self._release["partitioner"]
         if self.partitioner not in (None, used):
             raise UsageError(
-                f"jax {self._release['jax']} has no {self.partitioner} partitioner: it lowers for {used} "
-                "whatever it is asked. Drop --partitioner, or use another release."
+                f"jax {self._release['jax']} has no {self.partitioner} partitioner: it always lowers for {used}. "
+                "Drop --partitioner, or use another release."
             )
         if self.prepare:
             everywhere(*self.prepare)

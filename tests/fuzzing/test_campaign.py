@@ -94,7 +94,7 @@ def test_what_is_dismissed_is_kept_with_the_reason(tmp_path, worker):
     assert len(list(tmp_path.glob("dismissed/*.finding.json"))) == 1
 
 
-def test_a_refusal_needs_words(worker):
+def test_an_error_without_a_message_is_not_a_clear_rejection(worker):
     psum = Step("body_psum", (0,), {"over": ("x",), "groups": ((0, 1), (2, 3))})
     program = Program(parse_mesh("4"), (Input((2,)),), (psum,), (), (Transform("manual"),))
     outcome = outcome_in(worker, trial.try_sharded, program)
@@ -151,7 +151,7 @@ def test_a_campaign_does_not_depend_on_its_workers(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_planted_fault_is_new_and_is_replayed_once_mended(tmp_path):
+def test_a_planted_fault_is_new_and_is_replayed_once_fixed(tmp_path):
     options = ["fuzz", "--seed", "3", "--out", tmp_path / "out", "--json", tmp_path / "f.json", "--jobs", "1"]
     done = cli(*options, "--programs", "6", "--run-all", **planting(tmp_path, WRONG_ON_A_MESH))
     finding = load(tmp_path / "f.json")["findings"][0]

@@ -119,7 +119,7 @@ def test_no_network(tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        (["newest"], "is no release"),
+        (["newest"], "is not a release"),
         (["0.3.25"], "too old"),
         (["jax-1.whl"], "no wheel"),
         (["0.10.2", "--accept", "no-such-fault"], "no fault is called"),

@@ -93,7 +93,7 @@ def test_nor_does_such_a_variable(project, monkeypatch, name, value):
 
 @pytest.mark.parametrize("where", ["project", "index", "variable"])
 def test_a_cutoff_date_does_not_apply(project, monkeypatch, where):
-    """Only an index has dates. Under a cutoff, uv passes over its files that have none."""
+    """Only an index has dates. Under a cutoff, uv skips its files that have none."""
     for wheel_name in ("jax", "jaxlib"):
         page = project / "simple" / wheel_name / "index.html"
         page.parent.mkdir(parents=True)

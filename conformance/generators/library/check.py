@@ -1,4 +1,4 @@
-"""The worker's side of a trial: each of its programs against the same call unsharded."""
+"""Checks a library function or layer in a worker, by comparing each of its programs with the same call unsharded."""
 
 import functools
 import re
@@ -20,7 +20,7 @@ from ..runner import FailsUnsharded, Refused, Runner, names_after, on_one_device
 from .trial import Attempt, Setting, Trial
 
 OLDEST = {"flax.nnx": "0.12", "flax.linen": "0.12", "equinox": "0.11.5", "keras": "3.16", "optax": "0.2.5"}
-# Their lowering rules are written in terms of other primitives, so they can still meet a type error then.
+# Their lowering rules are written in terms of other primitives, so they can still raise a type error when lowered.
 _TRACED_LATE = re.compile(
     r"random_gamma|igamma.*|regularized_incomplete_beta|lu|lu_pivots.*|cholesky.*|eigh?|svd|qr|schur|tridiagonal.*"
     r"|symmetric_product|ormqr|ragged_dot.*|pallas_call|bcoo_.*|bcsr_.*|coo_.*|csr_.*|spsolve|ffi_call|jacobi"
@@ -29,7 +29,7 @@ _TRACED_LATE = re.compile(
 
 @dataclass
 class TrialLog:
-    """`current` is the program under way, which is the one that failed if `check_trial` raises."""
+    """The progress of a `Trial`. `current` is the running program, and so the failing one if `check_trial` raises."""
 
     current: Attempt | None = None
     passed: list[Attempt] = field(default_factory=list)
@@ -38,7 +38,7 @@ class TrialLog:
 
 
 def _acts_on_each_row(runner: Runner) -> bool:
-    """Whether the dim that a direct call splits is only a batch to it."""
+    """Whether the function treats the dimension that a direct call splits as a batch dimension."""
 
     def agree(one: Any, other: Any) -> bool:
         one, other = widen(bits_of(one)), widen(bits_of(other))
@@ -46,16 +46,19 @@ def _acts_on_each_row(runner: Runner) -> bool:
 
     rows = tuple(0 if tuple(spec) else None for spec in runner.names["specs"])
     whole, by_row = jax.jit(runner.names["f"]), jax.jit(jax.vmap(runner.names["f"], rows))
-    # On data that is symmetric, or nowhere zero, some reductions give the same along either dim.
+    # On data that is symmetric, or nowhere zero, some reductions give the same along either dimension.
     blanked = [a if row is None else np.concatenate([np.zeros_like(a[:1]), a[1:]]) for a, row in zip(runner.args, rows)]
     try:
         return all(agree(*pair) for args in (runner.args, blanked) for pair in zip(whole(*args), by_row(*args)))
-    except Exception:  # Then it needs that dim, which is an answer.
+    except Exception:  # The function needs that dimension, so it is not a batch dimension.
         return False
 
 
 def _traced(runner: Runner, is_usual_call: bool) -> Any:
-    """It is lowered too where that can fail. An error counts only if the unsharded call gets as far without one."""
+    """Traces the program, and also lowers it if that can fail.
+
+    An error counts only if the unsharded call gets through the same stage without one.
+    """
     control: Callable = runner.unsharded.trace
     try:
         traced = runner.trace()
@@ -95,7 +98,7 @@ def _operands(trial: Trial, call: str) -> dict[str, Any]:
 
 
 def check_trial(trial: Trial, log: TrialLog) -> None:
-    """Raises what the first program to fail raises. If none works unsharded, the trial is skipped."""
+    """Checks each program of a trial, and raises the first failure. If none works unsharded, the trial is skipped."""
     if compiles_only() or jax.process_count() > 1:
         raise SkipTest("functions and layers are tried on one CPU process only")
     skip_before(trial.first_release, "the types that this setting needs")

@@ -59,7 +59,7 @@ _RULES = {
 }
 # Optional parameters that are always given: most make a shape static.
 _ALWAYS = {"size": "4", "nse": "36", "num_segments": "6", "length": "6", "inplace": "False"}
-# Those that choose another code path. So does any flag that is not in `_IDLE_FLAGS`.
+# Optional parameters that choose another code path. So does any flag that is not in `_IDLE_FLAGS`.
 _OTHER_PATHS = {"axis": "0", "where": "mask", "weights": "y", "loc": "t", "initial": "t"}
 _IDLE_FLAGS = re.compile(r"keepdims|copy|overwrite_.*|check_finite|debug|inplace|assume_unique|.*_sorted|unique_.*")
 
@@ -77,7 +77,10 @@ def _is_function(value: Any) -> bool:
 
 @functools.cache
 def public_functions() -> dict[str, Callable | None]:
-    """By name, less `jax.` and `experimental.`. A module that cannot be imported stands for its functions."""
+    """Returns jax's public functions, by their names without `jax.` and `experimental.`.
+
+    A module that cannot be imported gets one entry, `MODULE.all`, in place of its functions.
+    """
     found: dict[str, Callable | None] = {}
     for path in (name.removeprefix("jax.") for name in _module_names()):
         prefix = path.removeprefix("experimental.")
@@ -133,7 +136,7 @@ def _other_paths(parameters: list[inspect.Parameter], arguments: str) -> Iterato
 
 
 def _call(name: str, entry: str) -> str:
-    """An entry is the arguments, or a whole expression in which `@` is the function."""
+    """Returns the source of a call. An entry is the arguments, or a whole expression in which `@` is the function."""
     function = (
         re.sub(r"^numpy\.", "jnp.", name) if re.match(r"numpy|lax|sparse|ode|checkify|pallas", name) else f"jax.{name}"
     )

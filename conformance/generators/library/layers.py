@@ -80,7 +80,7 @@ def _all(names: str, arguments: str, inputs: str) -> Table:
 
 
 def _by_rank(names: str, arguments: str, ranks: tuple[int, ...] = (1, 2, 3)) -> Table:
-    """`#` in a name is the number of spatial dims."""
+    """`#` in a name is the number of spatial dimensions."""
     inputs = {1: "cube", 2: "image", 3: "volume"}
     return {name.replace("#", str(rank)): (arguments, inputs[rank]) for name in names.split() for rank in ranks}
 

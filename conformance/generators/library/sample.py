@@ -4,7 +4,7 @@ import functools
 import re
 from dataclasses import dataclass
 
-# Every dim has six elements, which the suite's three devices divide. No two values are equal, so nothing ties.
+# Every dimension has six elements, which the suite's three devices divide. No two values are equal, so nothing ties.
 NUMBERS = 'numbers = lambda seed, *shape: np.random.RandomState(seed).uniform(0.1, 0.9, shape).astype("float32")\n'
 _SHAPES = {
     **dict.fromkeys(("x", "y", "w"), "6, 6"),
@@ -14,7 +14,7 @@ _SHAPES = {
     "volume": "6, 6, 6, 6, 6",
     "t": "",
 }
-# In each source, `{batch}` stands for a further leading dim.
+# In each source, `{batch}` stands for a further leading dimension.
 _FLOATS = {name: f"numbers({seed}, {{batch}}{shape})" for seed, (name, shape) in enumerate(_SHAPES.items())}
 OPERANDS = {
     **_FLOATS,
@@ -41,9 +41,10 @@ def with_dtype(call: str, suffix: str) -> str:
 
 @dataclass(frozen=True)
 class Sample:
-    """`call` is the usual one. Each of the `others` counts if it works unsharded.
+    """The calls with which one function or layer is tested.
 
-    `setup` defines what the calls need. For a layer it also defines `params`, and `library` is what it imports.
+    `call` is the usual call, and each of the `others` is tested if it works unsharded. `setup` defines what the calls
+    need. For a layer it also defines `params`, and `library` is the module that it imports.
     """
 
     name: str

@@ -1,4 +1,4 @@
-"""Which trials a run has: all whose types can tell something are traced, and some have their values compared."""
+"""Selects the library checks of a run. All whose types show sharding are traced, and some also compare values."""
 
 import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -13,18 +13,22 @@ _GRADIENTS_OF_LAST_OPERAND = ("sparse.grad", "sparse.value_and_grad", "sparse.ja
 
 
 def _is_traced(trial: Trial) -> bool:
-    """The distributions are formulas over `scipy.special`, whose own operands are mixed at a fraction of the cost."""
+    """Whether a trial is worth tracing.
+
+    The distributions are not traced with a replicated operand. They are formulas over `scipy.special`, whose functions
+    are traced that way at a fraction of the cost.
+    """
     return trial.shows_in_types and not (trial.shared is not None and trial.sample.name.startswith("scipy.stats."))
 
 
 def _has_a_reference(trial: Trial) -> bool:
-    """shard_map sums the gradient of a replicated operand over the devices, by design. A loop over them does not."""
+    """Whether an unsharded loop gives the same values. Only shard_map sums the gradient of a replicated operand."""
     is_summed = trial.setting is Setting.BODY and trial.shared == -1 and trial.sample.name in _GRADIENTS_OF_LAST_OPERAND
     return not is_summed
 
 
 def _is_drawn(trial: Trial, one_in: int) -> bool:
-    """By its name alone, so that a release with other functions draws the same."""
+    """Whether a trial is in the sample. Only its name decides, so a release with other functions samples the same."""
     draw = zlib.crc32(f"{trial.setting.name} {trial.explicit} {trial.label}".encode())
     return draw % one_in == 0 and not trial.sample.name.startswith(_SLOW_TO_COMPILE)
 
@@ -32,7 +36,10 @@ def _is_drawn(trial: Trial, one_in: int) -> bool:
 def with_values(
     traced: Callable[[MeshSpec], Iterable[Trial]], one_in: int, witnesses: Collection[str] = ()
 ) -> Callable[[MeshSpec, bool], dict[str, Trial]]:
-    """An `each=`. The `witnesses` are labels whose values are compared by default, since they show a known fault."""
+    """Returns a value for `each=` that lists the trials, with values compared for one in `one_in`.
+
+    The `witnesses` are labels whose values are always compared, because they show a known fault.
+    """
 
     def trials(mesh: MeshSpec, full: bool) -> Iterator[Trial]:
         for trial in traced(mesh):

@@ -21,7 +21,6 @@ _GATHER = "u_int[:, None], lax.GatherDimensionNumbers((1,), (0,), (0,)), (1, 6)"
 _CONV = "cube, cube2[..., :3], (1,)"
 _SOLVE = "lambda matvec, b: b / u"
 _ROOT = "lambda r: r * r - x, y, lambda g, r: jnp.sqrt(x), lambda g, b: b / g(jnp.ones_like(b))"
-_REFLECTORS = "*jnp.linalg.qr(spd, mode='raw')"
 
 
 def _kernel(body: str, operands: str = "x", options: str = "") -> str:

@@ -16,7 +16,7 @@ from .sample import NUMBERS, OPERANDS, Sample, operands_of
 class Setting(enum.Enum):
     BODY = enum.auto()  # In a shard_map's body, on each device's own operands.
     VMAP = enum.auto()  # Under vmap, over a sharded batch of operands.
-    DIRECT = enum.auto()  # On operands that are split along one of their own dims.
+    DIRECT = enum.auto()  # On operands that are split along one of their own dimensions.
 
 
 _GRADIENT = """\
@@ -35,7 +35,7 @@ class Attempt:
 
 
 def as_example(attempts: Iterable[Attempt]) -> list[tuple[str, str]]:
-    """In the form of an outcome's `example`, so that a message can name the call and a script can hold it."""
+    """Converts attempts to an outcome's `example`, so that a message can name the call and a script can hold it."""
     label = lambda attempt: f"{'local ' * attempt.local}{'gradient' if attempt.gradient else 'call'}"
     return [(label(attempt), attempt.call) for attempt in attempts]
 
@@ -46,8 +46,9 @@ def from_example(example: Iterable[tuple[str, str]]) -> list[Attempt]:
 
 @dataclass(frozen=True)
 class Trial:
-    """`shared` is the position of an operand that is replicated, and `split` says which dim a direct call splits.
+    """One function or layer in one sharded setting.
 
+    `shared` is the position of an operand that is replicated, and `split` says which dimension a direct call splits.
     Without `values`, its programs are only traced.
     """
 
@@ -73,7 +74,7 @@ class Trial:
 
     @property
     def shows_in_types(self) -> bool:
-        """An Auto axis does not, so there a trace is the same as unsharded, and jax has nothing to refuse."""
+        """Whether the sharding appears in the types. On Auto axes it does not, so the trace is as if unsharded."""
         return self.explicit or self.setting is Setting.BODY
 
     def attempts(self) -> Iterator[Attempt]:
@@ -137,14 +138,21 @@ class Trial:
         return f"{NUMBERS}{', '.join(names)} = {arrays}\n{self.sample.setup}"
 
     def _refusals(self) -> str:
-        """A mapped call leaves jax nothing to guess, so only a direct one may be refused for its layout."""
+        """Returns the pattern of the allowed errors.
+
+        A mapped call leaves no layout for jax to guess, so only a direct call may be rejected for its layout.
+        """
         if not self.shows_in_types:
             return ""
         anywhere = f"{refusals.NOT_IMPLEMENTED}|{refusals.DELIBERATE}"
         return f"{anywhere}|{refusals.OF_THE_CALLERS_LAYOUT}" if self.setting is Setting.DIRECT else anywhere
 
     def source(self, attempt: Attempt, with_operands: bool = True) -> Source:
-        """Without its `operands`, it needs the names that they define. Making a layer's is slow."""
+        """Returns the source of one attempt.
+
+        Without `with_operands`, the caller must supply the names that `operands` defines, which are slow to make for a
+        layer.
+        """
         call, names = attempt.call, ", ".join(self._names(attempt.call))
         text = f"f = lambda {names}: [jnp.asarray(r) for r in jax.tree.leaves({call})]\n"
         text += f"{self._arguments(call)}{self._programs(call)}"

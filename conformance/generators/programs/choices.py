@@ -42,7 +42,7 @@ class Choices:
         return MeshSpec(USUAL_NAMES[: len(shape)], tuple(shape), ids)
 
     def spec(self, sizes: dict[str, int], shape: Sequence[int], even: bool = False) -> Spec:
-        """A spec of full rank over some of the axes. With `even`, it divides `shape`."""
+        """Draws a spec of full rank over some of the axes. With `even`, the spec divides `shape`."""
         entries: list[list[str]] = [[] for _ in shape]
         left = list(shape)
         for axis in self.shuffled(list(sizes)):

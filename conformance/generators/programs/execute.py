@@ -12,7 +12,7 @@ from .source import source_of
 
 
 def check_program(program: Program) -> None:
-    """Raises an `AssertionError` unless every device holds its block of the reference result. May raise `Refused`."""
+    """Raises an `AssertionError` unless every device holds its shard of the reference result. May raise `Refused`."""
     with loaded(source_of(program)) as runner:
         runner.check()
 
@@ -28,7 +28,10 @@ def check_unsharded(program: Program) -> None:
 
 
 def check_op_by_op(program: Program) -> None:
-    """One device is the reference for a derivative, and it has faults too. Few of those give the same without jit."""
+    """Checks that one device gives the same result with and without jit.
+
+    One device is the reference for a derivative, but it has faults too. Few of them also appear without jit.
+    """
     with loaded(source := source_of(program)) as runner:
         got = runner.evaluate(source.unsharded)(*map(jnp.asarray, runner.args))
         assert_array_values(jax.device_put(got), runner.unsharded(*runner.args), source.allowance, "op by op, ")

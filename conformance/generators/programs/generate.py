@@ -55,7 +55,7 @@ class Builder:
             return Input(shape, placed=() if shared else frame.out or (), shared=shared)
         if frame.mode == "manual":
             return Input(shape, shared=choices.chance(40))
-        if frame.explicit:  # Operands that disagree are refused, so they often follow the first.
+        if frame.explicit:  # jax rejects operands whose specs disagree, so most copy the first one's.
             follows = self.inputs and self.inputs[0].shape == shape and choices.chance(70)
             return Input(shape, self.inputs[0].spec if follows else self.constraint(shape, 40 if self.inputs else 100))
         spec = self.constraint(shape, percent)
@@ -83,7 +83,7 @@ class Builder:
                 del self.values[-len(self.inputs)]
                 self.inputs.pop()
             return False
-        if self.frame.explicit:  # A result that is left alone shows the layout that its type gives it.
+        if self.frame.explicit:  # An unconstrained result shows the layout that its type gives it.
             percent = 25
         self.values[len(self.steps)] = examples
         spec = self.constraint(examples[0].shape, 100 if op.name == "constrain" else percent)
@@ -146,7 +146,7 @@ def _released(release: str) -> list[Op]:
 
 
 def _usable(frame: Program, release: str, calls_back: bool) -> list[Op]:
-    """Each op as often as its weight says. In a body, half of the draws go to what only a body can do."""
+    """Lists each op as often as its weight says. In a body, half of the list is ops that only a body can have."""
     ops = [op for op in _released(release) if suits(op, frame) and (calls_back or not op.has("host"))]
     return [op for op in ops for _ in range(op.weight * (4 if op.has("body") else 1))]
 
@@ -160,7 +160,7 @@ def _random_frame(choices: Choices, mesh: MeshSpec | None, mode: str) -> Program
 
 
 def pointed_program(choices: Choices, mode: str, release: str, calls_back: bool) -> Program | None:
-    """One op that is sure to be split, often under a derivative. On Auto meshes, most often an intricate op."""
+    """Generates a program of one sharded op, often under a derivative. On Auto meshes it favours intricate ops."""
     mesh = choices.mesh(12 if mode == "auto" else 6, max_axes=3)
     transforms = choices.pick(((),) * 6 + ((Transform("grad"),),) * 5 + ((Transform("jvp"),),))
     frame = framed(choices, Program(mesh, (), (), transforms=transforms), mode, inner=choices.integer(0, 1))
@@ -177,7 +177,7 @@ def random_program(
     release: str = "99",
     calls_back: bool = True,
 ) -> Program:
-    """Uses only the ops that jax `release` has, and those that call back into Python only if `calls_back`."""
+    """Generates a program from the ops that jax `release` has. It uses callbacks only if `calls_back` is true."""
     frame = _random_frame(choices, mesh, mode)
     builder = Builder(choices, frame, even=mode != "auto" or not choices.chance(55))
     usable = _usable(frame, release, calls_back)
@@ -221,7 +221,10 @@ def _one_op(choices: Choices, frame: Program, op: Op, even: bool, attempts: int)
 
 
 def with_one_op(choices: Choices, frame: Program, op: Op, even: bool = True) -> Program:
-    """`op` alone. Where constraints are taken, its operands and result have them, and the first really splits a dim."""
+    """Generates a program of `op` alone.
+
+    If the mode takes constraints, the operands and the result have them, and the first one really splits a dimension.
+    """
     program = _one_op(choices, frame, op, even, attempts=1000)
     if program is None:
         raise SkipTest(f"no draw of {op.name} fits mesh {frame.mesh.name}")

@@ -28,9 +28,10 @@ class Index:
 
 @dataclass(frozen=True)
 class Input:
-    """Committed as `placed`, which divides its full shape, then constrained to `spec`, which need not divide.
+    """An input array. It is committed as `placed`, which must divide its shape, and then constrained to `spec`.
 
-    A `shared` input is the same for every example and device, so no lift gives it a leading dim.
+    `spec` need not divide the shape. A `shared` input is the same for every example and device, so no lift gives it a
+    leading dimension.
     """
 
     shape: Shape
@@ -51,10 +52,11 @@ class Step:
 
 @dataclass(frozen=True)
 class Transform:
-    """`grad` and `jvp` differentiate by input `number`. A lift maps over a new leading dim of the inputs.
+    """A transform around a program's ops. `grad` and `jvp` differentiate with respect to input `number`.
 
-    For `vmap` and `scan` that dim has size `number`. `shard_map` is manual on `axis` alone, without the replication
-    check. `manual` is `shard_map` on every axis, with the check.
+    The `LIFTS` map over a new leading dimension of the inputs. For `vmap` and `scan`, that dimension has size `number`.
+    `shard_map` is manual on `axis` alone, with `check_vma=False`. `manual` is `shard_map` on every axis, with
+    `check_vma=True`.
     """
 
     kind: Literal["grad", "jvp", "remat", "vmap", "scan", "shard_map", "manual"]
@@ -64,10 +66,11 @@ class Transform:
 
 @dataclass(frozen=True)
 class Program:
-    """The last value is the result: pinned to `out`, or with `out=None` left to its own constraint or its type.
+    """A graph of ops with its mesh, sharding constraints and transforms.
 
-    The mesh axes in `explicit` are Explicit, and the others Auto. A `local` program is sharded on its batch dim alone,
-    so it may neither communicate nor be refused. `seed` chooses the data.
+    The last value is the result. It is pinned to `out`, or with `out=None` left to its own constraint or its type. The
+    mesh axes in `explicit` are Explicit, and the others Auto. A `local` program is sharded on its batch dimension
+    alone, so it must not communicate, and jax must not reject it. `seed` chooses the data.
     """
 
     mesh: MeshSpec
@@ -108,7 +111,7 @@ class Program:
 
     @property
     def lifts(self) -> list[Transform]:
-        """Outermost first, as their dims are."""
+        """The transforms that add a leading dimension, outermost first, which is the order of those dimensions."""
         return [transform for transform in reversed(self.transforms) if transform.kind in LIFTS]
 
     @property
@@ -120,8 +123,13 @@ class Program:
 
     @property
     def constraints(self) -> list[Spec | None]:
-        """One for each value."""
+        """The constraint on each value, or None where there is none."""
         return [value.spec for value in self.inputs] + [step.spec for step in self.steps]
+
+    @property
+    def all_specs(self) -> list[Spec | None]:
+        """Every spec in the program: the constraints, the result's, and those of the committed inputs."""
+        return [*self.constraints, self.out, *(item.placed for item in self.inputs)]
 
     @property
     def result_spec(self) -> Spec:
@@ -137,7 +145,7 @@ class Program:
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Self:
-        """Raises a `ValueError` that names the place, unless all that can reach generated source is plain data."""
+        """Reads what `to_json` wrote. Raises `ValueError` unless all that can reach generated source is plain data."""
         mesh = dataclasses.asdict(parse_mesh(msgspec.convert(data.get("mesh"), str)))
         program = msgspec.convert({**data, "mesh": mesh}, cls)
         steps = [

@@ -1,4 +1,4 @@
-"""Evaluates a program in NumPy. Data are small whole numbers, so results compare exactly."""
+"""Evaluates a program in NumPy. The data are small integers, so results compare exactly."""
 
 import functools
 import math
@@ -16,7 +16,7 @@ from .model import LIFTS, Index, Input, Program, Shape, Step
 from .ops import OPS
 from .ops.op import Array, require
 
-# The whole numbers that each dtype holds exactly, kept to what float32 does.
+# The integers that each dtype holds exactly, limited to the range of float32.
 EXACT_RANGE = {
     **dict.fromkeys(("float32", "int32", "float64", "int64"), (-(2**23), 2**23)),
     "bfloat16": (-256, 256),
@@ -27,7 +27,7 @@ EXACT_RANGE = {
 MAX_ELEMENTS = 20_000
 OPERANDS = "abcdef"
 INVALID = (ValueError, LookupError, TypeError, ArithmeticError, NameError, AttributeError, MemoryError)
-# A value of the program: one array for each position in the transforms' leading dims.
+# A value of the program: one array for each position in the transforms' leading dimensions.
 Examples = list[Array]
 
 
@@ -59,7 +59,7 @@ def plain_params(step: Step) -> dict[str, Any]:
 
 
 def peers(mesh: MeshSpec, step: Step) -> list[list[int]]:
-    """For each device, by its row-major position, the group in which it takes a step of the body."""
+    """Returns each device's group for a step in a `shard_map` body. Devices are numbered in row-major order."""
     rows, groups = device_groups(mesh, step.params["over"]), step.params.get("groups")
     require(step.params["over"])
     if groups:
@@ -89,7 +89,7 @@ def _apply(step: Step, operands: Sequence[Array], view: dict[str, Any]) -> Array
 
 
 def apply_step(frame: Program, step: Step, operands: Sequence[Examples]) -> Examples:
-    """Raises one of `INVALID` where the step is malformed, or its result would not be exact in the frame's dtype."""
+    """Evaluates a step. Raises one of `INVALID` if it is malformed, or if its result would round in the dtype."""
     op, (low, high), results = OPS[step.op], EXACT_RANGE[frame.dtype], []
     first = operands[0][0]
     require(first.ndim in op.ranks and (op.shaped is None or op.shaped(first.shape) == first.shape))
@@ -133,7 +133,7 @@ def result_shape(program: Program, last_shape: Shape) -> Shape:
 
 
 def expected(program: Program) -> Array | None:
-    """The result in its own dtype, or None where NumPy cannot say: derivatives and opaque ops."""
+    """Returns the result in its own dtype, or None for derivatives and opaque ops, which NumPy cannot compute."""
     if program.differentiates or any(OPS[name].has("opaque") for name in program.ops):
         return None
     examples = evaluate(program)[-1]

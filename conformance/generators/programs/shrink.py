@@ -30,7 +30,7 @@ def _magnitude(value: Any) -> int:
 
 
 def size(program: Program) -> tuple[int, ...]:
-    specs = [*program.constraints, program.out, *(item.placed for item in program.inputs)]
+    specs = program.all_specs
     return (
         len(program.transforms),
         sum(name != "constrain" for name in program.ops),
@@ -64,7 +64,7 @@ def _rebuilt(program: Program, values: list[Input | Step], result: int) -> Progr
 
 
 def _with_outputs(program: Program) -> Iterator[Program]:
-    """The result may have changed its shape, so the old pin may not fit."""
+    """Yields the program with several result specs, since the result's shape may no longer fit the old one."""
     yield replace(program, out=None)
     yield program
     yield replace(program, out=())
@@ -113,7 +113,7 @@ def fewer_steps(program: Program) -> Iterator[Program]:
 
 
 def _likely_specs(program: Program, rank: int) -> list[Spec]:
-    known = [*program.constraints, program.out, *(item.placed for item in program.inputs)]
+    known = program.all_specs
     entries = dict.fromkeys(entry for spec in known for entry in spec or () if entry)
     whole = [spec for spec in known if spec and len(spec) == rank and used_axes(spec)]
     return list(dict.fromkeys([*whole, *((None,) * dim + (entry,) for entry in entries for dim in range(rank))]))[:10]

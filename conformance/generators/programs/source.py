@@ -16,12 +16,12 @@ from .ops import OPS
 from .reference import OPERANDS, expected, peers
 
 DATA = "data = lambda seed, shape: ((11 * seed + 37 * np.arange(np.prod(shape, dtype=int))) % 97 + 1).reshape(shape)\n"
-# The errors with which jax may decline a program on Explicit axes while it traces it.
+# The errors with which jax may reject a program on Explicit axes while it traces it.
 _EXPLICIT_REFUSALS = "^(ShardingTypeError|ValueError|NotImplementedError|TypeError|DuplicateSpecError): ."
 # A rule for Explicit axes also checks the ops that a lowering adds. Other errors at that stage are internal.
 _LATE_EXPLICIT_REFUSALS = "^ShardingTypeError"
 
-# What a program may call, by name. Each may use those above it.
+# The helpers that a program may call, by name. Each may use the ones above it.
 # On one device, vmap stands in for shard_map. Its one collective is an all_gather of a batched value.
 _HELPERS = {
     "shard": "shard = lambda x, *spec: lax.with_sharding_constraint(x, NamedSharding({home}, P(*spec))) "
@@ -152,7 +152,7 @@ def _definition(name: str, parameters: list[str], body: list[str]) -> list[str]:
 
 
 def _function(program: Program) -> str:
-    """The steps are `f0`, and each transform makes the next function of the last. `program` applies the outermost."""
+    """Returns the source of the function `program`. The steps are `f0`, and each transform wraps the one before."""
     arguments = [f"v{number}" for number in range(len(program.inputs))]
     indices = [f"i{number}" for number in range(len(program.traced_indices))]
     definitions, body = [], _statements(program)
@@ -167,7 +167,7 @@ def _function(program: Program) -> str:
 
 
 def first_release(program: Program) -> str:
-    """The first jax that has all that the program uses."""
+    """Returns the first jax release that has everything that the program uses."""
     releases = [OPS[name].since for name in program.ops]
     if program.differentiates:
         releases += [OPS[name].derivative_since for name in program.ops]
@@ -188,7 +188,7 @@ def may_be_refused(program: Program) -> bool:
 
 
 def _refusals(program: Program) -> tuple[str, str]:
-    """While it is traced, and later."""
+    """Returns the patterns of the errors that are allowed while the program is traced, and of those allowed later."""
     if program.mode == "manual":
         return f"{refusals.NOT_IMPLEMENTED}|{refusals.DELIBERATE}", refusals.DELIBERATE
     if "shard_map" in program.kinds or any(OPS[name].has("blocks") for name in program.ops):

@@ -1,4 +1,4 @@
-"""Which programs jax has to get right. The generator makes no others, and the shrinker and saved files are checked."""
+"""Decides which programs are valid, so that jax must run them correctly. Shrunk and saved programs are checked here."""
 
 import math
 

@@ -16,7 +16,7 @@ from .source import source_of
 
 
 def _has_other_types(runner: Runner, traced: Any) -> bool:
-    """Whether the types of the results put them elsewhere than they must be. They show only Explicit axes."""
+    """Whether the types of the results give them the wrong placement. Types show only Explicit axes."""
     source = runner.source
     if set(source.axis_kinds) != {"Explicit"}:
         return False
@@ -44,9 +44,10 @@ def _check(runner: Runner) -> None:
 
 
 def _check_control(runner: Runner, is_eager: bool, error: Exception) -> None:
-    """Raises unless the stack gets as far without its constructs.
+    """Raises unless the stack gets through the same stage without its constructs.
 
-    One device is the reference, and it has faults too. Few of those give the same without jit.
+    For a wrong value, one device must also give the same result with and without jit. It is the reference, but it has
+    faults too, and few of them also appear without jit.
     """
     if not is_eager and not isinstance(error, WrongValue):
         runner.unsharded.lower(*runner.args)

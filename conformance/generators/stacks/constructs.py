@@ -25,7 +25,7 @@ def _is_all_explicit(context: Context) -> bool:
 
 
 def _can_reshard(context: Context) -> bool:
-    """A reduced `w` can only meet rows that are split over the same axis."""
+    """Whether the rows can be resharded. A reduced `w` needs them to stay split over the same axis."""
     return bool(context.split) and context.weights == "replicated"
 
 
@@ -100,7 +100,7 @@ _RESHARDS = (
     ),
 )
 
-# The contraction is over a sharded dim, so jax must be told where the result goes.
+# The contraction is over a sharded dimension, so jax must be told where the result goes.
 _CONTRACTED = "reshard(f(x, w), P(None, $explicit)), reshard(jnp.eye(6), P($explicit))"
 _out_sharding = partial(Layer, kind="out_sharding", fits=lambda context: context.split)
 _OUT_SHARDINGS = (

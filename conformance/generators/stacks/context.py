@@ -23,9 +23,9 @@ class Context:
         is_set: The mesh is in context, so specs are bare.
         split: The Explicit axes in the type of the rows.
         varying: The Manual axes that the rows differ over.
-        rows: How many there are at this depth.
+        rows: The number of rows at this depth.
         weights: What the type of `w` says about the axis `x`.
-        derivatives: The modes of those around this depth, from the outside in.
+        derivatives: The modes of the derivatives around this depth, from the outside in.
         by_row: Rows may not be summed, as here that would give a sum over only some of them.
         in_partitioner: This is the per-device function of a `custom_partitioning`, which has no mesh.
     """
@@ -66,12 +66,12 @@ class Context:
 
     @property
     def dealt(self) -> Axes:
-        """The axes over which a construct deals out the rows. On a mixed mesh, one dim gets both kinds."""
+        """The axes over which a construct splits the rows. On a mixed mesh, one dimension gets both kinds."""
         return self.split + self.spare_auto
 
     @property
     def groups(self) -> int:
-        """Into how many groups a `vmap` over the sharded dim cuts the rows."""
+        """The number of groups into which a `vmap` over the sharded dimension cuts the rows."""
         return ways(self.mesh, self.dealt) if self.split else self.mesh.shape[0]
 
     def differentiated(self, *modes: Mode) -> Self:
@@ -81,7 +81,7 @@ class Context:
         return replace(self, batched=True)
 
     def mapped_over_rows(self, taken: Axes = ()) -> Self:
-        """The Explicit axes of the rows go with the mapped dim, and so do those that are `taken` by name."""
+        """The context inside a `vmap` over the rows, which takes away their Explicit axes and the axes in `taken`."""
         auto, explicit = without(self.auto, taken), without(self.explicit, self.split)
         rows, by_row = self.rows // self.groups, self.by_row or bool(self.manual)
         return replace(self, auto=auto, explicit=explicit, split=(), rows=rows, by_row=by_row, batched=True)
@@ -98,7 +98,7 @@ class Context:
             varying=self.varying + over,
             rows=self.rows // ways(self.mesh, over),
             checked=checked,
-            # Only the check makes the gradient of `w` a sum over all devices, and only since types say what varies.
+            # Only check_vma makes the gradient of `w` a sum over all devices, and only since types say what varies.
             by_row=self.by_row or not checked or not self.is_set,
         )
 

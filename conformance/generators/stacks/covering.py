@@ -1,4 +1,4 @@
-"""Which choices must meet in the suite's stacks, and a search for few stacks in which they all do."""
+"""Lists the pairs of choices that the suite's stacks must cover, and searches for few stacks that cover them all."""
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
@@ -21,7 +21,7 @@ _SHARD_MAPS = [kind for kind in kinds_of(CONSTRUCTS.values()) if kind.endswith("
 
 
 def _construct_and_transform(outer: StackLevel, inner: StackLevel) -> Pair | None:
-    """The kind of the one, the option of the other, and which is outside."""
+    """For a construct and a transform, returns the construct's kind, the transform's name, and how they nest."""
     if outer.name in CONSTRUCTS and inner.name in TRANSFORMS:
         return outer.layer.kind, inner.name, "inside"
     if outer.name in TRANSFORMS and inner.name in CONSTRUCTS:
@@ -45,7 +45,7 @@ def _traced_pairs(stack: Stack) -> Iterator[Pair]:
 
 
 def _central_pairs(stack: Stack) -> Iterator[Pair]:
-    """Most faults need a gradient, so these must also meet under one."""
+    """Yields the pairs that must also be covered under a gradient, since most faults need one."""
     is_old = stack.types == "auto"  # The only types that older releases have.
     yield "core", stack.core, stack.types
     for level in stack.levels:
@@ -55,7 +55,7 @@ def _central_pairs(stack: Stack) -> Iterator[Pair]:
     for outer, inner in itertools.pairwise(stack.levels):
         yield "next", outer.layer.kind, inner.layer.kind
     for outer, inner in itertools.combinations(stack.levels, 2):
-        if outer.operands == "unused_call" and inner.name in CONSTRUCTS:  # Its rules then meet symbolic zeros.
+        if outer.operands == "unused_call" and inner.name in CONSTRUCTS:  # Its rules then get symbolic zeros.
             yield "unused", inner.name
         if meeting := _construct_and_transform(outer, inner):
             yield "meets", *meeting
@@ -98,7 +98,7 @@ def _eager_pairs(stack: Stack) -> Iterator[Pair]:
 
 
 def pairs_in(stack: Stack) -> set[Pair]:
-    """What this stack covers. docs/families.md says in words which choices must meet."""
+    """Returns the pairs that a stack covers. docs/families.md describes which choices must be combined."""
     pairs, central = set(_traced_pairs(stack)), set(_central_pairs(stack))
     if stack.stage != "lowered":
         pairs.update(_placed_pairs(stack), [("run", stack.top, stack.types)])
@@ -112,7 +112,7 @@ def pairs_in(stack: Stack) -> set[Pair]:
 
 
 def _cost(stack: Stack) -> float:
-    """Roughly in proportion to its time. Each derivative doubles the program."""
+    """Estimates a stack's relative running time. Each derivative doubles the program."""
     *_, innermost = stack.contexts()
     size = 3 + 2 ** len(innermost.derivatives) * (1 + len(stack.levels) / 4)
     return size * {"lowered": 1, "run": 3.5, "eager": 8}[stack.stage]
@@ -183,7 +183,10 @@ def _with_kinds(kinds: Sequence[str], choices: Choices) -> Stack | None:
 
 
 def stack_with(triple: Triple) -> Stack | None:
-    """Its other choices are seeded. A construct that only a body can have gets a `shard_map` around it."""
+    """Returns a stack with these three kinds, and seeded other choices, or None if none is found.
+
+    A construct that needs a `shard_map` body gets a `shard_map` around it.
+    """
     choices = Choices.seeded(*triple)
     for draw in range(_DRAWS_FOR_A_TRIPLE):
         kinds = list(triple)

@@ -26,13 +26,13 @@ def kinds_of(layers: Iterable[Layer]) -> list[str]:
 
 
 def _pick_by_kind(choices: Choices, layers: Sequence[Layer]) -> Layer:
-    """A feature with many options is no likelier than one with few."""
+    """Picks a kind and then a layer, so that a feature with many options is no likelier than one with few."""
     kind = choices.pick(kinds_of(layers))
     return choices.pick([layer for layer in layers if layer.kind == kind])
 
 
 def random_level(choices: Choices, context: Context, layers: Iterable[Layer]) -> StackLevel | None:
-    """One of these layers, if any is valid here."""
+    """Draws a level from these layers, or returns None if none is valid in this context."""
     fitting = [layer for layer in layers if layer.fits(context)]
     if not fitting:
         return None
@@ -44,7 +44,7 @@ def random_level(choices: Choices, context: Context, layers: Iterable[Layer]) ->
 
 
 def random_setting(choices: Choices) -> Stack:
-    """A stack that has no level yet."""
+    """Draws a stack that has no levels yet."""
     stack = Stack(
         (),
         types=choices.pick([*TYPES, "auto", "auto", "explicit", "explicit", "auto_context", "mixed"]),
@@ -56,7 +56,7 @@ def random_setting(choices: Choices) -> Stack:
 
 
 def with_level(stack: Stack, choices: Choices, layers: Iterable[Layer]) -> Stack | None:
-    """With one of these layers as its innermost level."""
+    """Adds one of these layers as the innermost level, or returns None if none is valid there."""
     *_, context = stack.contexts()
     level = random_level(choices, context, layers)
     return replace(stack, levels=(*stack.levels, level)) if level else None
@@ -68,7 +68,7 @@ def with_random_core(stack: Stack, choices: Choices) -> Stack:
 
 
 def random_stack(choices: Choices, most_levels: int = MOST_LEVELS) -> Stack:
-    """It has a construct wherever one fits, and a third of its other levels are constructs too."""
+    """Draws a stack with at least one construct if any fits. A third of its other levels are constructs too."""
     stack = random_setting(choices)
     depth = choices.integer(1, min(most_levels, MOST_EAGER_LEVELS) if stack.stage == "eager" else most_levels)
     construct_at = choices.integer(0, depth - 1)
@@ -79,7 +79,7 @@ def random_stack(choices: Choices, most_levels: int = MOST_LEVELS) -> Stack:
 
 
 def random_stack_for(release: str, choices: Choices, most_levels: int = MOST_LEVELS) -> Stack:
-    """One that uses only what this release of jax has. A third have an idiom in the middle."""
+    """Draws a stack that uses only what this release of jax has. A third have an idiom as their core."""
     while True:
         stack = random_stack(choices, most_levels)
         if choices.chance(33):
@@ -89,7 +89,7 @@ def random_stack_for(release: str, choices: Choices, most_levels: int = MOST_LEV
 
 
 def varied(stack: Stack, choices: Choices) -> Stack:
-    """With one choice changed, or one level more or less. It may be invalid."""
+    """Returns the stack with one choice changed, or with one level added or removed. The result may be invalid."""
     levels, at = list(stack.levels), choices.integer(0, len(stack.levels))
     change = choices.pick(("level", "level", "level", "operands", "add", "drop", "core", "setting", "setting"))
     if change == "core":

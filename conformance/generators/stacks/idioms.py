@@ -1,9 +1,10 @@
 """More functions for the middle of a stack: everyday ways to index, make, reshape and contract arrays.
 
 `library` calls each function of jax in its plainest form, and jax's rules go wrong on the other forms: an empty slice,
-a dim of size 1, a third operand, a value that is not sharded at all. There are too many to pair with every layer.
+a dimension of size 1, a third operand, a value that is not sharded at all. There are too many to pair with every layer.
 """
 
+from ...compat.features import FIRST_WITH_VARYING_TYPES
 from .context import Context
 from .layer import Layer, by_name
 
@@ -73,8 +74,8 @@ def _has_both_axes(context: Context) -> bool:
     return context.split == ("x",) and len(context.explicit) == 2 and context.weights == "replicated"
 
 
-def _contraction(name: str, text: str, since: str = "0.6.1") -> Layer:
-    """Over a sharded dim, so that jax must be told where the result goes."""
+def _contraction(name: str, text: str, since: str = FIRST_WITH_VARYING_TYPES) -> Layer:
+    """Makes an idiom that contracts over a sharded dimension, so that jax must be told where the result goes."""
     return Layer(name, "idiom", text, _has_both_axes, since=since)
 
 

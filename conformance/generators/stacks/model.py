@@ -9,6 +9,7 @@ from packaging.version import Version
 
 from shardcheck.meshes import MeshSpec, parse_mesh
 
+from ...compat.features import FIRST_WITH_VARYING_TYPES
 from .constructs import CONSTRUCTS, FIRST_WITH_REDUCED
 from .context import Axes, Context, without
 from .cores import CORES
@@ -22,7 +23,6 @@ LAYERS = CONSTRUCTS | TRANSFORMS
 MIDDLES = CORES | IDIOMS
 # The usual one first. An axis of size 3 and shuffled devices show what a size of 2 would hide.
 MESHES = tuple(map(parse_mesh, ("3x2p", "3x1", "1x2", "1x1")))
-_FIRST_WITH_TYPES = "0.6.1"
 _WIDENING = ("arrays", "tuples", "trees", "refs")
 
 
@@ -31,7 +31,7 @@ class Types(NamedTuple):
 
     kinds: tuple[str, ...]
     rows: Axes = ("x",)
-    since: str = _FIRST_WITH_TYPES
+    since: str = FIRST_WITH_VARYING_TYPES
     reduced: Literal["", "w", "both"] = ""
 
 
@@ -74,7 +74,7 @@ class StackLevel(NamedTuple):
 
 @dataclass(frozen=True)
 class Stack:
-    """The `levels` go from the outside in, between the `top` and the `core`."""
+    """Constructs and transforms nested around a small function. The `levels` go inwards from `top` to `core`."""
 
     levels: tuple[StackLevel, ...]
     core: str = "matmul"
@@ -86,7 +86,7 @@ class Stack:
 
     @property
     def label(self) -> str:
-        """All but the mesh and the stage. It reads from the outside in."""
+        """The stack's name without its mesh and stage. It reads from the outside in."""
         levels = ("+".join(filter(None, level)) for level in self.levels)
         return "-".join(["+".join(filter(None, (self.types, self.option))), self.top, *levels, self.core])
 
@@ -94,7 +94,7 @@ class Stack:
         return f"{self.mesh.name}-{self.stage}-{self.label}"
 
     def with_values(self) -> Self:
-        """The same stack, run if it would only be lowered."""
+        """Returns the same stack, but set to run if it would only be lowered."""
         return replace(self, stage="run") if self.stage == "lowered" else self
 
     @classmethod
@@ -123,7 +123,7 @@ class Stack:
         return replace(context, weights="reduced") if types.reduced else context
 
     def contexts(self) -> Iterator[Context]:
-        """That of each level, and last that of the core."""
+        """Yields the context of each level, and then the context of the core."""
         context = TOPS[self.top].enter(self.outside())
         for level in self.levels:
             yield context

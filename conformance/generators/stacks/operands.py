@@ -7,7 +7,7 @@ from .layer import Layer, by_name
 
 
 def _has_plain_weights(context: Context) -> bool:
-    """What goes beside `w` gets the same spec, and is not reduced."""
+    """Whether another operand can be passed with `w`. It gets the same spec, so `w` must not be reduced."""
     return context.weights != "reduced"
 
 

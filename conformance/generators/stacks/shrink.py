@@ -18,7 +18,7 @@ def _with_levels_changed(stack: Stack) -> Iterator[Stack]:
 
 
 def _simpler(stack: Stack) -> Iterator[Stack]:
-    """Each has one choice nearer to the first of its table, so no chain of them goes round in a circle."""
+    """Yields simpler stacks. Each moves one choice towards the start of its table, so shrinking cannot cycle."""
     yield replace(stack, top=_PLAINEST.top)
     yield from _with_levels_changed(stack)
     for field in ("core", "option", "mesh", "types"):

@@ -26,7 +26,7 @@ _ONLY_SHARDED = re.compile(r"<<(.*?)(?:\|\|(.*?))?>>")
 
 
 def _filled(text: str, context: Context) -> tuple[str, str]:
-    """For the sharded program, and for the reference."""
+    """Returns a layer's text with its names filled in, for the sharded program and for the reference."""
     text = string.Template(text).substitute(context.words())
     tidy = lambda expression: ast.unparse(ast.parse(expression))
     return tidy(_ONLY_SHARDED.sub(r"\1", text)), tidy(_ONLY_SHARDED.sub(r"\2", text))
@@ -70,7 +70,7 @@ def _functions(stack: Stack) -> tuple[str, str, str]:
 
 
 def _helpers_for(text: str) -> Iterator[str]:
-    """Each after those that it uses."""
+    """Yields the helpers that a text mentions, each after the helpers that it uses itself."""
     mentioned = set(re.findall(r"(?<![\w.])\w+(?=\()", text))
     for name, helper in HELPERS.items():
         if name in mentioned:
@@ -90,7 +90,7 @@ def _placed_by_a_construct(stack: Stack, of_gradient: bool) -> Spec | None:
 
 
 def result_specs(stack: Stack) -> tuple[Spec | None, ...]:
-    """For the rows, and then for the gradient of `w` if there is one. None is anywhere."""
+    """Returns where the rows must be, and then the gradient of `w` if there is one. None means anywhere."""
     outside = stack.outside()
     count = 2 if TOPS[stack.top].enter(outside).in_reverse else 1
     if not outside.auto:  # A result has the type of `x`, and a gradient that of its operand.
@@ -127,6 +127,9 @@ def source_of(stack: Stack) -> Source:
 
 
 def stack_script(stack: Stack, writer: ScriptWriter) -> str:
-    """A stack that is only lowered fails a check only by its types, and its script shows that by running it."""
+    """Returns the script for a stack.
+
+    A stack that is only lowered can fail a check only through its types. Its script shows that by running the stack.
+    """
     is_for_a_check = writer.checks and writer.checks != EVERY_CHECK
     return writer.write(source_of(stack.with_values() if is_for_a_check else stack))

@@ -16,7 +16,7 @@ def _reverse(context: Context) -> Context:
 
 
 def _can_map_rows(context: Context) -> bool:
-    """A reduced `w` needs the axis that the mapped dim would take away."""
+    """A reduced `w` needs the axis that the mapped dimension would take away."""
     return context.rows % context.groups == 0 and (context.weights != "reduced" or bool(context.manual))
 
 
@@ -26,7 +26,7 @@ def _is_its_own_cotangent(context: Context) -> bool:
 
 
 def _has_no_forward_mode(context: Context) -> bool:
-    """The nearest derivative meets the `custom_vjp`, and any further one meets only its rules."""
+    """Whether a `custom_vjp` is valid. Only the nearest derivative sees it, and outer ones see only its rules."""
     return context.derivatives[-1:] != ("forward",)
 
 

@@ -1,4 +1,4 @@
-"""Collectives on the blocks of a value that is otherwise left to the compiler."""
+"""Collectives on the shards of a value that is otherwise left to the compiler."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,7 +10,7 @@ from .op import Array, Ints, Op, require
 
 
 def _axis(d: Draw) -> Params:
-    """A mesh axis that divides dim 0, and its size."""
+    """A mesh axis that divides dimension 0, and its size."""
     axis = d.pick([name for name, size in d.sizes.items() if d.shape[0] % size == 0] or list(d.sizes))
     return {"mesh_axis": axis, "ways": d.sizes[axis]}
 
@@ -26,7 +26,7 @@ def _permute(blocks: Array, pairs: Sequence[Ints]) -> Array:
 
 
 def _op(name: str, body: str, combine: Callable, draw: Callable = _axis, traits: str = "") -> Op:
-    """`combine` maps the stack of all devices' blocks to the stack of their results."""
+    """`combine` maps the stack of all devices' shards to the stack of their results."""
 
     def reference(a: Array, mesh_axis: str, ways: int, **params: Any) -> Array:
         return np.concatenate(list(combine(np.stack(np.split(a, ways)), **params)))

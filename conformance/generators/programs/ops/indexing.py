@@ -58,7 +58,7 @@ def _updates(d: Draw, unique: bool = False) -> Params:
 
 
 def _slices(d: Draw) -> Params:
-    """Arguments of `slice` for each dim, with negative bounds and steps."""
+    """Arguments of `slice` for each dimension, with negative bounds and steps."""
     bound = lambda size: d.integer(-size, size) if d.chance(40) else None
     return {"cuts": tuple((bound(size), bound(size), d.pick((1, 1, 2, -1, -2, 3))) for size in d.shape)}
 

@@ -22,10 +22,12 @@ def require(condition: Any) -> None:
 
 @dataclass(frozen=True)
 class Op:
-    """`source` is a jax expression over the operands `{a}`, `{b}`, `{c}`, ... and the parameters that `draw` gives.
+    """An op that generated programs can use.
 
-    It may use `{dtype}`, and `{lead}` for the `:, ` that precede dim `{axis}`. An op with several results picks one
-    by a parameter. NumPy gives the right result by `reference`, else by the text `plain`, else by `source` itself.
+    `source` is a jax expression over the operands `{a}`, `{b}`, `{c}`, ... and the parameters that `draw` gives.
+
+    It may use `{dtype}`, and `{lead}` for the `:, ` that precede dimension `{axis}`. An op with several results picks
+    one by a parameter. NumPy computes the correct result with `reference`, else the text `plain`, else `source` itself.
     Bad parameters raise `ValueError` there. `traits` is made of these words:
 
     - `sums`: accumulates, so 16-bit floats would round.

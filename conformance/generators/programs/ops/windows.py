@@ -40,7 +40,7 @@ def _convolution(d: Draw, grouped: bool = False) -> Params:
 
 
 def _windows(a: Array, fill: float, window: Ints, strides: Ints, padding: Any, base: Ints, dilation: Ints) -> Array:
-    """Has the output dims, then the window dims."""
+    """Returns a view of every window. The output dimensions come first, and then those of the window."""
     require(min([*window, *strides, *base, *dilation]) > 0)
     a = pad(a, [(*edges, gap - 1) for edges, gap in zip(padding, base, strict=True)], fill)
     spans = [(size - 1) * gap + 1 for size, gap in zip(window, dilation, strict=True)]
