@@ -1,5 +1,5 @@
-# Copy to .github/workflows/shardcheck.yml. Each day it runs your tests on the jax that you use and on the latest
-# one, and fails when a release breaks one of them.
+# Copy this file to .github/workflows/shardcheck.yml. Every day, it runs your tests on the jax release that you use and
+# on the latest release. The job fails if the latest release breaks one of your tests.
 name: shardcheck
 
 on:
@@ -11,6 +11,7 @@ permissions:
   contents: read
 
 env:
+  # Set this to the jax release that your project uses now.
   JAX_IN_USE: "0.10.2"
 
 jobs:
@@ -24,11 +25,12 @@ jobs:
           python-version: "3.12"
       - name: Install shardcheck
         env:
-          # A repository variable: the git URL (git+https://...) or the path of your copy of shardcheck.
+          # Set this repository variable to the git URL (git+https://...) or the path of your copy of shardcheck.
           SOURCE: ${{ vars.SHARDCHECK_SOURCE }}
         run: pip install "${SOURCE:?set the repository variable SHARDCHECK_SOURCE}"
       - name: Compare releases
-        # Without --no-suite, every fault that a release brings fails the job too, until you --accept it.
+        # Remove --no-suite to run shardcheck's own suite too. Every fault that the latest release introduces then fails
+        # the job, until you pass its name to --accept.
         run: >-
           shardcheck releases "$JAX_IN_USE" latest --with . --pytest tests --no-suite
           --html report.html --markdown summary.md
