@@ -1,4 +1,4 @@
-"""`shardcheck diff`."""
+"""`shardcheck diff`: compare two results files, and fail if the second is worse."""
 
 import argparse
 
@@ -10,8 +10,10 @@ from . import options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("old", metavar="OLD.json", help="the results to start from")
-    parser.add_argument("new", metavar="NEW.json", help="the results to judge")
+    parser.add_argument(
+        "old", metavar="OLD.json", help="the results file to compare with, such as that of your current jax"
+    )
+    parser.add_argument("new", metavar="NEW.json", help="the results file to check for regressions")
     options.add_accept(parser)
 
 
@@ -19,7 +21,7 @@ def execute(arguments: argparse.Namespace) -> int:
     old, new = read_results(arguments.old), read_results(arguments.new)
     if old.environment.setting != new.environment.setting:
         raise UsageError(
-            f"{arguments.old} is for {old.environment.setting}, but {arguments.new} for {new.environment.setting}: "
+            f"{arguments.old} is for {old.environment.setting}, but {arguments.new} is for {new.environment.setting}: "
             "compare runs for one target, or see them side by side with `shardcheck report`"
         )
     check_accepted(arguments.accept, [old, new])
@@ -27,7 +29,6 @@ def execute(arguments: argparse.Namespace) -> int:
     print(describe_changes(review))
     if review.has_regression or review.cut_short:
         return 1
-    ran = lambda run: {result.id for result in run.results if result.status != "skip"}
-    if not ran(old) & ran(new):
-        raise NothingTested("the two files have no case in common, so nothing was compared")
+    if not review.comparisons[0].compared:
+        raise NothingTested("no variant ran in both files, so nothing was compared: select the same cases in both runs")
     return 0

@@ -1,4 +1,4 @@
-"""`shardcheck report`."""
+"""`shardcheck report`: merge and compare results files, and write them as HTML or Markdown."""
 
 import argparse
 
@@ -14,18 +14,21 @@ from . import options
 
 
 def add_outputs(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--html", metavar="F", help="write a self-contained page")
-    parser.add_argument("--markdown", metavar="F", help="write a CI job summary")
+    parser.add_argument("--html", metavar="F", help="write an HTML report to this file")
+    parser.add_argument("--markdown", metavar="F", help="write a Markdown summary for a CI job to this file")
     options.add_accept(parser)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("files", nargs="+", metavar="RESULTS.json", help="from run, releases or fuzz")
-    parser.add_argument("--json", metavar="F", help="write the merged shards of one run")
+    parser.add_argument(
+        "files", nargs="+", metavar="RESULTS.json", help="one or more results files from run, releases, watch or fuzz"
+    )
+    parser.add_argument("--json", metavar="F", help="merge the shards of one run, and write them to this file")
     add_outputs(parser)
 
 
 def publish(review: Review, arguments: argparse.Namespace, merged: str | None = None) -> None:
+    """Write the files that were asked for, and print the review even if one of them cannot be written."""
     unwritten = write_each(
         {
             merged: lambda: json_text(review.runs[0]),
@@ -44,12 +47,12 @@ def execute(arguments: argparse.Namespace) -> int:
     campaigns = [record for _, record in records if isinstance(record, FuzzResults)]
     runs = whole_runs([(path, record) for path, record in records if isinstance(record, RunResults)])
     if arguments.json and len(runs) != 1:
-        raise UsageError(f"--json merges the shards of one run, but these files make {len(runs)} runs")
+        raise UsageError(f"--json merges the shards of one run, but these files hold {len(runs)} runs")
     check_accepted(arguments.accept, runs)
     review = Review(runs, campaigns, arguments.accept)
     publish(review, arguments, arguments.json)
     if review.needs_a_look:
         return 1
     if not campaigns and all(result.status == "skip" for run in runs for result in run.results):
-        raise NothingTested("no case ran in these results")
+        raise NothingTested("no case ran in these results, so nothing was checked")
     return 0

@@ -1,10 +1,12 @@
-"""What differs between two runs."""
+"""Finds what changed between two runs, and groups the changes by their cause."""
 
+import functools
 import itertools
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from ..faults.known import known_faults
 from ..faults.outcomes import KINDS, Outcome, symptom
@@ -25,27 +27,37 @@ TITLES = {
 }
 
 
+def fault_with_reason(reason: str) -> str:
+    """Return the name of the known fault that has this reason, or "". Older files store the reason but no name."""
+    if not reason:
+        return ""
+    return next((name for name, fault in known_faults().items() if reason.startswith(fault.reason.rstrip("."))), "")
+
+
 def fault_of(result: Result | None) -> str:
-    """Older files give a fault's reason, and not its name."""
+    """Return the name of the known fault behind a failure, or "" if there is none."""
     if result is None or not result.failed:
         return ""
-    return result.fault or next(
-        (name for name, fault in known_faults().items() if result.reason.startswith(fault.reason.rstrip("."))), ""
-    )
+    return result.fault or fault_with_reason(result.reason)
 
 
 @dataclass(frozen=True)
 class Change:
-    """The variants that changed in the same way for one fault, at one line of jax, or in one case with one symptom."""
+    """A group of variants that changed in the same way and share a cause. `kind` is a key of `TITLES`."""
 
     kind: str
     fault: str
     pairs: list[tuple[Result | None, Result | None]]  # Before and after.
 
     @property
+    def is_about_old_run(self) -> bool:
+        """Whether the old results describe this change, because the new ones pass or are gone."""
+        return self.kind in ("fix", "stopped")
+
+    @property
     def results(self) -> list[Result]:
-        """Those that say what it is about: the newer, unless they pass or are gone."""
-        sides = [(old, new) if self.kind in ("fix", "stopped") else (new, old) for old, new in self.pairs]
+        """The result that describes each variant of this change."""
+        sides = [(old, new) if self.is_about_old_run else (new, old) for old, new in self.pairs]
         return [telling or other for telling, other in sides]  # type: ignore[misc]
 
     @property
@@ -54,7 +66,7 @@ class Change:
 
     @property
     def name(self) -> str:
-        """What its variants have in common."""
+        """The cause: a known fault, a library that cannot be imported, a line of jax, or a case."""
         return self.fault or self.results[0].library or cause_of(self.results[0])
 
     @property
@@ -63,38 +75,45 @@ class Change:
 
     @property
     def kinds(self) -> dict[str, int]:
-        """How many fail in each way, the most harmful first."""
+        """The number of variants with each kind of failure, the most harmful kind first."""
         counts = Counter(result.kind for result in self.results if result.failed)
         return {kind: counts[kind] for kind in KINDS if counts[kind]}
 
     @property
     def is_alarming(self) -> bool:
-        """A known fault is still a regression: the user is about to meet it."""
+        """Whether this change fails the comparison. A known fault counts, since the user is about to hit it."""
         return self.kind in ("regression", "now-refused") or (self.kind == "new-failure" and not self.known)
 
 
 def workaround_for(fault: str, stored: str = "") -> str:
-    """Older files have none, and neither has a finding."""
+    """Return the stored workaround, or else the catalogue's. Older files and fuzz findings store none."""
     return stored or (known_faults()[fault].workaround if fault in known_faults() else "")
 
 
 def shown(result: Result | None) -> str:
+    """Describe a result in one line."""
     if result is None:
         return "absent"
     detail = result.message or "; ".join(result.refusals[:1])
     return f"{result.status}: {first_line(detail)}" if detail else result.status
 
 
+@functools.cache  # The page compares every pair of runs, so it sees each message many times.
 def _wording(text: str) -> str:
-    """An error's words, less the reprs and source positions in it, which change with every release."""
+    """Return an error message without its reprs and source positions, which change with every release."""
     text = re.sub(r"\.(cc|h):\d+", "", text[:1000])
     while (shorter := re.sub(r"\w*(\([^()]*\)|\{[^{}]*\})", "", text)) != text:
         text = shorter
     return " ".join(re.split(r"[({]", text)[0].split())[:120]
 
 
+@functools.cache
+def _symptom(status: Any, message: str) -> str:
+    return symptom(Outcome(status, message))
+
+
 def _failure_wording(result: Result) -> str:
-    return _wording(symptom(Outcome(result.status, result.message[:1000])))
+    return _wording(_symptom(result.status, result.message[:1000]))
 
 
 def _error_type(result: Result) -> str:
@@ -114,6 +133,7 @@ def _change_among_passes(old: Result, new: Result) -> str:
 
 
 def kind_of_change(old: Result | None, new: Result | None) -> str:
+    """Return the key of `TITLES` under which a variant is listed, or "" if it is not listed."""
     ran_before, runs_now = (result is not None and result.status != "skip" for result in (old, new))
     if ran_before and new is not None and new.status == "skip" and new.library:
         return "regression"
@@ -125,7 +145,7 @@ def kind_of_change(old: Result | None, new: Result | None) -> str:
         return "regression" if new.failed else "fix"
     if not new.failed:
         return _change_among_passes(old, new)
-    if new.kind == "wrong-value" and old.kind not in ("wrong-value", "failed-check"):  # It has gone silent.
+    if new.kind == "wrong-value" and old.kind not in ("wrong-value", "failed-check"):  # The failure is now silent.
         return "regression"
     if (old.status, _error_type(old)) != (new.status, _error_type(new)):
         return "error-type"
@@ -133,7 +153,7 @@ def kind_of_change(old: Result | None, new: Result | None) -> str:
 
 
 def _result_for(case_id: str, results: Mapping[str, Result]) -> Result | None:
-    """A file or a folder of tests has a result only if it cannot be collected. Otherwise a test in it stands for it."""
+    """Look up a result. A pytest file or folder has its own only if collection fails, so a passing test stands in."""
     if case_id in results or not case_id.startswith("pytest/"):
         return results.get(case_id)
     starts = ("pytest/",) if case_id == "pytest/session" else (f"{case_id}::", f"{case_id}/")
@@ -152,11 +172,16 @@ def _cause(result: Result | None, case_id: str) -> tuple[str, ...]:
     return (case_of(case_id), result.kind, _failure_wording(result)) if result.failed else (case_of(case_id),)
 
 
-def compare(old: RunResults, new: RunResults, among: Iterable[str] | None = None) -> list[Change]:
-    """In the order of `TITLES`, and within each the most harmful first. By default it is `among` all ids."""
+def compare(old: RunResults, new: RunResults, among: Container[str] | None = None) -> list[Change]:
+    """Return the changes from `old` to `new` in the order of `TITLES`, and under each title the most harmful first.
+
+    Only the ids in `among` are compared, if it is given.
+    """
     before, after = ({result.id: result for result in run.results} for run in (old, new))
     changes: dict[tuple[str, ...], Change] = {}
-    for case_id in {**after, **before} if among is None else among:
+    for case_id in {**after, **before}:
+        if among is not None and case_id not in among:
+            continue
         pair = _result_for(case_id, before), _result_for(case_id, after)
         if kind := kind_of_change(*pair):
             telling = pair[0] if kind == "fix" else pair[1]
@@ -166,8 +191,20 @@ def compare(old: RunResults, new: RunResults, among: Iterable[str] | None = None
     return sorted(changes.values(), key=lambda c: (list(TITLES).index(c.kind), harm(c), c.fault, c.ids[0]))
 
 
+def unsteady_ids(runs: Sequence[RunResults]) -> set[str]:
+    """Return the ids that do not pass in the same way in every run. `compare` lists no others for any two of them."""
+    passes = [{(r.id, r.answer, *r.refusals) for r in run.results if r.status == "pass"} for run in runs]
+    steady = {case_id for case_id, *_ in set.intersection(*passes)} if runs else set()
+    return {result.id for run in runs for result in run.results} - steady
+
+
+def failures_by_cause(run: RunResults) -> list[Change]:
+    """Group the failures of one run as `compare` groups those that two runs share."""
+    return compare(run, run, {result.id for result in run.results if result.failed})
+
+
 def successive(runs: Sequence[RunResults]) -> list[tuple[RunResults, RunResults]]:
-    """Each run with the next one for the same target."""
+    """Pair each run with the next run for the same target."""
     settings = dict.fromkeys(run.environment.setting for run in runs)
     lines = [[run for run in runs if run.environment.setting == setting] for setting in settings]
     return [pair for line in lines for pair in itertools.pairwise(line)]

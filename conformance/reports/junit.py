@@ -1,4 +1,4 @@
-"""JUnit XML, for CI systems."""
+"""Writes a run as JUnit XML, for CI systems."""
 
 import re
 from xml.etree import ElementTree
@@ -15,7 +15,7 @@ def _text(value: object) -> str:
 
 
 def junit_xml(run: RunResults, strict: bool) -> str:
-    """A known fault is a skip that gives its reason, as pytest writes an xfail."""
+    """Return a run as JUnit XML. A known fault becomes a skip with its reason, as an xfail does in pytest."""
     root = ElementTree.Element("testsuites")
     suite = ElementTree.SubElement(root, "testsuite", name="shardcheck")
     properties = ElementTree.SubElement(suite, "properties")

@@ -1,4 +1,4 @@
-"""Joins the parts of a sharded run, and refuses parts that do not make one whole."""
+"""Merges the results of `run --shard I/N` into whole runs, and rejects an incomplete or mixed set of shards."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,7 +10,7 @@ from packaging.version import InvalidVersion, Version
 from ..errors import UsageError
 from ..faults.results import RunResults, Shard
 
-Part = tuple[str, RunResults, Shard]  # With the name of its file.
+Part = tuple[str, RunResults, Shard]  # The name of a file, its results, and which shard they are.
 
 
 def _in_common(run: RunResults, shard: Shard) -> dict[str, Any]:
@@ -25,14 +25,15 @@ def _require_one_whole(parts: Sequence[Part]) -> None:
         if differing := [key for key, value in _in_common(run, shard).items() if due[key] != value]:
             raise UsageError(f"{name} and {first_name} are not parts of one run: they differ in {', '.join(differing)}")
         if shard.index in by_index:
-            raise UsageError(f"{name} and {by_index[shard.index]} are both shard {shard.index}: drop one")
+            raise UsageError(f"{name} and {by_index[shard.index]} are both shard {shard.index}: pass only one")
         if not run.complete:
             raise UsageError(f"{name} was cut short: run that shard again")
         by_index[shard.index] = name
     count = first_shard.count
     if missing := [f"{index}/{count}" for index in range(1, count + 1) if index not in by_index]:
         raise UsageError(
-            f"shard {', '.join(missing[:20])} of jax {first.environment.jax} is missing beside {first_name}"
+            f"shard {', '.join(missing[:20])} of jax {first.environment.jax} is missing: "
+            f"pass every shard of the run that {first_name} belongs to"
         )
 
 
@@ -56,7 +57,7 @@ def _age(run: RunResults) -> Version:
 
 
 def whole_runs(named: Sequence[tuple[str, RunResults]]) -> list[RunResults]:
-    """One for each run, target by target and the oldest release first."""
+    """Merge the shards among these named files, and return the runs by target, with the oldest release first."""
     runs, parts = [], dict[tuple[str, ...], list[Part]]()
     for name, run in named:
         if run.shard:

@@ -1,46 +1,7 @@
-// The detail pane: every failure of the chosen row or cell, and one of them in full.
+// The details pane: every variant of the chosen row or cell, and one of them in full.
+const OUTCOMES = { k: ", a known failure", u: ", an unexpected failure", f: ", although it was expected to fail" };
 
-// The two dims to draw: first those in which a block is not where it should be, then those that are cut.
-function tellingDims({ shape, held, due, wrong_parts = [] }) {
-  const dims = [...shape.keys()];
-  const dueBlocks = new Map(due);
-  const differs = (dim) => held.some(([device, block]) => dueBlocks.has(device) && String(block[dim]) !== String(dueBlocks.get(device)[dim]));
-  const isCut = (blocks) => (dim) => blocks.some(([, block]) => block[dim] && block[dim][1] - block[dim][0] < shape[dim]);
-  const ranked = [...dims.filter(differs), ...dims.filter(isCut([...held, ...due])), ...dims.filter(isCut(wrong_parts)), 0, 1];
-  return [...new Set(ranked)].slice(0, 2).sort((a, b) => a - b);
-}
-
-function drawing(title, shape, [down, across], blocks, wrong, wrongParts) {
-  const share = (block, dim) => (block[dim] ? block[dim].map((edge) => (100 * edge) / (shape[dim] || 1)) : [0, 100]);
-  const describe = ([device, block]) => `device ${device}: [${block.map((edges) => edges.join(":")).join(", ")}]`;
-  function box(block, properties, ...children) {
-    const [[top, bottom], [left, right]] = [share(block, down), share(block, across)];
-    const node = element("div", properties, ...children);
-    Object.assign(node.style, { top: `${top}%`, left: `${left}%`, height: `${bottom - top}%`, width: `${right - left}%` });
-    return node;
-  }
-  const tiles = [...groupBy(blocks, ([, block]) => String([share(block, down), share(block, across)])).values()].map((holders) => {
-    const names = holders.map(([device]) => [element(wrong.includes(device) ? "b" : "span", {}, String(device)), " "]);
-    const isWrong = !wrongParts.length && holders.some(([device]) => wrong.includes(device));
-    const properties = { className: isWrong ? "block wrong" : "block", title: holders.map(describe).join("\n") };
-    return box(holders[0][1], properties, element("span", {}, names));
-  });
-  const marks = wrongParts.map((part) => box(part[1], { className: "wrong-part", title: `wrong on ${describe(part)}` }));
-  const dims = shape.length > 2 ? `, dims ${down} and ${across}` : "";
-  const caption = element("figcaption", {}, `${title} [${shape.join(", ")}]${dims}`);
-  return element("figure", {}, caption, element("div", { className: "array" }, tiles, marks));
-}
-
-function pictures(picture) {
-  const { shape, held, due, wrong, wrong_parts = [] } = picture;
-  const dims = tellingDims(picture);
-  const heading = wrong_parts.length ? "Where values are wrong (hatched)" : "Blocks by device (red: wrong block or wrong values)";
-  const figures = [drawing("Devices hold", shape, dims, held, wrong, wrong_parts)];
-  if (!wrong_parts.length) figures.push(drawing("Should hold", shape, dims, due, [], []));
-  return [element("h3", {}, heading), element("div", { className: "pictures" }, figures)];
-}
-
-// The clipboard API exists only on secure pages; selecting and copying works over plain http too.
+// The clipboard API exists only on secure pages. Selecting and copying works over plain http too.
 async function copy(source, confirmation) {
   let copied = await navigator.clipboard?.writeText(source.textContent).then(() => true, () => false);
   if (!copied) {
@@ -50,40 +11,59 @@ async function copy(source, confirmation) {
   confirmation.textContent = copied ? " Copied" : " Selected: press Ctrl+C";
 }
 
-function inFull(title, subtitle, promise, { message, refusal, site, fault, reason, workaround, link, command, picture, script }) {
-  const part = (heading, ...content) => [element("h3", {}, heading), ...content];
-  const report = /^https?:\/\//.test(link || "") && element("a", { href: link, rel: "noreferrer" }, "Report");
-  const source = element("pre", { className: "script" }, script);
-  const confirmation = element("span", { id: "copied", role: "status" });
+// A button that copies the text of `source`, and the place where it says that it did.
+function copyButton(name, text, source) {
+  const confirmation = element("span", { id: name.replace("copy", "copied"), role: "status" });
+  return element("p", {}, button(name, text, () => copy(source, confirmation), "link"), confirmation);
+}
+
+// The parts of a result or a fuzz finding. What you can act on comes before the message, which can be long.
+function inFull(details, release) {
+  const { promise, message, refusal, site, culprit, picture, command, script } = details;
+  const { fault, reason, workaround, link } = details;
+  const part = (heading, ...content) => [element("h3", {}, heading), content];
+  const report = /^https?:\/\//.test(link || "") && element("a", { href: link, rel: "noreferrer" }, "Bug report");
+  const scriptText = element("pre", { className: "script" }, script);
+  const commandText = element("pre", { className: "command" }, command);
   return [
-    element("h2", {}, title),
-    note(subtitle),
-    promise && part("Promise", element("p", {}, promise)),
-    (message || refusal) && part("Message", element("pre", { className: "message" }, message || refusal)),
-    site && part("Raised at", element("pre", {}, site)),
+    details.function && part("Function", element("p", {}, element("code", {}, details.function))),
+    culprit && part("First line that goes wrong", element("pre", { className: "culprit" }, culprit)),
     reason && part(fault ? `Known fault: ${fault}` : "Known fault", element("p", {}, `${reason} `, report)),
     workaround && part("Workaround", element("p", {}, workaround)),
+    script && copyButton("copy", "Copy the script that reproduces this", scriptText),
+    promise && part("What the case checks", element("p", {}, promise)),
+    (message || refusal) && part("Message", element("pre", { className: "message" }, message || refusal)),
+    site && part("Raised at", element("pre", {}, site)),
     picture && pictures(picture),
-    command && part("Run it again", element("pre", {}, command)),
-    script && part("Reproducer", button("copy", "Copy", () => copy(source, confirmation), "link"), confirmation, source),
+    command && part(`Run it again on jax ${release}`, commandText),
+    command && copyButton("copy-command", "Copy the command", commandText),
+    script && part("Script", copyButton("copy-script", "Copy the script", scriptText), scriptText),
   ];
 }
 
-function variantInFull(run, at) {
+// `other` is the run that this one was compared with, if there is one.
+function variantInFull(run, at, other) {
   const { script = [], ...numbered } = shared[run.details[at]] || {};
   const details = Object.fromEntries(Object.entries(numbered).map(([name, number]) => [name, shared[number]]));
-  const standing = { k: ", known", u: ", unexpected", f: ", though expected to fail" }[run.letters[at]] || "";
   details.script = script.map((number) => shared[number]).join("\n\n");
-  const title = resultLink("own link", ids[at], run, at);
-  const full = inFull(title, `${statusOf(run, at)} on jax ${run.label}${standing}`, promises[caseOf(at)], details);
-  const others = runs.filter((other) => other !== run && other.letters[at] !== "-");
-  const links = others.map((other) => [resultLink(`on ${other.label}`, other.label, other, at), ` ${statusOf(other, at)}. `]);
-  return [...full.slice(0, 2), links.length > 0 && element("p", { className: "note" }, "On ", links), ...full.slice(2)];
+  details.promise = Object.hasOwn(promises, caseOf(at)) && promises[caseOf(at)];
+  const elsewhere = runs
+    .filter((each) => each !== run && each.letters[at] !== "-")
+    .map((each) => [" ", resultLink(`on ${each.label}`, each.label, each, at), `: ${statusOf(each, at)}.`]);
+  const otherMessage = other && (field(other, at, "message") || field(other, at, "refusal"));
+  const differs = otherMessage && otherMessage !== (details.message || details.refusal);
+  return [
+    element("h2", {}, resultLink("own link", ids[at], run, at)),
+    note(`${statusOf(run, at)} on jax ${run.label}${OUTCOMES[run.letters[at]] || ""}`),
+    elsewhere.length > 0 && note(["Other runs:", elsewhere]),
+    inFull(details, run.environment.jax),
+    differs && [element("h3", {}, `Message on ${other.label}`), element("pre", { className: "other" }, otherMessage)],
+  ];
 }
 
-// Where it matters most, unless a link says where: the last run in which it fails.
-function telling(at) {
-  return runs.findLast((run) => fails(run.letters[at])) ?? runs.findLast((run) => run.letters[at] !== "-");
+// The run to show for a variant when a link names none: the last in which it fails, or else the last that has it.
+function runToShow(at, among = runs) {
+  return among.findLast((run) => fails(run.letters[at])) ?? among.findLast((run) => run.letters[at] !== "-");
 }
 
 function linkedResult() {
@@ -91,20 +71,43 @@ function linkedResult() {
   if (at < 0) return [element("h2", {}, view.get("id")), note("This report has no result with that id.")];
   const run = runs.find((other) => other.label === view.get("on"));
   const missing = view.has("on") && !run && note(`This report has no run on ${view.get("on")}.`);
-  return [missing, variantInFull(run ?? telling(at), at)];
+  return [missing, variantInFull(run ?? runToShow(at), at)];
 }
 
-function groupInFull(run, variants) {
-  const listed = variants.toSorted((a, b) => harm(run, a) - harm(run, b));
-  const chosen = listed.find((at) => ids[at] === view.get("id")) ?? listed[0];
-  const entries = listed.map((at) => {
-    const link = resultLink(`variant ${at}`, ids[at], run, at, { id: ids[at] });
-    return element("li", { ariaCurrent: at === chosen ? "true" : null }, link, ` ${statusOf(run, at)}`);
+function variantList(id, run, variants, values, current) {
+  const entries = variants.map((at) => {
+    const link = resultLink(`${id} ${at}`, ids[at], run, at, { ...values, id: ids[at] });
+    return element("li", { ariaCurrent: at === current ? "true" : null }, link, ` ${statusOf(run, at)}`);
   });
+  return element("ul", { id, className: "variants" }, entries);
+}
+
+// The filters shorten the list of variants, but they never take away the one that is open.
+function groupInFull({ run, variants, other }, fits) {
+  const open = variants.find((at) => ids[at] === view.get("id"));
+  const fitting = variants.filter((at) => at === open || fits(run, at));
+  const listed = byHarm(run, fitting.length ? fitting : variants);
+  const current = open ?? listed[0];
   const heading = element("h3", {}, `${counted(listed.length, "variant")}: ${countKinds(run, listed)}`);
-  return [listed.length > 1 && [heading, element("ul", { id: "failures" }, entries)], variantInFull(run, chosen)];
+  const values = { chosen: view.get("chosen"), by: view.get("by") ?? "" };
+  const list = listed.length > 1 && [heading, variantList("failures", run, listed, values, current)];
+  return [list, variantInFull(run, current, other)];
 }
 
 function findingInFull(finding) {
-  return inFull(finding.ops.join(", "), `${finding.kind} on jax ${finding.jax}: ${finding.reproducer}`, "", finding);
+  return [
+    element("h2", {}, finding.ops.join(", ")),
+    note(`${finding.kind} on jax ${finding.release}, saved as ${finding.reproducer}`),
+    inFull(finding),
+  ];
+}
+
+// Return the contents of the pane, or nothing if it is closed. No filter can close it.
+function chosenDetails(fits) {
+  const key = view.get("chosen") || "";
+  const group = groupsByKey.get(key) ?? groupOfCell(key);
+  if (group) return groupInFull(group, fits);
+  const finding = findings[key.match(/^finding (\d+)$/)?.[1]];
+  if (finding) return findingInFull(finding);
+  return view.get("id") && linkedResult();
 }

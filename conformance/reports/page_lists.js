@@ -1,125 +1,159 @@
-// The lists of changes, failures and findings, and the matrix of families.
-const CLASSES = { p: "pass", k: "known", u: "unexpected", f: "fixed", s: "none", "-": "none" };
-const PAGE = 100;
+// The verdicts, and the lists of changes, failures, watched functions and fuzz findings.
 const FIRST_ROWS = 8;
+const SECTION_IDS = { regression: "regressions", fix: "fixes" };
+const small = (text, className = "") => text && element("small", { className }, text);
 
-// By the key of a row or cell, what draws its details. Filled while the page is drawn.
-const choices = new Map();
-
-function chooser(key, text, draw, className = "") {
-  choices.set(key, draw);
-  const node = button(`choose ${key}`, text, () => change({ chosen: key, id: "", on: "" }), className);
-  node.ariaCurrent = view.get("chosen") === key ? "true" : null;
-  return node;
-}
-
-function section(key, heading, rows, className) {
+function section(key, heading, rows, { alarm = false, unfolded = false } = {}) {
   if (!rows.length) return [];
-  const shown = view.getAll("all").includes(key) ? rows : rows.slice(0, FIRST_ROWS);
+  const shown = unfolded || view.getAll("all").includes(key) ? rows : rows.slice(0, FIRST_ROWS);
   const showAll = () => change({ all: [...view.getAll("all"), key] });
-  const more = shown.length < rows.length && button(`all ${key}`, `Show all ${rows.length}`, showAll, "link");
-  return element("section", { id: key, className }, element("h2", {}, heading), element("table", {}, shown), more);
+  return element(
+    "section",
+    { id: key, className: alarm ? "list alarm" : "list" },
+    element("h2", {}, heading),
+    element("table", {}, shown),
+    shown.length < rows.length && button(`all ${key}`, `Show all ${rows.length}`, showAll, "link"),
+  );
 }
 
-// Each group is some variants of one run that have one cause.
-function groupsSection(key, title, groups, className) {
-  const rows = groups.map(({ run, variants, where, name, reason, workaround }) => {
-    const choose = chooser(`${key} ${where} ${ids[variants[0]]}`, name, () => groupInFull(run, variants), "link");
-    const advice = [reason && element("small", {}, reason), workaround && element("small", {}, `Workaround: ${workaround}`)];
-    return row(cell([choose, advice]), cell(where, "tight"), cell(countKinds(run, variants), "kinds"));
+// A verdict is about a whole comparison, whatever the filters hide.
+function verdictsSection() {
+  const line = ({ state, headline, reason }, where) =>
+    element("p", { className: `verdict ${state}` }, element("b", {}, headline), where && `, ${where}`, `: ${reason}`);
+  const lines = [
+    ...chosenComparisons().map(({ verdict, where }) => line(verdict, where)),
+    ...chosenRuns().filter((run) => run.verdict).map((run) => line(run.verdict)),
+  ];
+  if (!lines.length && runs.length) {
+    const reason = "this report has no pair of runs for the releases that you chose.";
+    lines.push(line({ state: "unknown", headline: data.nothingCompared, reason }));
+  }
+  return lines.length ? element("section", { id: "verdicts" }, lines) : [];
+}
+
+function groupRow({ key, run, variants, where, name, reason, workaround, example }, unfolded) {
+  const listed = byHarm(run, variants);
+  const places = variants.length > 1 ? `${ids[listed[0]]} and ${variants.length - 1} more` : ids[listed[0]];
+  // The example is the group's first variant, which the filters may have removed.
+  const hasExample = variants.includes(groupsByKey.get(key).variants[0]) && (!reason || example.length > 1);
+  const about = [
+    chooser(key, name, () => ({ id: ids[listed[0]] }), "link"),
+    small(reason),
+    small(workaround && `Workaround: ${workaround}`),
+    unfolded ? variantList(`in ${key}`, run, listed, { chosen: key }) : small(`in ${places}`),
+    hasExample && example.map((line) => small(line, "example")),
+  ];
+  return row(cell(about), cell(where, "tight"), cell(countKinds(run, variants), "kinds"));
+}
+
+function totals(groups) {
+  const variants = groups.reduce((sum, group) => sum + group.variants.length, 0);
+  return `${counted(groups.length, "cause")}, ${counted(variants, "variant")}`;
+}
+
+function groupsSection(key, title, groups, options) {
+  return section(key, `${title}: ${totals(groups)}`, groups.map((group) => groupRow(group, options.unfolded)), options);
+}
+
+// One section for a group of `diff`, such as its regressions.
+function changeSection(kind, fits) {
+  const onlyFailures = ["failing", "unexpected", "regressed"].includes(view.get("show"));
+  const listed = (group) => group.section === kind && !(onlyFailures && group.isAboutOld);
+  const groups = narrowed(chosenComparisons().flatMap((comparison) => comparison.groups.filter(listed)), fits);
+  const alarm = groups.some((group) => group.isAlarming);
+  return groupsSection(SECTION_IDS[kind] || kind, data.titles[kind], groups, { alarm });
+}
+
+// With one release and a kind or a fault chosen, this lists all that fails there, whether it is new or not.
+function liveSection(fits) {
+  const [kind, [run, ...others]] = [view.get("kind"), chosenRuns()];
+  if (!run || others.length || !(kind || view.get("fault"))) return [];
+  const what = kind === "wrong-value" ? "Wrong values" : kind ? `Failures of kind ${kind}` : "Failures";
+  const [title, groups] = [`${what} on ${run.label}`, narrowed(run.failures, fits)];
+  if (groups.length) return groupsSection("live", title, groups, { alarm: true, unfolded: true });
+  const ran = [...run.letters].filter((letter) => passes(letter) || fails(letter)).length;
+  const none = note(`Of the ${counted(ran, "variant")} that ran, none fits the filters.`);
+  return element("section", { id: "live" }, element("h2", {}, `${title}: ${totals(groups)}`), none);
+}
+
+// The functions that `watch` found wrong or could not check, in the last chosen run.
+function watchedFunctions(fits) {
+  const run = chosenRuns().at(-1);
+  const needsALook = (at) => field(run, at, "function") && !passes(run.letters[at]) && fits(run, at);
+  return { run, variants: run ? byHarm(run, Object.keys(run.details).map(Number).filter(needsALook)) : [] };
+}
+
+function watchedSection({ run, variants }) {
+  const rows = variants.map((at) => {
+    const [name, culprit, fault, reason, workaround, message] =
+      ["function", "culprit", "fault", "reason", "workaround", "message"].map((each) => field(run, at, each));
+    const about = [
+      resultLink(`watched ${at}`, element("b", {}, name), run, at),
+      small(ids[at]),
+      culprit && element("pre", {}, culprit),
+      element("div", { className: "example" }, fault ? `Known fault ${fault}: ${reason}` : message.split("\n")[0]),
+      workaround && element("div", {}, `Workaround: ${workaround}`),
+    ];
+    const status = fails(run.letters[at]) ? statusOf(run, at) : "not checked";
+    return row(cell(about), cell(run.label, "tight"), cell(status, "kinds"));
   });
-  const total = groups.reduce((sum, group) => sum + group.variants.length, 0);
-  return section(key, `${title}: ${counted(groups.length, "cause")}, ${counted(total, "variant")}`, rows, className);
+  const failed = variants.filter((at) => fails(run.letters[at])).length;
+  const heading = `Watched functions: ${counted(failed, "failure")}, ${variants.length - failed} not checked`;
+  return section("watched", heading, rows, { alarm: failed > 0, unfolded: true });
 }
 
-function changeSection(kind, fitsAcross) {
-  const isFix = kind === "fix";
-  if (isFix && ["failing", "unexpected", "regressed"].includes(view.get("show"))) return [];
-  const groups = chosenComparisons().flatMap((comparison) => {
-    const run = runs[isFix ? comparison.old : comparison.new];
-    const where = `${runs[comparison.old].label} → ${runs[comparison.new].label}`;
-    return comparison.changes
-      .map((number) => shared[number])
-      .filter((entry) => entry.section === kind)
-      .map((entry) => ({ ...entry, run, where, workaround: isFix ? "" : entry.workaround, variants: entry.variants.filter((at) => fitsAcross(at) && fitsIn(run, at)) }))
-      .filter((group) => group.variants.length);
-  });
-  const key = { regression: "regressions", fix: "fixes" }[kind] || kind;
-  return groupsSection(key, data.titles[kind], groups, isFix || kind === "accepted" ? "" : "alarm");
-}
-
-function unexpectedSection(fitsAcross) {
+function unexpectedSection(fits, watched) {
   const groups = chosenRuns().flatMap((run) => {
-    const variants = data.unexpected[runs.indexOf(run)].filter((at) => fitsAcross(at) && fitsIn(run, at));
-    return [...groupBy(variants, (at) => field(run, at, "site") || caseOf(at))].map(([name, own]) => ({ run, name, variants: own, where: run.label }));
+    const unexpected = new Set(run.unexpected);
+    if (run === watched.run) for (const at of watched.variants) unexpected.delete(at);
+    return narrowed(run.failures, (_, at) => unexpected.has(at) && fits(run, at));
   });
-  return groupsSection("unexpected", "Unexpected failures", groups, "alarm");
+  return groupsSection("unexpected", "Unexpected failures", groups, { alarm: true });
 }
 
 function findingsSection() {
-  const fits = (finding) => {
-    const filters = wanted("kind", finding.kind) && wanted("release", finding.jax) && wanted("fault", finding.fault);
-    const texts = () => [finding.kind, ...finding.ops, finding.message, finding.fault, finding.reason, finding.workaround];
-    return filters && hasWords(texts) && (view.get("show") !== "unexpected" || !finding.known);
-  };
-  const rows = [...findings.entries()]
-    .filter(([, finding]) => fits(finding))
-    .sort(([, a], [, b]) => a.known - b.known)
-    .map(([number, finding]) => {
-      const name = chooser(`finding ${number}`, finding.ops.join(", "), () => findingInFull(finding), "link");
-      const standing = cell(finding.known ? finding.fault || "known" : "new", finding.known ? "cell known" : "cell unexpected");
-      return row(cell(name), cell(finding.kind), cell(finding.jax), cell(counted(finding.hits, "hit")), standing);
-    });
-  return section("findings", `Fuzz findings: ${rows.length}`, rows, findings.some((finding) => !finding.known) ? "alarm" : "");
+  const listed = findings.filter(findingFits).sort((a, b) => a.known - b.known);
+  const rows = listed.map((finding) => {
+    const name = chooser(`finding ${findings.indexOf(finding)}`, finding.ops.join(", "), () => ({}), "link");
+    const novelty = finding.known ? cell(finding.fault || "known", "tight known") : cell("new", "unexpected");
+    const facts = [finding.kind, finding.release, counted(finding.hits, "hit")].map((text) => cell(text, "tight"));
+    return row(cell(name), facts, novelty);
+  });
+  const options = { alarm: listed.some((finding) => !finding.known), unfolded: Boolean(view.get("kind")) };
+  return section("findings", `Fuzz findings: ${rows.length}`, rows, options);
 }
 
-function scoreCell(key, variants, run, single) {
-  const counts = { p: 0, k: 0, u: 0, f: 0, s: 0, "-": 0 };
-  for (const at of variants) counts[run.letters[at]]++;
-  const worst = [..."ukfps-"].find((letter) => counts[letter]);
-  if (worst === "-") return cell("–", "cell none");
-  const ran = counts.p + counts.f + counts.k + counts.u;
-  const example = variants.find((at) => run.letters[at] === worst);
-  const text = single || !ran ? statusOf(run, example) : `${counts.p + counts.f} of ${ran} pass`;
-  const draw = () => groupInFull(run, fails(worst) ? variants.filter((at) => fails(run.letters[at])) : [example]);
-  return cell(chooser(`cell ${run.label} ${key}`, text, draw), `cell ${CLASSES[worst]}`);
-}
-
-function matrixRows(columns, key, name, variants, depth) {
-  const opened = view.getAll("open");
-  const isOpen = opened.includes(key);
-  const toggle = () => change({ open: isOpen ? opened.filter((other) => other !== key) : [...opened, key] });
-  const label = depth < 2 ? button(`open ${key}`, `${isOpen ? "▾" : "▸"} ${name}`, toggle) : resultLink(`id ${key}`, name, telling(variants[0]), variants[0]);
-  const rows = [row(cell(label, `depth${depth}`), columns.map((run) => scoreCell(`${depth} ${key}`, variants, run, depth === 2)))];
-  if (depth === 2 || !isOpen) return rows;
-  if (depth === 0) {
-    return rows.concat([...groupBy(variants, caseOf)].flatMap(([id, own]) => matrixRows(columns, id, id.slice(key.length + 1), own, 1)));
+// A long report starts with a link to each of its sections.
+function fillContents() {
+  const headings = [...byId("lists").querySelectorAll("h2")];
+  if (headings.length < 4) return;
+  for (const heading of headings) {
+    function goThere() {
+      heading.scrollIntoView();
+      heading.parentElement.querySelector("button, a")?.focus({ preventScroll: true });
+    }
+    const title = heading.textContent.replace(/: \d.*/, "");
+    byId("contents").append(button(`go ${heading.parentElement.id}`, title, goThere, "link"), " ");
   }
-  const pages = view.getAll("more");
-  const limit = PAGE + 5 * PAGE * pages.filter((other) => other === key).length;
-  const failing = (at) => columns.some((run) => fails(run.letters[at]));
-  const ordered = [...variants.filter(failing), ...variants.filter((at) => !failing(at))];
-  rows.push(...ordered.slice(0, limit).flatMap((at) => matrixRows(columns, ids[at], ids[at].slice(key.length) || name, [at], 2)));
-  const more = button(`more ${key}`, `${variants.length - limit} more`, () => change({ more: [...pages, key] }), "link");
-  return variants.length > limit ? [...rows, row(cell(more, "depth2"))] : rows;
 }
 
-function matrixSection(fitsAcross) {
-  if (!runs.length) return [];
-  const columns = chosenRuns();
-  const variants = [...ids.keys()].filter((at) => fitsAcross(at) && columns.some((run) => fitsIn(run, at)));
-  const heading = ({ label, environment, complete }) => {
-    const title = `jaxlib ${environment.jaxlib}, Python ${environment.python}, ${environment.devices} devices`;
-    return element("th", { className: "cell", title }, label, element("small", {}, environment.partitioner, !complete && ", cut short"));
-  };
-  const rows = [...groupBy(variants, familyOf)].flatMap(([family, own]) => matrixRows(columns, family, family, own, 0));
-  const legend = { pass: "all pass", known: "known fault", unexpected: "unexpected failure", fixed: "passes, though expected to fail", none: "not run" };
-  return element(
-    "section",
-    { id: "matrix" },
-    element("h2", {}, "Families by release"),
-    note("A cell counts the variants that pass, of those that ran and fit the filters."),
-    element("p", { className: "legend" }, Object.entries(legend).map(([className, text]) => [element("span", { className }, text), " "])),
-    rows.length ? element("table", {}, row(element("th", {}, "family"), columns.map(heading)), rows) : note("No variant matches."),
-  );
+// All the lists, the most urgent first.
+function lists(fits) {
+  const alarming = ["regression", "new-failure", "now-refused"];
+  const others = Object.keys(data.titles).filter((kind) => !alarming.includes(kind));
+  const [live, watched, fuzzed] = [liveSection(fits), watchedFunctions(fits), findingsSection()];
+  const hasLive = live instanceof Element;
+  const hidden = filtersResults() && note("The lists and the table show only what fits the filters.");
+  return [
+    live,
+    hasLive && fuzzed,
+    watchedSection(watched),
+    verdictsSection(),
+    hidden,
+    element("nav", { id: "contents", ariaLabel: "Sections of this report" }),
+    alarming.map((kind) => changeSection(kind, fits)),
+    unexpectedSection(fits, watched),
+    !hasLive && fuzzed,
+    others.map((kind) => changeSection(kind, fits)),
+  ];
 }

@@ -1,8 +1,9 @@
-"""All in some runs and campaigns that decides an exit status, for the terminal, Markdown and the page."""
+"""Collects what decides the exit status of a set of runs: regressions, unexpected failures and new fuzz findings."""
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from ..errors import UsageError
 from ..faults.expectations import matches
@@ -10,17 +11,29 @@ from ..faults.known import fault_named, names_of
 from ..faults.results import FuzzResults, Result, RunResults
 from .changes import Change, compare, fault_of, successive
 
+# These results say only that a watched program ran to its end, which is no evidence about its sharded calls.
+_WATCHED_PROGRAMS = {"watch/program", "watch/baseline"}
+
 
 @dataclass(frozen=True)
 class RunPair:
+    """The comparison of two runs. `accepted` holds the changes that `--accept` took out of `changes`."""
+
     old: RunResults
     new: RunResults
     changes: list[Change]
     accepted: list[Change]
 
+    @cached_property
+    def compared(self) -> int:
+        """The number of variants that were really compared: those that ran in both runs, regressed or were fixed."""
+        before, after = ({r.id for r in run.results if r.status != "skip"} for run in (self.old, self.new))
+        decided = [change for change in (*self.changes, *self.accepted) if change.kind in ("regression", "fix")]
+        return len((before & after) - _WATCHED_PROGRAMS | {case_id for change in decided for case_id in change.ids})
+
 
 def check_accepted(entries: Sequence[str], runs: Sequence[RunResults] = ()) -> None:
-    """An entry that is no pattern must name a fault: ours, or one in the user's own expectations."""
+    """Reject an `--accept` entry that is neither an id pattern, a known fault, nor a fault named in `runs`."""
     named = {result.fault for run in runs for result in run.results}
     for entry in entries:
         if "/" not in entry and "*" not in entry and entry not in named:
@@ -31,7 +44,11 @@ def check_accepted(entries: Sequence[str], runs: Sequence[RunResults] = ()) -> N
 
 
 class Review:
-    """`accept` lists faults and id patterns that the user can live with. `unchecked` are skips that need that too."""
+    """What the terminal, the Markdown summary and the page report about some runs and fuzzing runs.
+
+    `accept` lists the faults and id patterns that must not fail the command. `unchecked` lists skipped results that
+    fail it unless they are accepted too.
+    """
 
     def __init__(
         self,
@@ -52,11 +69,13 @@ class Review:
         self.needless = [entry for entry in accept if entry not in self._needed]
 
     def accepts(self, result: Result | None) -> bool:
+        """Tell whether an `--accept` entry covers `result`, and remember that the entry was needed."""
         entries = [e for e in self._accept if result and (e in names_of(fault_of(result)) or matches(e, result.id))]
         self._needed.update(entries)
         return bool(entries)
 
-    def comparison(self, old: RunResults, new: RunResults, among: Iterable[str] | None = None) -> RunPair:
+    def comparison(self, old: RunResults, new: RunResults, among: Container[str] | None = None) -> RunPair:
+        """Compare two runs, and set apart the alarming changes that the user has accepted."""
         changes, accepted = [], []
         for change in compare(old, new, among):
             is_taken = [change.is_alarming and self.accepts(after) for _, after in change.pairs]

@@ -1,4 +1,4 @@
-"""Results as plain text."""
+"""Describes results and comparisons as plain text."""
 
 import textwrap
 from collections import Counter
@@ -8,8 +8,9 @@ from ..faults.results import STANDINGS, Environment, Result, RunResults, case_of
 from ..support.text import one_and_more, table
 from .changes import TITLES, Change, shown, workaround_for
 from .review import Review, RunPair
+from .verdicts import verdict_on, verdicts_on_lone_runs
 
-NOT_RUN = "Programs were compiled and never run: values were not checked."
+NOT_RUN = "Programs were compiled and never run, so their values were not checked."
 
 
 def describe_versions(environment: Environment) -> str:
@@ -24,7 +25,9 @@ def describe_environment(environment: Environment) -> str:
     if e.processes > 1:
         devices += f" over {e.processes} processes"
     lines = [f"{describe_versions(e)}, {e.partitioner} partitioner, Python {e.python}, {devices}"]
-    lines += [f"Your setting {name}={value} was kept, and can change verdicts." for name, value in e.settings.items()]
+    lines += [
+        f"Your setting {name}={value} was kept, and can change the results." for name, value in e.settings.items()
+    ]
     if e.target != "cpu":
         lines.append(NOT_RUN)
     if e.python.startswith("3.11."):
@@ -42,7 +45,7 @@ def describe_result(result: Result) -> str:
         details += "".join(f"\n{label}: {call}" for label, call in result.example)
     if result.fault:
         details += f"\nknown fault: {result.fault}. {result.reason}"
-    details += f"\nagain: {result.command}"
+    details += f"\nrun it again: {result.command}"
     return f"{result.status.upper()} {result.id}\n{textwrap.indent(details, '    ')}"
 
 
@@ -52,19 +55,21 @@ def _counted(title: str, counts: Counter[str]) -> list[str]:
 
 
 def run_summary(run: RunResults) -> str:
+    """Return the summary that ends `shardcheck run`: the known faults, the skips and a table of families."""
     named = lambda result: f"{result.fault}: {result.reason}" if result.fault else result.reason
     having = lambda standing: [result for result in run.results if result.standing == standing]
     by_examples = sum((Counter(result.faults_met) for result in run.results), Counter[str]())
     lines = [
-        *_counted("Known faults met", Counter(map(named, having("known")))),
-        *_counted("Known faults met by examples of properties", by_examples),
-        *_counted("Limits and pitfalls met", Counter(map(named, having("pitfall")))),
+        *_counted("Known faults hit", Counter(map(named, having("known")))),
+        *_counted("Known faults hit by examples of properties", by_examples),
+        *_counted("Limitations and pitfalls hit", Counter(map(named, having("pitfall")))),
         *_counted("Checked in part", Counter(result.message for result in having("pass") if result.message)),
         *_counted("Skipped", Counter(result.message for result in having("skip"))),
     ]
     for result in run.results:
         if result.in_a_used_worker:
-            lines.append(f"{result.id} depends on what ran before it; at first: {result.in_a_used_worker[:200]}")
+            first_try = result.in_a_used_worker[:200]
+            lines.append(f"{result.id} depends on what ran before it. In a used worker, its result was: {first_try}")
     tallies = tally_by_family(run.results)
     tallies["total"] = sum(tallies.values(), Counter())
     rows = [[family, *(tally[name] for name in STANDINGS)] for family, tally in tallies.items()]
@@ -80,7 +85,7 @@ def _score(tally: Counter[str]) -> str:
 
 
 def score_rows(runs: Sequence[RunResults]) -> list[list[str]]:
-    """A header, then for each family the variants that pass, of those that ran."""
+    """Return a table, header first, of how many variants of each family pass out of those that ran."""
     tallies = [tally_by_family(run.results) for run in runs]
     families = sorted(set().union(*tallies))
     rows = [[family, *(_score(tally.get(family, Counter())) for tally in tallies)] for family in families]
@@ -92,9 +97,20 @@ def describe_kinds(change: Change) -> str:
 
 
 def advice_on(change: Change) -> tuple[str, str]:
-    """What the fault is, and the way round it."""
+    """Return the description of a change's fault, and its workaround."""
     result = change.results[0]
     return result.reason, workaround_for(change.fault, result.workaround)
+
+
+def before_and_after(change: Change) -> list[str]:
+    """Show a change by its first variant: what the result was, what it is now, or both."""
+    before, after = change.pairs[0]
+    lines = []
+    if change.kind in ("error-type", "wording", "fix", "now-works"):
+        lines.append(f"was {shown(before)}")
+    if change.kind not in ("fix", "started", "now-works"):
+        lines.append(f"now {shown(after)}")
+    return lines
 
 
 def _describe_change(change: Change) -> list[str]:
@@ -116,12 +132,7 @@ def _describe_change(change: Change) -> list[str]:
         lines = [f"  {places[0]}, a known fault"]
     else:
         lines = [f"  {places[0]}"]
-    before, after = change.pairs[0]
-    if change.kind in ("error-type", "wording", "fix", "now-works"):
-        lines.append(f"      was {shown(before)}")
-    if change.kind not in ("fix", "started", "now-works"):
-        lines.append(f"      now {shown(after)}")
-    return lines
+    return [*lines, *(f"      {line}" for line in before_and_after(change))]
 
 
 def _describe_comparison(comparison: RunPair) -> str:
@@ -131,27 +142,29 @@ def _describe_comparison(comparison: RunPair) -> str:
         if changes:
             lines.append(f"\n{title}: {len(changes)} cause(s), {sum(len(c.pairs) for c in changes)} variant(s)")
             lines += [line for change in changes for line in _describe_change(change)]
-    if not comparison.accepted and all(change.kind == "still-failing" for change in comparison.changes):
-        lines.append("\nNothing changed.")
-    return "\n".join(lines)
+    return "\n".join([*lines, "", str(verdict_on(comparison))])
 
 
 def notices(review: Review) -> list[str]:
+    """Return the warnings that limit what these results show, and name the `--accept` entries that can go."""
     return [
         *(
-            f"The run on {label_of(run)} was cut short, so it proves nothing about the rest."
+            f"The run on {label_of(run)} was cut short, so some of its cases were not checked."
             for run in review.cut_short
         ),
         *(f"{label_of(run)}: {NOT_RUN}" for run in review.runs if run.environment.target != "cpu"),
-        *(f"--accept {entry} is no longer needed: nothing that it covers is wrong here." for entry in review.needless),
+        *(f"--accept {entry} is no longer needed: it matches no failure here." for entry in review.needless),
     ]
 
 
 def describe_changes(review: Review) -> str:
-    return "\n\n".join([*map(_describe_comparison, review.comparisons), *notices(review)])
+    """Return the output of `diff`: each comparison with its verdict, and then the notices."""
+    lone_runs = map(str, verdicts_on_lone_runs(review).values())
+    return "\n\n".join([*map(_describe_comparison, review.comparisons), *lone_runs, *notices(review)])
 
 
 def describe_review(review: Review) -> str:
+    """Return the output of `report` and `releases`: the comparisons, the unexpected failures and the pass counts."""
     parts = [describe_changes(review)]
     for run, results in review.unexpected:
         if results:

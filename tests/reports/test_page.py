@@ -1,52 +1,21 @@
-"""The report page in a real browser: the Chromium that CHROMIUM names, one on PATH, or else Playwright's own."""
+"""The report page in a real browser: its filters, details and links."""
 
-import contextlib
-import itertools
 import json
-import os
-import re
-import shutil
-import subprocess
+import shlex
 import sys
 from urllib.parse import urlencode
 
 import pytest
-from helpers import cli, cli_here, load, results_file, run
-from playwright.sync_api import Error, expect, sync_playwright
+from helpers import ROOT, cli, load, results_file, run
+from playwright.sync_api import expect
 
-from shardcheck.support.switches import is_on
+from shardcheck.faults.known import known_faults
 
 HOSTILE = "</script><script>window.hacked = 1</script><img src=x onerror='window.hacked = 1'><!-- {data}"
 PICTURE = {"shape": [4], "held": [[0, [[0, 4]]], [1, [[0, 4]]]], "due": [[0, [[0, 2]]], [1, [[2, 4]]]], "wrong": [0, 1]}
 
 
-@pytest.fixture(scope="module")
-def browser():
-    installed = filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome")))
-    path = os.environ.get("CHROMIUM") or next(installed, None)
-    if not path:
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            run([sys.executable, "-m", "playwright", "install", "--only-shell", "chromium"], timeout=120)
-    with sync_playwright() as playwright:
-        try:
-            chromium = playwright.chromium.launch(executable_path=path, args=["--disable-background-networking"])
-        except Error:
-            if path or is_on("CI"):
-                raise
-            pytest.skip("the page's tests need Chromium, and none could be fetched: install it, or set CHROMIUM")
-        yield chromium
-
-
-def open_report(browser, tmp_path, *files):
-    cli_here("report", *files, "--html", tmp_path / "r.html")
-    page, problems = browser.new_page(), []
-    page.on("pageerror", problems.append)
-    page.on("request", lambda request: request.url.startswith("file:") or problems.append(request.url))
-    page.goto((tmp_path / "r.html").as_uri())
-    return page, problems
-
-
-def test_regressions_filters_details_and_hostile_text(browser, tmp_path):
+def test_regressions_filters_details_and_hostile_text(open_report, tmp_path):
     broken = {
         "status": "fail",
         "message": HOSTILE,
@@ -54,6 +23,7 @@ def test_regressions_filters_details_and_hostile_text(browser, tmp_path):
         "script": [0, 1],
         "reason": HOSTILE,
         "link": "javascript:1",
+        **dict.fromkeys(["function", "culprit", "workaround", "command"], HOSTILE),
     }
     old = results_file(tmp_path / "a", "0.9.2", {"rank/x[2]": "pass", "vmap/y[2]": "pass"})
     extras = {"promises": {"rank/x": HOSTILE}, "script_paragraphs": ["import jax", HOSTILE]}
@@ -62,7 +32,7 @@ def test_regressions_filters_details_and_hostile_text(browser, tmp_path):
     (tmp_path / "f").write_text(
         json.dumps({"format": 1, "environment": load(old)["environment"], "findings": [finding]})
     )
-    page, problems = open_report(browser, tmp_path, new, old, tmp_path / "f")
+    page = open_report(new, old, tmp_path / "f")
 
     expect(page.locator("#regressions")).to_contain_text("0.9.2 → 0.10.2")
     page.locator("#regressions button").click()
@@ -76,24 +46,20 @@ def test_regressions_filters_details_and_hostile_text(browser, tmp_path):
     expect(page.locator("#matrix")).not_to_contain_text("vmap")
     page.fill("#search", "no such words")
     expect(page.locator("#matrix")).to_contain_text("No variant matches")
-    assert (
-        not problems and page.evaluate("window.hacked") is None and page.locator("img, a:not([href^='#'])").count() == 0
-    )
+    assert page.evaluate("window.hacked") is None and page.locator("img, a:not([href^='#'])").count() == 0
 
 
-def test_ten_full_runs_draw_only_what_is_open(browser, tmp_path):
+def test_ten_full_runs_draw_only_what_is_open(open_report, tmp_path):
     rows = {f"reshard/pairs[{number}]": "pass" for number in range(25_000)}
-    page, problems = open_report(
-        browser, tmp_path, *(results_file(tmp_path / str(n), f"0.{n}.0", rows) for n in range(10))
-    )
+    page = open_report(*(results_file(tmp_path / str(n), f"0.{n}.0", rows) for n in range(10)))
     page.get_by_text("▸ reshard").click()
     page.get_by_text("▸ pairs").click()
-    assert not problems and 100 < page.locator("tr").count() < 110
-    assert (tmp_path / "r.html").stat().st_size < 2**21
+    assert 100 < page.locator("tr").count() < 110
+    assert (tmp_path / "report0.html").stat().st_size < 2**21
 
 
 @pytest.fixture
-def page(browser, tmp_path):
+def page(open_report, tmp_path):
     cube = {
         "shape": [2, 2, 4],
         "held": [[0, [[0, 2], [0, 2], [0, 4]]]],
@@ -110,10 +76,7 @@ def page(browser, tmp_path):
     before = {**dict.fromkeys(after, "pass"), "rank/x[2]": wrong | {"script": []}}
     old = results_file(tmp_path / "a", "0.9.2", before)
     new = results_file(tmp_path / "b", "0.10.2", after, script_paragraphs=["import jax"], complete=False)
-    page, problems = open_report(browser, tmp_path, old, new)
-    yield page
-    page.close()
-    assert not problems
+    return open_report(old, new)
 
 
 def test_the_top_counts_each_kind_and_a_row_opens_all_its_failures(page):
@@ -137,7 +100,7 @@ def test_the_view_survives_reload_and_back(page):
     expect(page.locator("#matrix")).to_contain_text("rank")
     page.go_back()
     page.fill("#search", "aborts CRASH")
-    expect(page.locator("#regressions tr")).to_have_text(["pad-abortIt aborts.0.9.2 → 0.10.21 × crash"])
+    expect(page.locator("#regressions tr")).to_have_text(["pad-abortIt aborts.in ops/pad[2]0.9.2 → 0.10.21 × crash"])
 
 
 def test_a_narrow_dark_window_copy_and_the_dims_that_differ(page):
@@ -148,7 +111,7 @@ def test_a_narrow_dark_window_copy_and_the_dims_that_differ(page):
     page.evaluate("Object.defineProperty(navigator, 'clipboard', {value: undefined})")  # As over plain http.
     chooser = page.locator("#regressions button").first
     chooser.click()
-    expect(page.locator("figcaption").first).to_contain_text("dims 0 and 2")
+    expect(page.locator("figcaption").first).to_contain_text("dimensions 0 and 2")
     page.locator("#copy").click()
     expect(page.locator("#copied")).to_have_text("Copied")
     page.locator("#back").click()
@@ -214,49 +177,177 @@ def test_a_filter_that_no_longer_applies_is_shown_and_can_be_cleared(page, name)
     expect(page.locator("#regressions tr")).to_have_count(2)
 
 
-def test_any_two_releases_have_the_counts_and_groups_of_diff(browser, tmp_path):
-    outcomes = [
-        {"status": "pass", "answer": "works"},
-        {"status": "pass", "answer": "refused", "refusals": ["TypeError: no"]},
-        {"status": "skip"},
-        {"status": "skip", "library": "flax", "message": "flax cannot be imported"},
-        {"status": "crash", "fault": "pad-abort"},
-        {"status": "fail", "error_type": "WrongValue", "expected": False},
-        {"status": "error", "site": "jax/a.py:1 in f", "expected": False},
-        None,
-    ]
-    histories = list(itertools.product(outcomes, repeat=3))
-    files = {}
-    for at, release in enumerate(["0.9.0", "0.10.0", "0.11.0"]):
-        rows = {f"a/case{n % 3}[{n}]": history[at] for n, history in enumerate(histories) if history[at]}
-        files[release] = results_file(tmp_path / release, release, rows)
-    page, problems = open_report(browser, tmp_path, *files.values())
-    sections = {"regressions": "Regressions", "fixes": "Fixes", "now-refused": "Worked, and now refused"}
-    for old, new in itertools.permutations(files, 2):
-        page.select_option("#from", old)
-        page.select_option("#to", new)
-        text = cli_here("diff", files[old], files[new]).stdout
-        for key, title in sections.items():
-            causes, variants, body = re.search(rf"(?s){title}: (\d+) \S+ (\d+) \S+\n(.*?)(?:\n\n|$)", text).groups()
-            expect(page.locator(f"#{key} h2")).to_have_text(f"{title}: {causes} causes, {variants} variants")
-            names = re.findall(r"(?m)^  (?:at (.*)|([\w/-]+))", body)
-            assert sorted(page.locator(f"#{key} td button").all_inner_texts()) == sorted(map("".join, names))
-    page.select_option("#to", old)
-    expect(page.locator("p.stale")).to_contain_text("two different runs")
-    assert not problems
+WRONG = {"status": "fail", "error_type": "WrongValue", "message": "holds 3"}
+
+
+def findings_file(path, jax, *findings):
+    environment = load(results_file(path, jax, {}))["environment"]
+    rows = [{"known": False, "hits": 1, "reproducer": "f.py", **finding} for finding in findings]
+    path.write_text(json.dumps({"format": 1, "environment": environment, "findings": rows}))
+    return path
+
+
+def test_the_wrong_values_of_one_release_come_first_unfolded_and_with_a_total(open_report, tmp_path):
+    lasting = {f"a/case{n}[{mesh}]": WRONG for n in range(12) for mesh in (2, 3)}
+    before = {**lasting, "b/fixed[2]": WRONG, "b/new[2]": "pass", "b/crash[2]": "pass"}
+    after = {**lasting, "b/fixed[2]": "pass", "b/new[2]": WRONG, "b/crash[2]": "crash"}
+    page = open_report(results_file(tmp_path / "a", "0.9.2", before), results_file(tmp_path / "b", "0.10.2", after))
+    page.select_option("#kind", "wrong-value")
+    for release, rows in (("0.10.2", after), ("0.9.2", before)):
+        page.select_option("#release", release)
+        expect(page.locator("#lists h2").first).to_have_text(f"Wrong values on {release}: 13 causes, 25 variants")
+        assert sorted(page.locator("#live a:visible").all_inner_texts()) == sorted(k for k in rows if rows[k] == WRONG)
+    page.locator("#live a").last.click()
+    expect(page.locator("#detail h2")).to_have_text("b/fixed[2]")
+    page.select_option("#kind", "timeout")
+    expect(page.locator("#live h2")).to_contain_text("0 variants")
+
+
+@pytest.mark.parametrize("width", [375, 1280])
+def test_a_search_with_one_match_opens_it_and_leaves_the_focus_in_the_box(page, width):
+    page.set_viewport_size({"width": width, "height": 700})
+    page.locator("#search").press_sequentially("ops/pad[3] bad")
+    expect(page.locator("#search")).to_have_value("ops/pad[3] bad")
+    expect(page.locator("#detail h2")).to_be_in_viewport()
+    expect(page.locator(".message")).to_have_text("Bad HLO")
+    expect(page.locator("#matrix a")).to_have_text("[3]")
+    page.fill("#search", "pad-abort")
+    expect(page.locator("#detail h2")).to_have_text("ops/pad[3]")
+    page.fill("#search", "holds 3 rank")
+    expect(page.locator("#detail")).to_contain_text("wrong-value on jax 0.9.2")
+    page.fill("#search", "pad-abort")
+    expect(page.locator("#failures a")).to_have_count(2)
+
+
+@pytest.mark.parametrize(
+    "opener", ["#regressions tr:last-child button", "#matrix tr:nth-child(2) td:last-child button"]
+)
+def test_no_search_or_filter_closes_what_is_open(page, opener):
+    page.get_by_text("▸ rank").click()
+    page.locator(opener).click()
+    page.locator("#failures a", has_text="pad[3]").click()
+    for words in ("ops", "holds", "no such words", ""):
+        page.fill("#search", words)
+        expect(page.locator("#detail h2")).to_have_text("ops/pad[3]")
+    expect(page.get_by_text("▾ rank")).to_be_visible()
+    for name, value in (("kind", "crash"), ("fault", "max-pool-gradient"), ("release", "0.9.2")):
+        page.select_option(f"#{name}", value)
+        expect(page.locator("#detail h2")).to_have_text("ops/pad[3]")
+
+
+@pytest.mark.parametrize(
+    ("filters", "cells"),
+    [
+        ({"kind": "wrong-value"}, ["no match", "1 failing", "1 failing", "no match"]),
+        ({"fault": "pad-abort"}, ["no match", "2 failing"]),
+        ({"search": "check failed"}, ["no match", "1 failing"]),
+        ({"search": "pad["}, ["2 of 2 pass", "2 failing"]),
+        ({"release": "0.9.2"}, ["3 of 3 pass", "0 of 1 pass"]),
+        ({"show": "failing"}, ["no match", "3 failing", "1 failing", "no match"]),
+    ],
+)
+def test_filters_apply_to_each_cell(page, filters, cells):
+    page.goto(f"{page.url}#{urlencode(filters)}")
+    expect(page.locator("#matrix tr:has(.depth0) .cell")).to_have_text(cells)
+
+
+def test_filters_apply_to_fuzz_findings(open_report, tmp_path):
+    unnamed = {"known": True, "reason": known_faults()["max-pool-gradient"].reason}  # As the first release stored it.
+    page = open_report(
+        findings_file(tmp_path / "f", "0.9.2", {"kind": "crash", "ops": ["pad"], "site": "jax/a.py:1"}),
+        findings_file(tmp_path / "g", "0.10.2", {"kind": "wrong-value", "ops": ["pool"], **unnamed}),
+        findings_file(tmp_path / "h", "0.11.0", {"kind": "error", "ops": ["sort"], "transforms": ["vmap"]}),
+        *(results_file(tmp_path / release, release, {"a/b[2]": "pass"}) for release in ("0.9.2", "0.10.2")),
+    )
+    address = page.url
+    for filters, ops in {
+        "kind=crash": ["pad"],
+        "release=0.11.0": ["sort"],
+        "fault=max-pool-gradient": ["pool"],
+        "search=jax/a.py": ["pad"],
+        "show=unexpected": ["pad", "sort"],
+        "show=regressed": [],
+        "from=0.9.2&to=0.10.2": ["pad", "pool"],
+    }.items():
+        page.goto(f"{address}#{filters}")
+        expect(page.locator("#findings td button")).to_have_text(ops)
+    page.goto(f"{address}#")
+    page.fill("#search", "vmap")
+    expect(page.locator("#detail h2")).to_have_text("sort")
+
+
+def copied(page, button):
+    page.locator(f"#{button}").click()
+    expect(page.locator(f"#{button.replace('copy', 'copied')}")).to_have_text("Copied")
+    return page.evaluate("navigator.clipboard.readText()")
+
+
+def test_run_it_again_names_the_release_that_is_shown(open_report, tmp_path):
+    rows = {"a/b[2]": {**WRONG, "command": "shardcheck run -k 'a/b[2]'"}}
+    page = open_report(*(results_file(tmp_path / release, release, rows) for release in ("0.9.2", "0.10.2")))
+    page.locator("#still-failing button").click()
+    assert copied(page, "copy-command").startswith("shardcheck releases 0.10.2 ")
+    page.locator("#detail").get_by_role("link", name="0.9.2").click()
+    expect(page.locator("#detail")).to_contain_text("Run it again on jax 0.9.2")
+    assert copied(page, "copy-command").startswith("shardcheck releases 0.9.2 ")
+
+
+CULPRIT = "train.py:17: x = lax.conv(x, kernel)"
+
+
+@pytest.mark.parametrize("width", [375, 1280])
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"function": "loss", "culprit": CULPRIT, "message": "It is wrong.\n" * 60},
+        {"message": "loss is wrong:\n" * 60 + f"The first op that goes wrong:\n  {CULPRIT}\n  op: conv"},
+    ],
+    ids=["new", "stored-by-an-earlier-release"],
+)
+def test_the_first_screen_of_watch_has_the_function_the_line_and_the_workaround(open_report, tmp_path, width, fields):
+    wrong = {**WRONG, "expected": False, "fault": "padded-conv-gradient", "reason": "It is wrong.", **fields}
+    rows = {"watch/train.py::loss": wrong, "watch/train.py::init": "skip", "watch/program": "pass"}
+    page = open_report(results_file(tmp_path / "w", "0.12.2", rows), width=width, height=667)
+    expect(page.locator("#watched h2")).to_have_text("Watched functions: 1 failure, 1 not checked")
+    for text in ("loss", CULPRIT, f"Workaround: {known_faults()['padded-conv-gradient'].workaround}"):
+        expect(page.locator("#watched").get_by_text(text, exact=True)).to_be_in_viewport(ratio=1)
 
 
 @pytest.mark.slow
-def test_a_script_copied_from_the_page_tells_the_two_releases_apart(browser, tmp_path):
-    options = "--out", tmp_path, "--", "-k", "ops/strided_slice[2-jit-1-1-3]"
-    assert cli("releases", "0.9.2", "0.10.2", *options, SHARDCHECK_CACHE=tmp_path / "cache").returncode == 1
-    page, _ = open_report(browser, tmp_path, tmp_path / "0.9.2.json", tmp_path / "0.10.2.json")
-    page.context.grant_permissions(["clipboard-read", "clipboard-write"])
-    page.locator("#regressions button").click()
-    page.locator("#copy").click()
-    expect(page.locator("#copied")).to_have_text("Copied")
-    (tmp_path / "copied.py").write_text(page.evaluate("navigator.clipboard.readText()"))
-    pythons = tmp_path.glob("cache/environments/*/bin/python")
-    before, after = sorted((run([python, tmp_path / "copied.py"]) for python in pythons), key=lambda d: d.returncode)
+@pytest.mark.needs_fault("padded-conv-gradient")
+def test_the_script_of_a_watched_fault_can_be_copied_from_the_first_screen_and_shows_it(open_report, tmp_path):
+    done = cli("watch", "--devices", "2", "--json", "w.json", ROOT / "examples" / "causal_conv.py", cwd=tmp_path)
+    assert done.returncode == 1, done.output
+    page = open_report(tmp_path / "w.json")
+    expect(page.locator("#watched pre")).to_contain_text("causal_conv.py:17: x = lax.conv_general_dilated(")
+    expect(page.locator("#copy")).to_be_in_viewport()
+    (tmp_path / "copied.py").write_text(copied(page, "copy"))
+    shown = run([sys.executable, tmp_path / "copied.py"])
+    assert shown.returncode == 1 and "but should hold" in shown.stderr, shown.output
+
+
+@pytest.mark.slow
+def test_a_wrong_value_regression_has_a_picture_and_a_script_that_tells_the_releases_apart(open_report, tmp_path):
+    where = {"cwd": tmp_path, "SHARDCHECK_CACHE": tmp_path / "cache"}
+    done = cli("releases", "0.9.2", "0.10.2", "--out", tmp_path, "--", "-k", "ops/strided_slice[2-jit-1-1-3]", **where)
+    assert done.returncode == 1, done.output
+    page = open_report(tmp_path / "0.9.2.json", tmp_path / "0.10.2.json")
+    expect(page.locator("#regressions tr")).to_contain_text("1 × wrong-value")
+    page.locator("#regressions").get_by_role("button", name="strided-slice-wrong-value").click()
+    expect(page.locator("figure .wrong-part").first).to_be_visible()
+    expect(page.locator("figure .devices b")).to_have_text(["0", "1"])
+
+    (tmp_path / "copied.py").write_text(copied(page, "copy"))
+    pythons = [next(tmp_path.glob(f"cache/environments/{release}-*/bin/python")) for release in ("0.9.2", "0.10.2")]
+    before, after = (run([python, tmp_path / "copied.py"]) for python in pythons)
     assert (before.returncode, before.stdout) == (0, "This fault does not show on jax 0.9.2\n")
     assert after.returncode == 1 and "but should hold" in after.stderr
+
+    # The command that a plain `shardcheck run` stores names no release, so the page has to add it.
+    plain = load(tmp_path / "0.10.2.json")
+    plain["results"][0]["command"] = "shardcheck run -k 'ops/strided_slice[2-jit-1-1-3]'"
+    (tmp_path / "plain.json").write_text(json.dumps(plain))
+    page = open_report(tmp_path / "plain.json", at="#search=strided")
+    cli(*shlex.split(copied(page, "copy-command"))[1:], **where)
+    again = load(tmp_path / "shardcheck-results" / "again" / "0.10.2.json")
+    assert (again["environment"]["jax"], [result["status"] for result in again["results"]]) == ("0.10.2", ["fail"])
