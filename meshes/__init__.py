@@ -1,4 +1,7 @@
-"""Meshes as plain data, and a NumPy model of what each device must hold."""
+"""Meshes as plain data, and a NumPy model of which shard each device must hold.
+
+`CATALOGUE` is the tuple of meshes that the suite uses by default.
+"""
 
 from .catalogue import CATALOGUE
 from .placement import placement

@@ -8,6 +8,7 @@ DEFAULT_DEVICES = 12
 
 
 def devices_needed(meshes: Iterable[MeshSpec]) -> int:
+    """Return how many fake devices a worker needs for these meshes."""
     return max([DEFAULT_DEVICES, *(max(mesh.ids) + 1 for mesh in meshes)])
 
 

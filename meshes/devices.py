@@ -1,11 +1,11 @@
-"""Which of this process's jax devices a mesh's ids stand for."""
+"""Maps the device ids of a mesh to this process's jax devices."""
 
 from collections.abc import Sequence
 from typing import Any
 
 
 class Devices:
-    """On one process, an id is a CPU device's own. Other targets replace `Devices.current`."""
+    """The mapping for one process, where an id is a CPU device's own id. Other targets replace `Devices.current`."""
 
     current: "Devices"
 

@@ -1,4 +1,4 @@
-"""Which block of an array each device must hold. Independent of jax."""
+"""The placement model: which shard of an array each device must hold. It does not use jax."""
 
 import itertools
 import math
@@ -14,7 +14,7 @@ Block = tuple[tuple[int, int], ...]
 
 
 def axes_of(entry: Any) -> tuple[str, ...]:
-    """The mesh axes in one entry of a spec, major first."""
+    """Return the mesh axes in one entry of a spec, from major to minor."""
     return (entry,) if isinstance(entry, str) else tuple(entry or ())
 
 
@@ -27,7 +27,7 @@ def used_axes(spec: Iterable[Any]) -> list[str]:
 
 
 def ways(mesh: MeshSpec, entry: Any) -> int:
-    """Into how many pieces an entry cuts its dim."""
+    """Return the number of shards into which this entry of a spec splits its dimension."""
     return math.prod(mesh.sizes[axis] for axis in axes_of(entry))
 
 
@@ -36,7 +36,7 @@ def divides(mesh: MeshSpec, shape: Sequence[int], spec: Iterable[Any]) -> bool:
 
 
 def spec_problem(mesh: MeshSpec, shape: Sequence[int], spec: Iterable[Any]) -> str | None:
-    """Why an array cannot be laid out so: `undefined-axis`, `duplicate-axis`, `rank`, `indivisible`, or None."""
+    """Return why the spec does not fit: `undefined-axis`, `duplicate-axis`, `rank` or `indivisible`, or else None."""
     entries = tuple(spec)
     axes = used_axes(entries)
     if not set(axes) <= set(mesh.names):
@@ -49,7 +49,7 @@ def spec_problem(mesh: MeshSpec, shape: Sequence[int], spec: Iterable[Any]) -> s
 
 
 def blocks_due(mesh: Any, shape: Sequence[int], spec: Iterable[Any]) -> dict[int, Block]:
-    """The placement model itself, for a `MeshSpec` or a jax mesh. A dim's axes count its pieces, major first."""
+    """Compute each device's shard on a `MeshSpec` or a jax mesh. The first axis of an entry is the major one."""
     blocks, sizes = {}, dict(zip(mesh.axis_names, mesh.device_ids.shape))
     for position, device in np.ndenumerate(mesh.device_ids):
         coordinate, block = dict(zip(sizes, position)), []
@@ -64,7 +64,18 @@ def blocks_due(mesh: Any, shape: Sequence[int], spec: Iterable[Any]) -> dict[int
 
 
 def placement(mesh: Any, shape: Sequence[int], spec: Iterable[Any]) -> dict[int, Block]:
-    """Maps each device id to its `(start, stop)` in every dim. Uneven dims leave the last blocks short."""
+    """Return the shard that each device must hold when an array of `shape` is sharded as `spec`.
+
+    The result maps each device id to a `(start, stop)` pair for every dimension. If the mesh does not divide a
+    dimension evenly, the last shards are shorter or empty.
+
+    Raises:
+        ValueError: The spec is longer than the shape, or it names an axis twice or one that the mesh lacks.
+
+    Example:
+        >>> placement("x=2", (4, 3), P("x"))
+        {0: ((0, 2), (0, 3)), 1: ((2, 4), (0, 3))}
+    """
     mesh, entries = MeshSpec.of(mesh), tuple(spec)
     problem = spec_problem(mesh, shape, entries)
     if problem not in (None, "indivisible"):
@@ -73,7 +84,7 @@ def placement(mesh: Any, shape: Sequence[int], spec: Iterable[Any]) -> dict[int,
 
 
 def all_specs(names: Sequence[str], rank: int) -> list[Spec]:
-    """Every spec of exactly `rank` entries, those with the fewest axes first."""
+    """Return every spec of exactly `rank` entries, starting with those that use the fewest axes."""
     specs = []
     for count in range(len(names) + 1):
         for axes in itertools.permutations(names, count):
@@ -87,7 +98,7 @@ def show_spec(spec: Iterable[Any]) -> str:
 
 
 def spec_label(spec: Iterable[Any]) -> str:
-    """A spec as part of a case id: `x+y,_`."""
+    """Format a spec for a case id, as in `x+y,_`."""
     return ",".join("+".join(axes_of(entry)) or "_" for entry in spec)
 
 
@@ -97,12 +108,12 @@ def _neighbours(mesh: MeshSpec) -> dict[str, int]:
 
 
 def unused_axes(mesh: MeshSpec, blocks: dict[int, Block]) -> list[str]:
-    """The axes along which devices hold copies."""
+    """Return the mesh axes along which the devices hold replicas."""
     return [name for name, device in _neighbours(mesh).items() if blocks.get(device) == blocks.get(mesh.ids[0])]
 
 
 def spec_of(mesh: MeshSpec, shape: Sequence[int], blocks: dict[int, Block]) -> Spec | None:
-    """The simplest spec that gives this placement, or None if no spec on this mesh does."""
+    """Return the simplest spec that gives this placement, or None if no spec on this mesh does."""
     if set(blocks) != set(mesh.ids):
         return None
     neighbours, entries = _neighbours(mesh), []
@@ -123,7 +134,7 @@ def only_axes(spec: Spec, axes: Iterable[str]) -> Spec:
 
 
 def device_groups(mesh: MeshSpec, axes: Sequence[str]) -> list[list[int]]:
-    """The row-major positions that a collective over `axes` joins, each group in the order of those axes."""
+    """Return the groups of row-major positions that a collective over `axes` joins, each in the order of `axes`."""
     others = [name for name in mesh.names if name not in axes]
     grid = np.arange(mesh.size).reshape(mesh.shape).transpose([mesh.names.index(name) for name in (*others, *axes)])
     return grid.reshape(-1, ways(mesh, tuple(axes))).tolist()

@@ -1,4 +1,4 @@
-"""A device mesh as plain data, and the one way to take a mesh from a user."""
+"""A device mesh as plain data, and the conversion from every form in which a user can give a mesh."""
 
 from __future__ import annotations
 
@@ -19,13 +19,19 @@ _NAMED_AXIS = re.compile(r"([A-Za-z_][A-Za-z0-9_]*)=([0-9]{1,9})")
 
 
 def shuffled_ids(count: int) -> tuple[int, ...]:
-    """An order that is neither sorted nor, from three devices on, its own inverse."""
+    """Return a fixed order of devices that is not sorted. From three devices on, it is not its own inverse either."""
     return tuple(range(count))[1::2] + tuple(range(count))[::2]
 
 
 @dataclass(frozen=True)
 class MeshSpec:
-    """Axis names, axis sizes, and the device ids in row-major order (default: 0, 1, 2, ...)."""
+    """A description of a device mesh that needs no jax devices.
+
+    Attributes:
+        names: The name of each axis.
+        shape: The size of each axis.
+        ids: The device ids in row-major order. The default is 0, 1, 2, ...
+    """
 
     names: tuple[str, ...]
     shape: tuple[int, ...]
@@ -44,7 +50,7 @@ class MeshSpec:
 
     @classmethod
     def of(cls, mesh: Any) -> MeshSpec:
-        """Takes a `jax.sharding.Mesh`, a `MeshSpec`, a text for `parse_mesh`, a dict of sizes or an abstract mesh."""
+        """Convert a `Mesh`, an `AbstractMesh`, a `MeshSpec`, a dict of axis sizes or a string for `parse_mesh`."""
         if isinstance(mesh, MeshSpec):
             return mesh
         if isinstance(mesh, str):
@@ -52,7 +58,7 @@ class MeshSpec:
         sizes = mesh if isinstance(mesh, Mapping) else getattr(mesh, "shape", None)
         if not isinstance(sizes, Mapping):
             raise TypeError(
-                f"a mesh must be a jax.sharding.Mesh, a MeshSpec or a text such as 'x=2,y=3', got {mesh!r:.80}: pass "
+                f"a mesh must be a jax.sharding.Mesh, a MeshSpec or a string such as 'x=2,y=3', got {mesh!r:.80}: pass "
                 "one of those, or draw one with data.draw(strategies.meshes())"
             )
         if sizes is mesh or type(mesh).__name__ == "AbstractMesh":
@@ -61,29 +67,32 @@ class MeshSpec:
 
     @property
     def axis_names(self) -> tuple[str, ...]:
-        """As on a `jax.sharding.Mesh`."""
+        """The names of the axes, as on a `jax.sharding.Mesh`."""
         return self.names
 
     @property
     def device_ids(self) -> np.ndarray:
-        """As on a `jax.sharding.Mesh`."""
+        """The device ids as an array of the mesh's shape, as on a `jax.sharding.Mesh`."""
         return np.reshape(self.ids, self.shape)
 
     @property
     def size(self) -> int:
+        """The number of devices."""
         return math.prod(self.shape)
 
     @property
     def sizes(self) -> dict[str, int]:
+        """The size of each axis, by name."""
         return dict(zip(self.names, self.shape))
 
     @property
     def in_order(self) -> bool:
+        """Whether the device ids are 0, 1, 2, ..."""
         return self.ids == tuple(range(self.size))
 
     @property
     def name(self) -> str:
-        """The text that `parse_mesh` reads back: `3x4`, `3x2p`, `data=2,model=3`, `2x2@3,0,1,2`."""
+        """The mesh as a string for `parse_mesh`, such as `3x4`, `3x2p`, `data=2,model=3` or `2x2@3,0,1,2`."""
         usual = self.names == USUAL_NAMES[: len(self.names)]
         axes = "x".join(map(str, self.shape)) if usual else ",".join(f"{n}={s}" for n, s in self.sizes.items())
         if self.in_order:
@@ -91,7 +100,7 @@ class MeshSpec:
         return axes + ("p" if self.ids == shuffled_ids(self.size) else "@" + ",".join(map(str, self.ids)))
 
     def build(self, **options: Any) -> Any:
-        """The `jax.sharding.Mesh`, on this process's devices. `options` go to its constructor."""
+        """Return the `jax.sharding.Mesh` on this process's devices. `options` are passed to its constructor."""
         import jax
 
         grid = np.reshape(Devices.current.with_ids(self.ids), self.shape)
@@ -99,7 +108,13 @@ class MeshSpec:
 
 
 def parse_mesh(text: str) -> MeshSpec:
-    """Reads `x=2,y=3` or `2x3`. A final `p` shuffles the devices; a final `@3,0,1,2` lists them."""
+    """Parse a mesh such as `data=2,model=3`, or `2x3`, whose axes are named `x`, `y`, `z` and `w`.
+
+    Add `p` at the end to shuffle the devices in a fixed way, or a list such as `@3,0,1,2` to give their order.
+
+    Raises:
+        ValueError: The string is malformed, or the mesh needs more than 256 devices.
+    """
     malformed = ValueError(f"mesh {text!r} is malformed: write NAME=SIZE for each axis, as in x=2,y=3")
     whole = _MESH.fullmatch(re.sub(r"\s*([,=])\s*", r"\1", text.strip()))
     if not whole:
@@ -123,7 +138,7 @@ def parse_mesh(text: str) -> MeshSpec:
 
 
 def listed_meshes(meshes: Any) -> list[Any]:
-    """What a `meshes=` holds: nothing, one mesh, or any collection of them."""
+    """Return a `meshes=` argument as a list. The argument can be None, one mesh, or any collection of meshes."""
     if meshes is None:
         return []
     is_one = isinstance(meshes, str | Mapping) or not hasattr(meshes, "__iter__")

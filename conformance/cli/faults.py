@@ -1,4 +1,4 @@
-"""`shardcheck faults`."""
+"""`shardcheck faults`: lists the known faults, or describes one of them."""
 
 import argparse
 import textwrap
@@ -12,8 +12,13 @@ from ..support.text import table
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("name", nargs="?", metavar="NAME", help="describe this fault in full")
-    parser.add_argument("--all", action="store_true", help="list those of other releases too")
+    parser.add_argument(
+        "name",
+        nargs="?",
+        metavar="NAME",
+        help="describe this fault in detail (default: list the faults of the installed jax)",
+    )
+    parser.add_argument("--all", action="store_true", help="list the faults of all recorded jax releases")
 
 
 def _in_full(fault: Fault) -> str:
@@ -47,15 +52,15 @@ def execute(arguments: argparse.Namespace) -> int:
     release = jax.__version__
     census, recorded = take_census(None if arguments.all else release), " or ".join(recorded_around(release))
     if not arguments.all and recorded != release:
-        print(f"jax {release} is not recorded, so these are the faults of {recorded}.\n")
+        print(f"shardcheck has no record of jax {release}, so these are the faults of jax {recorded}.\n")
     groups = {
         "Bugs in jax, on any release" if arguments.all else f"Bugs seen in jax {recorded}": census.jax_bugs,
         "Bugs in other libraries": census.library_bugs,
         "Limits and pitfalls": census.limits,
     }
     if census.unconfirmed:
-        groups[f"Seen on other releases, and not looked for on {recorded}"] = census.unconfirmed
+        groups[f"Seen on other releases, and not tested on {recorded}"] = census.unconfirmed
     for title, faults in groups.items():
         print(_listing(title, faults), end="\n\n")
-    print("`shardcheck faults NAME` gives one in full, with its ids, report and workaround.")
+    print("Run `shardcheck faults NAME` to see a fault's workaround, its bug report and the ids that trigger it.")
     return 0

@@ -1,4 +1,4 @@
-"""`shardcheck list`."""
+"""`shardcheck list`: prints the selected cases, with what each one checks."""
 
 import argparse
 import itertools
@@ -9,7 +9,9 @@ from .selection import add_selection, select
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_selection(parser)
-    parser.add_argument("--variants", action="store_true", help="print every id instead, one a line")
+    parser.add_argument(
+        "--variants", action="store_true", help="print the id of every variant, one per line, instead of the cases"
+    )
 
 
 def execute(arguments: argparse.Namespace) -> int:

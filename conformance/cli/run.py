@@ -1,4 +1,4 @@
-"""`shardcheck run`."""
+"""`shardcheck run`: runs the selected cases and reports their results."""
 
 import argparse
 import contextlib
@@ -38,22 +38,50 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_jobs(parser)
     options.add_partitioner(parser)
     options.add_target(parser)
-    parser.add_argument("--shard", type=options.shard, metavar="I/N", help="run part I of N; `report` merges the parts")
+    parser.add_argument(
+        "--shard",
+        type=options.shard,
+        metavar="I/N",
+        help="run only part I of N, as one job of a CI matrix (`shardcheck report` merges the parts)",
+    )
     parser.add_argument("--fail-fast", action="store_true", help="stop at the first unexpected failure")
-    parser.add_argument("--expect", action="append", default=[], metavar="FILE", help="add your own expectations")
+    parser.add_argument(
+        "--expect",
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="read more expected failures from this TOML file (can be repeated)",
+    )
     options.add_accept(parser)
-    parser.add_argument("--no-known", action="store_true", help="do not excuse the known faults")
-    parser.add_argument("--strict", action="store_true", help="exit 1 when a known fault is fixed")
-    parser.add_argument("--timeout", type=options.seconds, metavar="SECONDS", help="for each case (default: 60)")
-    parser.add_argument("--examples", type=options.count, metavar="N", help="for each @given case")
-    parser.add_argument("--seed", type=int, metavar="S", help="for @given cases")
-    parser.add_argument("--json", metavar="F", help="write the results, for `diff` and `report`")
-    parser.add_argument("--junit", metavar="F", help="write JUnit XML")
-    parser.add_argument("--html", metavar="F", help="write a self-contained page")
+    parser.add_argument("--no-known", action="store_true", help="report the known faults as unexpected failures")
+    parser.add_argument(
+        "--strict", action="store_true", help="exit with status 1 if a variant passes that is expected to fail"
+    )
+    parser.add_argument(
+        "--timeout",
+        type=options.seconds,
+        metavar="SECONDS",
+        help="stop a variant after this many seconds (default: the case's own limit, or 60; 300 for a pytest test)",
+    )
+    parser.add_argument(
+        "--examples",
+        type=options.count,
+        metavar="N",
+        help="try this many examples in each Hypothesis case (default: 12)",
+    )
+    parser.add_argument(
+        "--seed", type=int, metavar="S", help="draw the examples of Hypothesis cases from this random seed (default: 0)"
+    )
+    parser.add_argument("--json", metavar="FILE", help="write the results as JSON, for `diff` and `report`")
+    parser.add_argument("--junit", metavar="FILE", help="write the results as JUnit XML")
+    parser.add_argument("--html", metavar="FILE", help="write the results as a self-contained HTML page")
 
 
 def _rerun_command(arguments: argparse.Namespace) -> list[str]:
-    """With every option that can change a result. Under `releases`, it runs on the same release."""
+    """Return the command that repeats this run, with every option that can change a result.
+
+    Under `shardcheck releases`, the command runs on the same jax release.
+    """
     words = shlex.split(os.environ.pop(RERUN_VARIABLE, "")) or list(RUN_COMMAND)
     for name in ("partitioner", "timeout", "examples", "seed"):
         if getattr(arguments, name) is not None:
@@ -68,6 +96,7 @@ def _rerun_command(arguments: argparse.Namespace) -> list[str]:
 
 
 def _plan(arguments: argparse.Namespace) -> Run:
+    """Check the options, and return the run that they describe."""
     require_writable(arguments.json, arguments.junit, arguments.html, sparing=arguments.expect + arguments.suite)
     require_paths(arguments.pytest)
     if arguments.watch and not arguments.pytest:
@@ -95,7 +124,7 @@ def _plan(arguments: argparse.Namespace) -> Run:
 
 
 def _header(run: Run, environment: Environment) -> str:
-    """What devices the user's tests have is up to them, and is said at the end."""
+    """Say what is about to run. The user's tests choose their own devices, so the footer reports those."""
     lines = []
     if run.variants:
         lines.append(f"Running {len(run.variants)} variants on {describe_environment(environment)}")
@@ -110,11 +139,12 @@ def _footer(run: Run, environment: Environment) -> list[str]:
     if tests and tests.saw:
         lines.append(f"Your tests saw {describe_environment(tests.saw)}")
     elif tests and any(family_of(case_id) == FAMILY for case_id in run.results):
-        lines.append(f"What devices your tests saw could not be told: {tests.why_unseen}")
+        lines.append(f"The devices that your tests used could not be determined: {tests.why_unseen}")
     return lines
 
 
-def _watch(run: Run, arguments: argparse.Namespace, progress: Progress, shown: Counter[str]) -> None:
+def _run_and_show(run: Run, arguments: argparse.Namespace, progress: Progress, shown: Counter[str]) -> None:
+    """Run the variants, and print the first few unexpected results of each cause as they arrive."""
     tally: Counter[str] = Counter()
     with contextlib.closing(run.start(options.jobs_of(arguments))) as results:
         for result in results:
@@ -132,10 +162,11 @@ def _watch(run: Run, arguments: argparse.Namespace, progress: Progress, shown: C
 
 
 def execute(arguments: argparse.Namespace) -> int:
+    """Run the suite, write the result files, print the summary, and return the exit status."""
     run, progress, started, interrupted = _plan(arguments), Progress(), time.monotonic(), False
     shown: Counter[str] = Counter()
     try:
-        _watch(run, arguments, progress, shown)
+        _run_and_show(run, arguments, progress, shown)
     except KeyboardInterrupt:
         if not run.environment:
             raise
@@ -157,7 +188,7 @@ def execute(arguments: argparse.Namespace) -> int:
     for answer, ids in run.changed_answers().items():
         lines.append(f"{TITLES[f'now-{answer}']}, unlike on the recorded release: {one_and_more(ids)}")
     if run.new_names:
-        lines.append(f"This release adds to jax's sharding API, with no case yet: {', '.join(run.new_names)}")
+        lines.append(f"This release has new sharding APIs that no case covers yet: {', '.join(run.new_names)}")
     lines += ["", run_summary(record), "", *_footer(run, record.environment)]
     ending = (
         f"{tally.total()} of {max(len(run.variants), tally.total())} variants ran in {time.monotonic() - started:.0f} s"

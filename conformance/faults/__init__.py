@@ -1,1 +1,1 @@
-"""What became of a piece of work, and whether that was known."""
+"""Outcomes and results, and the rules that decide whether a failure is a known fault."""

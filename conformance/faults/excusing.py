@@ -1,16 +1,18 @@
-"""Says whether a result was expected, by users' expectations and by the known faults.
+"""Decides whether a result was expected, from the user's expectations and the known faults.
 
-A failure is excused by the first of these that applies:
+A failure is expected if one of these applies. They are tried in order.
 
-1. A user's expectation for its id, with its status and a part of its message.
-2. A fault that is on record for this id, or a flaky one in whose scope it lies, if the failure has its symptom.
-   The record is that of this release and target, or else of the nearest ones that were measured.
-3. Where nothing was measured (a user's mesh, `--full`, another target), any live fault with its symptom, if the
-   caller finds evidence for it.
+1. A user's expectation has its id, its status and a part of its message.
+2. It has the symptom of a fault that is recorded for this id, or of a flaky fault whose scope has this id.
+   The record is that of this release and target, or else of the nearest ones that were recorded.
+3. Nothing was recorded for the variant (a user's mesh, `--full`, another target), but the failure has the symptom of
+   a fault of this release, and the caller finds evidence for that fault.
 
-All wrong values look alike. So step 2 excuses one only if it was seen on this very release and target, and any other
-needs that evidence too. A pass is unexpected if a user's expectation, or every record around this release, says that it
-should fail. The invariant is that a new fault is never taken for a known one: in doubt, a failure is not excused.
+All wrong values have the same symptom. So step 2 accepts a wrong value only if it was recorded on exactly this release
+and target, and any other wrong value needs the evidence of step 3. A pass is unexpected if a user's expectation, or
+every record around this release, says that the variant should fail.
+
+The invariant is that a new fault is never mistaken for a known one: in doubt, a failure is unexpected.
 """
 
 import functools
@@ -38,7 +40,7 @@ def _is_shipped(case_id: str) -> bool:
 
 
 def put_down_to(result: Result, cause: Fault | Expectation | None) -> Result:
-    """Writes into the result what is known about its cause."""
+    """Attribute the result to this cause, by copying the cause's name, reason and link into it."""
     if cause is not None:
         result.reason, result.link = cause.reason, cause.link
         result.fault = cause.name if isinstance(cause, Fault) else cause.fault
@@ -48,14 +50,14 @@ def put_down_to(result: Result, cause: Fault | Expectation | None) -> Result:
 
 
 def faults_here() -> list[Fault]:
-    """The live faults of this process's jax, for a caller that has no worker to ask."""
+    """Return the known faults of this process's jax, for a caller that has no worker to ask."""
     partitioner = "shardy" if getattr(jax.config, "jax_use_shardy_partitioner", True) else "gspmd"
     versions = jax.__version__, jaxlib.version.__version__, platform.python_version()
     return Excuses(Environment(*versions, jax.device_count(), partitioner)).live_faults
 
 
 class Excuses:
-    """For one environment. Without `excuse_known`, only the `expectations` excuse a failure."""
+    """The failures that are expected in one environment. Without `excuse_known`, only the `expectations` count."""
 
     def __init__(self, environment: Environment, expectations: Sequence[Expectation] = (), excuse_known: bool = True):
         self.environment = environment
@@ -69,9 +71,9 @@ class Excuses:
         self.live_faults = [fault for name, fault in self._faults.items() if name in seen]
 
     def _find_stand_ins(self, family: str) -> dict[str, tuple[str, ...]]:
-        """By setting, the measured releases whose records stand for ours.
+        """Return the recorded releases whose outcomes apply to this release, by setting (target and process count).
 
-        Where this setting was not measured on this release, every setting that is like it may speak for it.
+        If this setting was not recorded on this release, the records of every similar setting apply too.
         """
         seen, own, release = shipped_occurrences(), self.environment.setting, self.environment.jax
         if own == "cpu" or seen.neighbours(own, family, release) == (release,):
@@ -89,16 +91,17 @@ class Excuses:
         return [each for each in self._occurrences if each.family == family and matches(each.patterns, case_id)]
 
     def _is_measured(self, case_id: str) -> bool:
-        """Whether this very setting has a record on this release, or for one CPU process on an earlier one."""
+        """Return whether this setting is recorded on this release. For one CPU process, an earlier release will do."""
         releases = self._stand_ins(family_of(case_id)).get(self.environment.setting, ())
         if self.environment.setting != "cpu":
             return releases == (self.environment.jax,)
         return any(Version(release) <= Version(self.environment.jax) for release in releases)
 
     def judge(self, result: Result, beyond_default: bool = False, pick: Picker | None = None) -> Result:
-        """Fills in whether it was expected, and why. `beyond_default`: only `--full` or `--mesh` runs the variant.
+        """Record in the result whether it was expected, and why.
 
-        Without `pick`, a fault's scope is evidence enough for all but a wrong value.
+        `beyond_default` means that only `--full` or `--mesh` runs the variant. Without `pick`, being in a fault's scope
+        is enough evidence for any failure except a wrong value.
         """
         if result.status == "skip":
             return result
@@ -107,7 +110,7 @@ class Excuses:
         return put_down_to(result, cause or self._fault_in_own_code(result))
 
     def judge_as_unrepeated(self, result: Result) -> Result:
-        """For a failure that a fresh worker did not repeat."""
+        """Record whether a failure was expected, given that it did not happen again in a fresh worker."""
         faults = [fault for fault in self._faults.values() if fault.when_retried]
         in_range = [fault for fault in faults if SpecifierSet(fault.when_retried).contains(self.environment.jax, True)]
         cause = first(fitting(in_range, result, case_id=result.id))
@@ -115,7 +118,7 @@ class Excuses:
         return put_down_to(result, cause)
 
     def _due(self, case_id: str, beyond_default: bool) -> Fault | Expectation | None:
-        """What says that a passing variant should fail."""
+        """Return the expectation or the fault that says that this variant should fail, if there is one."""
         for entry in self._expectations:
             # Patterns that were measured on the default variants say nothing certain about the others.
             unsure = beyond_default and entry.may_also and case_id not in entry.id
@@ -129,6 +132,7 @@ class Excuses:
         return self._faults[recorded[0].fault] if failing == set(around) else None
 
     def _excuse(self, result: Result, beyond_default: bool, pick: Picker | None) -> Fault | Expectation | None:
+        """Return the expectation or the fault that explains this failure, by the steps in the module's docstring."""
         for entry in self._expectations:
             covered = matches(entry.id, result.id) or (beyond_default and matches(entry.may_also, result.id))
             if covered and entry.explains(result):
@@ -150,12 +154,15 @@ class Excuses:
         return bool(fitting([fault], result)) and (fault.varies or occurrence.status in (result.status, "sometimes"))
 
     def _was_seen_here(self, occurrence: Occurrence) -> bool:
-        """On this very release and target."""
+        """Return whether the occurrence was recorded on exactly this release and target."""
         releases = shipped_occurrences().releases_with(occurrence)
         return occurrence.setting == self.environment.setting and self.environment.jax in releases
 
     def _fault_in_own_code(self, result: Result) -> Fault | None:
-        """The fault that XLA's or an import's words identify in a user's code. It names a failure, and excuses none."""
+        """Return the fault that a message from XLA or from an import identifies in a user's own test.
+
+        The failure is labelled with that fault, but it stays unexpected.
+        """
         is_telling = result.status == "crash" or result.error_type == "ImportError"
         if _is_shipped(result.id) or not (is_telling or is_runtime_error(result.error_type)):
             return None

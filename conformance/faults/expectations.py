@@ -20,7 +20,7 @@ from .results import Environment, case_of
 
 
 def matches(patterns: str | Iterable[str], case_id: str) -> bool:
-    """A pattern without a variant covers all variants."""
+    """Return whether any of the patterns matches the id. A pattern of the form `family/name` matches all variants."""
     matcher = wildcard((patterns,) if isinstance(patterns, str) else tuple(patterns))
     return bool(matcher.fullmatch(case_id) or matcher.fullmatch(case_of(case_id)))
 
@@ -34,7 +34,7 @@ def has_library(requirement: str, environment: Environment) -> bool:
 
 
 def _neighbours(version: Version) -> list[str]:
-    """A nightly lies between the release that it leads to and whatever came before that."""
+    """Return the versions that stand for this one. A nightly lies between its release and the release before that."""
     if not version.is_prerelease:
         return [str(version)]
     parts = list(version.release)
@@ -44,6 +44,8 @@ def _neighbours(version: Version) -> list[str]:
 
 
 class Expectation(Struct, forbid_unknown_fields=True):
+    """One `[[expect]]` entry. docs/expectations.md explains the fields."""
+
     id: str | list[str]
     status: Literal["fail", "error", "crash", "timeout"]
     message: str
@@ -83,7 +85,7 @@ class Expectation(Struct, forbid_unknown_fields=True):
         )
 
     def is_certain(self, environment: Environment) -> bool:
-        """On a nightly at the edge of the range, a pass is as expected as a failure."""
+        """Return whether the failure must happen. On a nightly at the edge of the range, a pass is expected too."""
         return all(self._in_range(environment))
 
     def explains(self, outcome: Outcome) -> bool:

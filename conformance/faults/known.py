@@ -14,7 +14,7 @@ Traits = frozenset[str]
 
 
 class Fault(Struct, forbid_unknown_fields=True, frozen=True):
-    """docs/expectations.md explains the fields."""
+    """One known fault. docs/recording-faults.md explains the fields."""
 
     name: str
     kind: Literal["wrong-value", "wrong-shape", "misplaced", "crash", "timeout", "error", "communication"]
@@ -37,14 +37,14 @@ class Fault(Struct, forbid_unknown_fields=True, frozen=True):
 
 @functools.cache
 def known_faults() -> dict[str, Fault]:
-    """In the file's order: the first that fits a failure takes it."""
+    """Return the faults by name, in the file's order. A failure is attributed to the first fault that fits it."""
     path = cases_folder() / "known" / "faults.toml"
     tables = read_toml(path).items()
     return {name: as_record({**table, "name": name}, Fault, f"{path}, [{name}]") for name, table in tables}
 
 
 def names_of(name: str) -> set[str]:
-    """A fault that was split off another still answers to the old name."""
+    """Return the names that `--accept` takes for a fault: its own, and that of a fault that it was split from."""
     fault = known_faults().get(name)
     return {name, fault.formerly} - {""} if fault else {name}
 
@@ -54,4 +54,4 @@ def fault_named(name: str) -> Fault:
         return known_faults()[name]
     similar = difflib.get_close_matches(name, known_faults(), 1)
     hint = f"did you mean {similar[0]}? " if similar else ""
-    raise UsageError(f"no fault is called {name!r}: {hint}`shardcheck faults` lists them")
+    raise UsageError(f"no fault is called {name!r}: {hint}`shardcheck faults --all` lists their names")

@@ -1,10 +1,10 @@
-"""The one place that tells whether a failure is a known fault.
+"""The one place that decides whether a failure matches a known fault.
 
-A fault fits a failure if it has the *symptom*, and if the failure happened where the fault can be. That place is an op
-with one of its *triggers*, where there are ops to look at, and otherwise an id in its *scope*.
+A fault fits a failure if the failure has the fault's *symptom*, and happened where the fault can occur. If there are
+ops to look at, one of them must have one of the fault's *triggers*. Otherwise the id must be in the fault's *scope*.
 
-A symptom is typed wherever the failure is our own finding: a failed check has facts, and a hang has only its status.
-Only an error or an abort is told by its words, which are jax's or XLA's. So our own messages are free to change.
+A failed check is matched by its facts, and a hang by its status. Only an error or an abort is matched by its message,
+which comes from jax or XLA. So rewording a message of shardcheck never changes which fault matches.
 """
 
 import re
@@ -36,7 +36,7 @@ def fitting(
     operations: Sequence[Traits] | None = None,
     case_id: str | None = None,
 ) -> list[Fault]:
-    """Those that fit all that is given, in their order. `operations` has the traits of each op: see traits.py."""
+    """Return the faults that fit every argument that is given. `operations` has each op's traits: see traits.py."""
 
     def is_triggered(fault: Fault, operations: Sequence[Traits]) -> bool:
         return any(set(trigger.split()) <= traits for trigger in fault.trigger for traits in operations)
@@ -51,17 +51,20 @@ def fitting(
 
 
 def first(faults: Iterable[Fault]) -> Fault | None:
-    """The first fault that fits a failure takes it."""
+    """Return the first of the faults, which is the one that a failure is attributed to."""
     return next(iter(faults), None)
 
 
 def of_particular_ops(faults: Iterable[Fault]) -> list[Fault]:
-    """Those that need more evidence than their message."""
+    """Return the faults that need a particular op as evidence, because their message does not identify them."""
     return [fault for fault in faults if ANYTHING not in fault.trigger]
 
 
 def _is_of_a_running_function(fault: Fault, raised: Outcome) -> bool:
-    """The scope of a fault in one of jax's functions names that function, and where it is called."""
+    """Return whether the error was raised inside a jax function that the fault's scope names.
+
+    The scope also says whether the function is called in a `shard_map` body, and that must agree too.
+    """
     # jax may have cut the frames of `shard_map` out of the traceback.
     in_a_body = "shard_map" in raised.facts or bool(_VARYING_WORDS.search(raised.message))
     scopes = filter(None, map(_LIBRARY_SCOPE.fullmatch, fault.scope))
@@ -70,15 +73,16 @@ def _is_of_a_running_function(fault: Fault, raised: Outcome) -> bool:
 
 
 def _needs_a_stack(fault: Fault) -> bool:
-    """Then nothing tells it from a mistake with the same message in other code."""
+    """Return whether only stacks trigger the fault. In other code, its message may come from a user's mistake."""
     has_other_cases = any(not pattern.startswith(("stacks/", "misuse/")) for pattern in fault.scope)
     return bool(fault.trigger) and not has_other_cases and all(OF_A_STACK in each.split() for each in fault.trigger)
 
 
 def fault_while_tracing(faults: Iterable[Fault], raised: Outcome) -> Fault | None:
-    """For an error in a user's call, before there were ops to look at. See `sites.outcome_in_users_code`.
+    """Return the fault behind an error that a user's call raised while it was traced, so with no ops to look at.
 
-    Users' own mistakes share many of the faults' messages, so a message alone must be long, and that of just one.
+    Users' own mistakes give many of the same messages. So a message is enough by itself only if it is long and belongs
+    to exactly one fault. `raised` comes from `sites.outcome_in_users_code`.
     """
     alike = [fault for fault in fitting(faults, raised) if not _needs_a_stack(fault)]
     for fault in alike:

@@ -14,8 +14,8 @@ from .known import Fault
 from .results import family_of
 
 PATH = cases_folder() / "known" / "seen.json"
-REFUSED = "refused"  # The fault and the status of an occurrence that is a clear refusal, and no fault.
-REFUSING_FAMILIES = ("explicit", "layers", "library", "modes")  # Those whose refusals are recorded.
+REFUSED = "refused"  # Stands for both the fault and the status where jax raises a clear error that a case allows.
+REFUSING_FAMILIES = ("explicit", "layers", "library", "modes")  # The families in which those errors are recorded.
 
 
 class Occurrence(msgspec.Struct, array_like=True, frozen=True):
@@ -34,20 +34,20 @@ class Occurrence(msgspec.Struct, array_like=True, frozen=True):
 
 @functools.cache
 def in_span(span: str, release: str) -> bool:
-    """A span is like `0.4.30-0.6.2 0.9.2`."""
+    """Return whether the release is in a span of versions, such as `0.4.30-0.6.2 0.9.2`."""
     ranges = [part.split("-") for part in span.split()]
     return any(Version(ends[0]) <= Version(release) <= Version(ends[-1]) for ends in ranges)
 
 
 def nearest(releases: Sequence[str], release: str) -> tuple[str, ...]:
-    """Of some releases in order, this one, or else those on either side of it."""
+    """Return `release` if it is among the sorted `releases`, and otherwise the ones on either side of it."""
     before = [other for other in releases if Version(other) <= Version(release)][-1:]
     after = [other for other in releases if Version(other) >= Version(release)][:1]
     return tuple(dict.fromkeys(before + after))
 
 
 class Seen(msgspec.Struct):
-    """`measured` gives, by setting and family, the span of `releases` that was run."""
+    """The contents of seen.json. `measured` gives the span of `releases` that was run, by setting and family."""
 
     releases: list[str] = []
     measured: dict[str, dict[str, str]] = {}
@@ -62,7 +62,7 @@ class Seen(msgspec.Struct):
         return [release for release in measured if in_span(occurrence.span, release)]
 
     def neighbours(self, setting: str, family: str, release: str) -> tuple[str, ...]:
-        """The measured releases whose outcomes stand for this one."""
+        """Return the recorded releases whose outcomes apply to this release."""
         return nearest(self.releases_measured(setting, family), release)
 
 
@@ -77,7 +77,7 @@ def _occurrences_in(family: str) -> list[Occurrence]:
 
 
 def faults_seen_in(case_id: str) -> list[str]:
-    """On any release and target."""
+    """Return the names of the faults that this variant has triggered, on any release and target."""
     own_family = _occurrences_in(family_of(case_id))
     return sorted({occurrence.fault for occurrence in own_family if matches(occurrence.patterns, case_id)} - {REFUSED})
 
@@ -87,14 +87,14 @@ def occurrences_of(fault: Fault) -> list[Occurrence]:
 
 
 def releases_tried(fault: Fault) -> list[str]:
-    """Those on which it was looked for, in order."""
+    """Return the releases on which the fault's families were run, in order."""
     seen = shipped_occurrences()
     tried = {release for each in occurrences_of(fault) for release in seen.releases_measured(each.setting, each.family)}
     return [release for release in seen.releases if release in tried]
 
 
 def _limit(settings: set[str]) -> str | None:
-    """Empty where one CPU process shows a fault, and None where nothing does."""
+    """Return a note on the targets that show a fault: empty if one CPU process does, and None if no target does."""
     if not settings:
         return None
     if "cpu" in settings:
@@ -105,9 +105,9 @@ def _limit(settings: set[str]) -> str | None:
 
 @functools.cache
 def releases_of(fault: Fault) -> str:
-    """Like `0.4.30 to 0.5.2, 0.7.1; 0.12.1 (seen only through the TPU compiler)`.
+    """Describe the releases that have the fault, as in `0.4.30 to 0.5.2, 0.7.1`.
 
-    A release on which its families were not measured breaks no stretch.
+    A release on which the fault's families were not run does not interrupt a range.
     """
     settings: dict[str, set[str]] = defaultdict(set)
     for occurrence in occurrences_of(fault):
@@ -122,7 +122,7 @@ def releases_of(fault: Fault) -> str:
 
 
 def recorded_answer(setting: str, release: str, case_id: str) -> str:
-    """`works` or `refused`, on this release or on those around it. Empty where that is not known."""
+    """Return `works` or `refused`, as recorded on or around this release, or an empty string if that is unknown."""
     seen, family = shipped_occurrences(), family_of(case_id)
     if family not in REFUSING_FAMILIES or setting != "cpu":
         return ""

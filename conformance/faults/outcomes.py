@@ -1,4 +1,4 @@
-"""What became of one piece of isolated work."""
+"""The outcome of one piece of work in a worker."""
 
 import re
 import traceback
@@ -28,7 +28,7 @@ _PARTICULARS = r"\w*\[[\d, ]*\](\{[\d,]*\})?|\{.*\}|\([-\d, ]*\)|\bP\(.*?\)+|%[\
 
 
 class _Details(Struct, kw_only=True, omit_defaults=True):
-    """The fields of an `Outcome` that may be missing. Apart from it, they come last in a results file."""
+    """The fields of an `Outcome` that may be missing. As a base class, they come last in a results file."""
 
     error_type: str = ""
     facts: list[str] = []
@@ -43,12 +43,14 @@ class _Details(Struct, kw_only=True, omit_defaults=True):
 
 
 class Outcome(_Details):
-    """What became of one piece of work. A `Result` is one with an id and a verdict.
+    """The outcome of one piece of work. A `Result` is an outcome with an id and a verdict.
 
-    `facts` say what happened in a form that code may rely on, as it may not on `message`. They are those of a failed
-    check (see judging/errors.py), the names of the error's classes, or a worker's `Cause` of death. `answer` is `works`
-    or `refused` where either is right. `site` is the line behind an error. `example` lists the labelled draws of a
-    property, or the calls of a trial.
+    Attributes:
+        facts: What happened, in a form that code can rely on, unlike `message`. These are the facts of a failed check
+            (see judging/errors.py), the names of the error's classes, or the `Cause` of a worker's death.
+        answer: `works` or `refused`, if the case allows both.
+        site: The source line that caused an error.
+        example: The labelled draws of a property, or the calls of a library check.
     """
 
     status: Literal["pass", "fail", "error", "crash", "timeout", "skip"]
@@ -60,7 +62,7 @@ class Outcome(_Details):
 
     @property
     def kind(self) -> str:
-        """For a failure, one of `KINDS`."""
+        """One of `KINDS` for a failure, and otherwise the status."""
         if self.status == "fail":
             return _KINDS_OF_CHECKS.get(self.error_type, "failed-check")
         return "timeout" if self.status == "crash" and is_deadlock(self.message) else self.status
@@ -105,7 +107,10 @@ def outcome_of_call(check: Callable[..., None], *arguments: Any) -> Outcome:
 
 
 def outcome_in(worker: Worker, function: Callable[..., Outcome], *arguments: Any, **options: Any) -> Outcome:
-    """An abort or a hang is an outcome too. Of several processes, the first that does not pass speaks for all."""
+    """Call the function in the worker, and return its outcome, which may be an abort or a hang.
+
+    With several processes, the outcome is that of the first process that fails, or else of the first that skips.
+    """
     gave_up = lambda outcome: outcome.status != "pass"
     try:
         outcomes = worker.call_each(function, *arguments, gave_up=gave_up, **options)
@@ -118,7 +123,7 @@ def outcome_in(worker: Worker, function: Callable[..., Outcome], *arguments: Any
 
 
 def symptom(outcome: Outcome) -> str:
-    """The message less its shapes, numbers and names. Empty where the message does not point at a cause."""
+    """Return the message without its shapes, numbers and names, or an empty string if it points at no cause."""
     if outcome.status in ("fail", "timeout") or outcome.message.startswith(("SIGSEGV", "SIGFPE", "SIGBUS", "SIGKILL")):
         return ""
     if is_deadlock(outcome.message):

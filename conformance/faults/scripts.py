@@ -1,4 +1,4 @@
-"""What the script of an outcome says at its head, and which checks it needs."""
+"""Chooses the header of an outcome's reproducer, and the checks that the script needs."""
 
 from collections.abc import Sequence
 
@@ -14,7 +14,10 @@ from .results import Environment
 def writer_for(
     outcome: Outcome, environment: Environment, faults: Sequence[Fault] = (), is_for_them: bool = False
 ) -> ScriptWriter:
-    """The head names these known `faults`. A script that `is_for_them` shows them, even if this release passes."""
+    """Return a script writer for this outcome, whose header names these known `faults`.
+
+    With `is_for_them`, the script makes the checks that reveal those faults, even if this release passes.
+    """
     versions = f"jax {environment.jax}, jaxlib {environment.jaxlib} ({environment.partitioner}, {environment.setting})"
     lines = [first_line(f"Seen on {versions}: {outcome.status}: {outcome.message}".removesuffix(": "), 140)]
     lines += [f"The known fault {fault.name} shows on jax {releases_of(fault)}." for fault in faults]

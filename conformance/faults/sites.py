@@ -1,4 +1,4 @@
-"""Where in jax or in a library on it an error has its cause."""
+"""Finds the line in jax, or in a library built on jax, that caused an error."""
 
 import re
 import traceback
@@ -30,7 +30,7 @@ def _is_cause(file: str, function: str) -> bool:
 
 
 def _frames_in_packages(error: BaseException) -> list[tuple[str, int, str]]:
-    """It needs the frames that jax hides by default."""
+    """Return the traceback's frames in jax and its libraries. jax's traceback filtering must be off."""
     return [
         (found[1].replace("\\", "/"), line, frame.f_code.co_name)
         for frame, line in traceback.walk_tb(error.__traceback__)
@@ -39,20 +39,20 @@ def _frames_in_packages(error: BaseException) -> list[tuple[str, int, str]]:
 
 
 def last_line_in_jax(error: BaseException) -> str:
-    """Like `jax/_src/core.py:12 in bind`."""
+    """Return the innermost line in jax or its libraries, such as `jax/_src/core.py:12 in bind`."""
     frames = _frames_in_packages(error)
     return "{}:{} in {}".format(*frames[-1]) if frames else ""
 
 
 def site_of(error: BaseException) -> str:
-    """The line in a library function that is to blame, in the same form."""
+    """Return the line of a library function that caused the error, in the form that `last_line_in_jax` uses."""
     frames = _frames_in_packages(error)
     causes = [frame for frame in frames if _is_cause(frame[0], frame[2])] or frames
     return "{}:{} in {}".format(*causes[-1]) if causes else ""
 
 
 def _running_functions(error: BaseException) -> list[str]:
-    """Spelled as in the ids of the `library` family, with `shard_map` if one was running."""
+    """Return the jax functions in the traceback, spelled as in `library` ids, and `shard_map` if it is there."""
     names = []
     hidden = error.__cause__ if type(error.__cause__).__name__ == "UnfilteredStackTrace" else error
     for frame, _ in traceback.walk_tb(hidden.__traceback__ if hidden else None):
@@ -66,7 +66,10 @@ def _running_functions(error: BaseException) -> list[str]:
 
 
 def outcome_in_users_code(error: BaseException) -> Outcome:
-    """Its site is the user's line, and its facts have jax's functions that were running, such as `numpy_polyval`."""
+    """Return the outcome of an error in a user's code.
+
+    Its site is the user's line, and its facts include the jax functions that were running, such as `numpy_polyval`.
+    """
     outcome = outcome_of(error)
     outcome.site = line_that_raised(error)
     outcome.facts += _running_functions(error)
@@ -78,7 +81,7 @@ def is_about_sharding(error: BaseException) -> bool:
 
 
 def about_known_fault(fault: Fault | None) -> str:
-    """For a failure that only its message ties to a fault. Empty if there is none."""
+    """Describe a fault that matches a failure by its message alone. Return an empty string if there is no fault."""
     if fault is None:
         return ""
-    return f"The message is that of jax's known fault {fault.name}. {fault.reason} {fault.workaround}".strip()
+    return f"The message matches jax's known fault {fault.name}. {fault.reason} {fault.workaround}".strip()

@@ -1,4 +1,4 @@
-"""What becomes of a stack, and whether its failure is a known fault.
+"""Runs a stack, and decides whether its failure is a known fault.
 
 A stack is described as one op. Its words are `stacks`, the name and kind of each level, and:
 
@@ -23,17 +23,18 @@ from .known import Fault, Traits
 from .matching import ANYTHING, OF_A_STACK, first, fitting
 from .outcomes import Outcome, outcome_in, outcome_of
 from .sites import last_line_in_jax
+from .traits import words_that_hold
 
 
 def outcome_of_stack(stack: Stack) -> Outcome:
-    """In this process. Its site is the line in jax that raised."""
+    """Check the stack in this process. The site of an error is the line in jax that raised it."""
     if compiles_only() or jax.process_count() > 1:
-        return Outcome("skip", "stacks are tried on one CPU process only")
+        return Outcome("skip", "stacks run only on a single CPU process")
     try:
         with configured(jax_traceback_filtering="off"):
             check_stack(stack)
     except FailsUnsharded as cause:
-        return Outcome("skip", f"the stack gives {cause} without its constructs too")
+        return Outcome("skip", f"the stack gives {cause} even without its sharding constructs")
     except Exception as error:
         outcome = outcome_of(error)
         outcome.site = last_line_in_jax(error) if outcome.status == "error" else ""
@@ -47,20 +48,21 @@ def stack_traits(stack: Stack, outcome: Outcome) -> Traits:
     words |= {f"top:{stack.top}", f"core:{stack.core}", f"types:{stack.types}", f"at:{outcome.site.split(' in ')[-1]}"}
     for level in stack.levels:
         words |= {level.name, level.layer.kind, f"passing:{level.operands}"}
-    holding = {
-        "typed-rows": any(context.split for context in contexts),
-        "reduced": any(context.weights == "reduced" for context in contexts),
-        "manual": contexts[-1].manual,
-        "batched": contexts[-1].batched,
-        "size-1-axis": 1 in stack.mesh.shape,
-    }
-    return frozenset(words | {word for word, holds in holding.items() if holds})
+    words |= words_that_hold(
+        typed_rows=any(context.split for context in contexts),
+        reduced=any(context.weights == "reduced" for context in contexts),
+        manual=contexts[-1].manual,
+        batched=contexts[-1].batched,
+        size_1_axis=1 in stack.mesh.shape,
+    )
+    return frozenset(words)
 
 
 def fault_in_stack(worker: Worker, stack: Stack, outcome: Outcome, alike: Sequence[Fault]) -> Fault | None:
-    """The first of the faults with this outcome's symptom that the stack triggers.
+    """Return the first fault in `alike` that the stack triggers. All of them have the outcome's symptom.
 
-    All wrong values read alike, so one must also go away with the levels that the fault's triggers name.
+    All wrong values have the same symptom, so a wrong value must also go away when the levels that the fault's triggers
+    name are removed.
     """
     fault = first(fitting(alike, operations=[stack_traits(stack, outcome)]))
     if fault is None or not outcome.is_wrong_value:

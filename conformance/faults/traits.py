@@ -2,12 +2,12 @@
 
 - The primitive's name, with `window` for every kind of pool and `scatter` for every kind of scatter.
 - `in:NAME` for each loop, branch or `shard_map` around it, and `backward` in a gradient's backward pass.
-- `split`: the partitioner may cut a dim that it works along. `uneven`: a dim may be cut unevenly.
+- `split`: the partitioner may split a dimension that the op works along. `uneven`: a split may be uneven.
 - For pads, pools and convolutions: `negative`, `interior` (or dilated), `irregular` (either), `padded`, `strided`,
   `overlapping`, `grouped`, `dot-like` (a convolution that the partitioner takes for a contraction).
 - `concatenated` for a negative pad that goes straight into a concatenation, `in-jnp-pad` for an op of `jnp.pad`.
 - For slices: `strided`, `one-strided` (a stride that keeps one element).
-- For contractions: `batched`, `several-summed` (dims).
+- For contractions: `batched`, `several-summed` (dimensions).
 - `narrow-index` for indices that are not int32. `keys` for an op that gives typed random keys.
 - For collectives: `index-groups`, and `axes-reordered` where its axes are not in the mesh's order.
 - `sparse` for a primitive of `jax.experimental.sparse` whose result's type forgets an axis that an operand varies over.
@@ -34,17 +34,18 @@ from .known import Traits
 from .matching import ANYTHING
 
 Layouts = Mapping[int, Spec | None]  # By the id of a value.
-# The words that hold, and the dims of the first operand that the op works along (None: any).
+# The words that hold, and the dimensions of the first operand that the op works along (None: any).
 Described = tuple[set[str], list[int] | None]
 
 
-def _holding(**words: Any) -> set[str]:
+def words_that_hold(**words: Any) -> set[str]:
+    """Return the names of the keywords whose values are true, with hyphens for underscores."""
     return {word.replace("_", "-") for word, holds in words.items() if holds}
 
 
 def _sliding(dims: Sequence[int], window: Any, strides: Any, padding: Any, gaps: Any) -> Described:
     negative, interior = any(edge < 0 for edges in padding for edge in edges), any(gap > 1 for gap in gaps)
-    words = _holding(
+    words = words_that_hold(
         negative=negative,
         interior=interior,
         irregular=negative or interior,
@@ -57,7 +58,7 @@ def _sliding(dims: Sequence[int], window: Any, strides: Any, padding: Any, gaps:
 
 
 def _is_dot_dim(size: int, window: int, stride: int, edges: Sequence[int], gap: int, dilation: int) -> bool:
-    """Whether this spatial dim of a convolution could be a dim of a contraction."""
+    """Whether this spatial dimension of a convolution could be a dimension of a contraction."""
     is_kept = window == stride == gap == 1
     is_summed = window == size and gap == 1
     is_batch = window == size == gap == stride + 1
@@ -82,23 +83,23 @@ def _describe(equation: Any) -> Described:
         words, _ = _sliding(window, *settings)
         dot_like = all(map(_is_dot_dim, sizes, *settings, params["rhs_dilation"]))
         groups = params["feature_group_count"] * params["batch_group_count"]
-        return words | _holding(grouped=groups > 1, dot_like=dot_like), None
+        return words | words_that_hold(grouped=groups > 1, dot_like=dot_like), None
     if name == "slice":
         cuts = list(zip(params["start_indices"], params["limit_indices"], params["strides"] or [1] * len(shapes[0])))
         single = any(stride > 1 and limit - start <= stride for start, limit, stride in cuts)
-        words = _holding(strided=any(stride > 1 for _, _, stride in cuts), one_strided=single)
+        words = words_that_hold(strided=any(stride > 1 for _, _, stride in cuts), one_strided=single)
         return words, [dim for dim, cut in enumerate(cuts) if cut != (0, shapes[0][dim], 1)]
     if name == "dot_general":
         (summed, _), (batch, _) = params["dimension_numbers"]
-        return _holding(batched=batch, several_summed=len(summed) > 1), None
+        return words_that_hold(batched=batch, several_summed=len(summed) > 1), None
     if name.startswith(("gather", "scatter", "dynamic_")):
         index_types = {
             str(variable.aval.dtype) for variable in equation.invars[1:] if "int" in str(variable.aval.dtype)
         }
-        return _holding(scatter=name.startswith("scatter"), narrow_index=index_types - {"int32"}), None
+        return words_that_hold(scatter=name.startswith("scatter"), narrow_index=index_types - {"int32"}), None
     if name == "rev":
         return set(), list(params["dimensions"])
-    return _holding(index_groups=params.get("axis_index_groups")), None
+    return words_that_hold(index_groups=params.get("axis_index_groups")), None
 
 
 def _condition_varies_over(equation: Any) -> frozenset[str]:
@@ -136,24 +137,26 @@ def _reorders_axes(equation: Any, mesh: MeshSpec) -> bool:
 
 
 class Describer:
-    """For the ops of one jaxpr. Each also carries the words of the whole, which start with `more`."""
+    """Describes the ops of one jaxpr. Each op also gets the traits of the whole program, which include `more`."""
 
     def __init__(self, jaxpr: Any, mesh: MeshSpec, axis_kinds: Sequence[str] = (), more: Iterable[str] = ()):
         self.jaxpr, self.mesh, self.places = jaxpr, mesh, list(walk(jaxpr))
         wide_axes = sum(size > 1 for size in mesh.shape)
         self._whole = {ANYTHING, *more, *(f"has:{name_of(place[-1])}" for place in self.places)}
-        self._whole |= _holding(several_axes=wide_axes > 1, three_axes=wide_axes > 2, size_1_axis=1 in mesh.shape)
+        self._whole |= words_that_hold(
+            several_axes=wide_axes > 1, three_axes=wide_axes > 2, size_1_axis=1 in mesh.shape
+        )
         if any(map(is_backward, self.places)):
             self._whole.add("under:grad")
         if "Explicit" in axis_kinds:
             self._whole.add("mode:mixed" if "Auto" in axis_kinds else "mode:explicit")
 
     def operations(self, layouts: Layouts | None = None) -> list[Traits]:
-        """The traits of each of `places`, and last those of the whole, in case there is no op."""
+        """Return the traits of each op in `places`, and last those of the whole program, in case it has no op."""
         return [*(self.traits_of(place, layouts) for place in self.places), frozenset(self._whole)]
 
     def traits_of(self, place: Place, layouts: Layouts | None = None) -> Traits:
-        """A value that has no spec among the `layouts` may be laid out in any way."""
+        """Return the traits of one op. A value that has no spec in `layouts` may be sharded in any way."""
         equation, mesh = place[-1], self.mesh
         words, dims = _describe(equation)
         arrays = [each for each in (*equation.invars, *equation.outvars) if getattr(each.aval, "shape", ())]
@@ -165,7 +168,7 @@ class Describer:
             return any(ways(mesh, entry) > 1 for dim, entry in enumerate(spec) if dims is None or dim in dims)
 
         is_partitioned = not any(is_fully_manual(outer) for outer in place[:-1])
-        words |= _holding(
+        words |= words_that_hold(
             split=is_partitioned and any(may_be_split(spec) for _, spec in laid_out),
             uneven=any(spec is None or not divides(mesh, shape, spec) for shape, spec in laid_out),
             backward=is_backward(place),

@@ -48,12 +48,12 @@ def _constrained_layouts(jaxpr: Any) -> Layouts:
 
 
 def traits_in(program: Program, jaxpr: Any) -> list[Traits]:
-    """For each place that `walk` gives, and last for the whole."""
+    """Return the traits of each op that `walk` yields, and last those of the whole program."""
     return Describer(jaxpr, program.mesh, more=_words_of_whole(program)).operations(_constrained_layouts(jaxpr))
 
 
 def program_traits(program: Program) -> list[Traits]:
-    """Of a program that cannot be traced, the ops are those of its form on one device."""
+    """Return the traits of the program's ops. If it cannot be traced sharded, use its single-device form."""
     with loaded(source_of(program)) as runner:
         for trace in (runner.trace, lambda: runner.unsharded.trace(*runner.args)):
             with contextlib.suppress(Exception):
@@ -75,9 +75,9 @@ def _check_replicated(program: Program, faults: Sequence[Fault]) -> None:
 def triggered(
     worker: Worker, program: Program, outcome: Outcome, live: Sequence[Fault], alike: list[Fault]
 ) -> Fault | None:
-    """The first of the faults with this outcome's symptom that the program triggers, if that explains the outcome.
+    """Return the first fault in `alike` that the program triggers, if that fault explains the outcome.
 
-    What goes wrong even where the triggering ops are not partitioned has another cause.
+    A failure that remains when the triggering ops are not partitioned has another cause.
     """
     if not any(fault.trigger for fault in alike):
         return None
@@ -94,9 +94,9 @@ def triggered(
         signature = lambda ending: (ending.status, ending.error_type, symptom(ending))
         return None if signature(cured) == signature(outcome) else fault
     cured = outcome_in(worker, outcome_of_call, _check_replicated, program, fitting(live, outcome))
-    if cured.status in ("error", "crash"):  # The new layouts can meet another known fault, which speaks for neither.
+    if cured.status in ("error", "crash"):  # The new layouts can hit another known fault, which is inconclusive.
         return fault if fitting(live, cured, operations=operations) else None
-    # Placement and communication are checked only once the values are right.
+    # Placement and communication are checked only once the values are correct.
     return fault if cured.kind in ("pass", "misplaced", "communication") else None
 
 

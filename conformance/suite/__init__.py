@@ -1,4 +1,8 @@
-"""Is jax right? Writing a case, and running cases."""
+"""Helpers for writing conformance cases and for running them.
+
+The tuples `JIT`, `EAGER`, `NAMED`, `BARE` and `MODES` are values for `case(modes=...)`. They select the modes under
+`jax.jit`, outside it, with a `NamedSharding`, with a bare `PartitionSpec`, and all four.
+"""
 
 from shardcheck.meshes import CATALOGUE, MeshSpec, parse_mesh
 

@@ -13,41 +13,44 @@ from .on import On
 
 
 class Asserts:
-    """The assertions that a `Suite` adds to absl's."""
+    """Assertions about sharded arrays and about jax's errors, for use in a case."""
 
     on: On
     refusals: list[str]
-    answer = ""  # What jax did where it may either work or refuse.
+    answer = ""  # "works" or "refused", if the case allows jax either to work or to raise a clear error.
 
     def assertSharded(self, tree: Any, values: Any, specs: Any, mesh: Any = None, exact: bool = False) -> None:
-        """Every shard has the position, dtype and values that `specs` gives it on this case's mesh."""
+        """Assert that each device holds the shard of `values` that `specs` gives it, on this case's mesh."""
         assert_sharded(tree, values, specs, mesh or self.on.mesh_spec, exact=exact)
 
     def assertValues(self, tree: Any, values: Any, exact: bool = False) -> None:
-        """Every shard is right, wherever the compiler chose to put it."""
+        """Assert that every shard has the correct dtype and values, wherever the compiler put it."""
         assert_values(tree, values, exactly if exact else ordinary_rounding, f"; mesh {self.on.sizes}")
 
     def assertPlaced(self, shardings: Sequence[Any], shape: Sequence[int], spec: Any) -> None:
-        """There is at least one sharding, and each lays `shape` out as `spec`."""
+        """Assert that `shardings` is not empty, and that each one splits an array of `shape` as `spec` does."""
         if not shardings:
             raise ShardingError("no sharding was reported, but the compiler should report one")
         for sharding in shardings:
             assert_placed(sharding, shape, self.on.mesh_spec, spec)
 
     def assertCollectives(self, compiled_text: str, *, some: bool) -> None:
-        """The compiled program has some collective, or none."""
+        """Assert that the compiled program has a collective if `some` is true, and none otherwise."""
         assert_collectives(compiled_text, self.on.mesh_spec, some)
 
     @contextlib.contextmanager
     def assertRefused(self, kind: type[Exception] | str, *culprits: str) -> Iterator[None]:
-        """The block raises `kind` (a class or a class name), and the message matches each pattern in `culprits`."""
+        """Assert that the block raises `kind` (a class or its name), with a message that matches each regex."""
         with assert_refused(kind, *culprits, where=f"; mesh {self.on.sizes}") as caught:
             yield
         self.refusals.append(refusal_text(caught[0]))
 
     @contextlib.contextmanager
     def assertWorksOrRefused(self, pattern: str) -> Iterator[None]:
-        """The block passes, or jax raises an error whose `Type: message` matches. The result records which."""
+        """Assert that the block passes, or raises an error whose `Type: message` matches the regex `pattern`.
+
+        The result records which of the two happened.
+        """
         try:
             yield
         except Exception as error:

@@ -1,4 +1,4 @@
-"""`Suite` and `case`: how cases are written."""
+"""`Suite` and `case`, with which conformance cases are written."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ JIT = ("jit", "jit-bare")
 EAGER = ("eager", "eager-bare")
 NAMED = ("jit", "eager")
 BARE = ("jit-bare", "eager-bare")
-NO_VARIANTS = "has no variants: its where= keeps no mesh, or its each= is empty"
+NO_VARIANTS = "has no variants: its where= rejects every mesh, or its each= is empty"
 
 
 def case(
@@ -39,20 +39,22 @@ def case(
     full: bool = False,
     timeout: float | None = None,
 ) -> Any:
-    """Marks a method of a `Suite` as a case, to run on every mesh in every mode. Its docstring is its promise.
+    """Mark a method of a `Suite` as a case, which runs on every mesh in every mode.
 
-    Hypothesis's `@given` and absl's `parameters`, `named_parameters` and `product` may stand above or below it.
+    The method's docstring says what the case checks, and `shardcheck list` prints it. You can put Hypothesis's `@given`
+    and absl's `parameters`, `named_parameters` and `product` above or below this decorator.
 
     Args:
         function: The method. It takes `self`, `on`, and then any further arguments.
-        modes: Some of `jit`, `eager`, `jit-bare` and `eager-bare`.
-        where: A function of a `MeshSpec` that keeps the meshes that the case applies to.
-        meshes: Texts such as `"2x3"`, or `MeshSpec`s, in place of the catalogue; without `where`, `--mesh` adds no
-            others. Under `@given`, it may be a strategy of meshes.
-        each: Values for a third argument: a list, a dict from label to value, or a function of `(mesh, full)` that
-            returns either.
-        full: Runs only under `--full`.
-        timeout: Seconds for one variant, or for one example of a property.
+        modes: The modes to run in, out of `jit`, `eager`, `jit-bare` and `eager-bare`. The default is all four.
+        where: A function that takes a `MeshSpec`, and returns whether the case applies to that mesh.
+        meshes: The meshes to use instead of the default ones, as strings such as `"2x3"` or as `MeshSpec` objects.
+            Unless you also give `where`, `--mesh` cannot run the case on any other mesh. With `@given`, this can be a
+            Hypothesis strategy of meshes.
+        each: The values for a third argument of the method, each of which makes a variant. Give a list, a dict from
+            label to value, or a function of `(mesh, full)` that returns either.
+        full: If true, the case runs only with `--full`.
+        timeout: The time limit in seconds for one variant, or for one example of a Hypothesis case.
 
     Raises:
         ValueError: A mode or a mesh is malformed.
@@ -65,7 +67,7 @@ def case(
         ...         self.assertSharded(on.run(lambda a: on.constrain(a, spec) * 2, x), 2 * x, spec)
     """
     if not modes or not set(modes) <= set(MODES):
-        raise ValueError(f"modes must be a list out of {MODES}, got {modes!r}")
+        raise ValueError(f"modes is {modes!r}, but should be a list of one or more of {MODES}")
     strategy = meshes if hasattr(meshes, "flatmap") else None
     fixed = () if strategy is not None else tuple(map(MeshSpec.of, listed_meshes(meshes)))
     table = list(each) if isinstance(each, Iterator) else each
@@ -79,7 +81,11 @@ def case(
 
 
 def program_case(**options: Any) -> Callable:
-    """A case whose method takes a `MeshSpec` in place of `on`, and returns the `Program` to check."""
+    """Mark a method as a case that returns a `Program` for shardcheck to run and check.
+
+    The method takes a `MeshSpec` in place of `on`. The options are those of `case`, except that the mode is always
+    `jit`.
+    """
 
     def mark(method: Any) -> Any:
         method_under(method).returns_program = True
@@ -89,7 +95,7 @@ def program_case(**options: Any) -> Callable:
 
 
 def stack_case(modes: Sequence[str] = ("jit",), **options: Any) -> Callable:
-    """A case whose method takes only its value, and returns the `Stack` to check."""
+    """Mark a method as a case that takes a value of `each` and returns the `Stack` to check."""
 
     def mark(method: Any) -> Any:
         method.returns_stack = True
@@ -99,17 +105,17 @@ def stack_case(modes: Sequence[str] = ("jit",), **options: Any) -> Callable:
 
 
 def trial_case(each: Callable[[MeshSpec, bool], Any]) -> Callable:
-    """A case whose method is only its promise: each value is a `Trial` to check."""
+    """Mark a method as a case in which each value of `each` is a `Trial` to check. The method needs no body."""
     return case(modes=["jit"], meshes=["3p"], each=each, timeout=300)
 
 
 def several_axes(mesh: MeshSpec) -> bool:
-    """A `where=` for meshes with more than one axis."""
+    """Return whether the mesh has more than one axis. Use it as `case(where=several_axes)`."""
     return len(mesh.names) > 1
 
 
 def several_devices(mesh: MeshSpec) -> bool:
-    """A `where=` for meshes with more than one device."""
+    """Return whether the mesh has more than one device. Use it as `case(where=several_devices)`."""
     return mesh.size > 1
 
 
@@ -137,16 +143,18 @@ class _CasesApart(parameterized.TestGeneratorMetaclass):
 
 
 class Suite(Asserts, parameterized.TestCase, metaclass=_CasesApart):
-    """Makes one test for each `case`, mesh and mode. Each runs in a worker process, whatever runs the tests.
+    """The base class for conformance cases. It makes one test for each `case`, mesh and mode.
 
-    Define it at the top level of its file. docs/writing-cases.md lists its assertions and what `on` gives.
+    Each test runs in a worker process, under `shardcheck run`, pytest and absltest alike, so define your subclass at
+    the top level of its file. docs/writing-cases.md lists the assertions and the helpers of the `on` argument.
 
     Attributes:
-        family: The first part of its ids. Default: the file's name, less `test_` or `_test`.
-        jax_options: Options of `jax.config` for its cases.
-        processes: Its cases run over at least this many processes.
-        one_mesh_in: The default run takes each mode and row of a case on only one of so many meshes, in rotation, and
-            wherever it has shown a known fault. `--full`, `--mesh` and a variant's id bring back the others.
+        family: The part of each id before the slash. The default is the file's name without `test_` or `_test`.
+        jax_options: The `jax.config` options to set while the cases run.
+        processes: The minimum number of processes that the cases run on.
+        one_mesh_in: If this is N, the default run tries each mode and parameter value of a case on only one mesh in N,
+            in rotation, and on every mesh where it has triggered a known fault. To run the other variants, use
+            `--full` or `--mesh`, or give a variant's whole id to `-k`.
 
     Example:
         >>> class Mine(Suite):
@@ -173,7 +181,7 @@ class Suite(Asserts, parameterized.TestCase, metaclass=_CasesApart):
         if not cls._cases:
             return
         for name in cls._cases:
-            if name not in vars(cls) and hasattr(cls, name):  # From a plain mixin, where test runners would find it.
+            if name not in vars(cls) and hasattr(cls, name):  # Hide a mixin's method from test runners.
                 setattr(cls, name, None)
         example = next(iter(cls._own_cases.values()), None)
         cls._file = str(Path(inspect.getfile(inspect.unwrap(as_written(example)) if example else cls)).resolve())
@@ -187,7 +195,7 @@ class Suite(Asserts, parameterized.TestCase, metaclass=_CasesApart):
     def __init__(self, methodName: str = "runTest"):
         super().__init__(methodName)
         self.refusals = []
-        if "[" in methodName:  # This instance only passes the case on: the worker's instance is the one to set up.
+        if "[" in methodName:  # This instance only sends the case to a worker, which sets up its own instance.
             vars(self).update(setUp=lambda: None, tearDown=lambda: None)
 
     def __getattribute__(self, name: str) -> Any:
@@ -206,6 +214,7 @@ class Suite(Asserts, parameterized.TestCase, metaclass=_CasesApart):
 
     @classmethod
     def _variants_of(cls, method: str, meshes: Sequence[MeshSpec], full: bool) -> Iterator[Variant]:
+        """Yield the variants of one case, and mark as spare those that `one_mesh_in` leaves out."""
         options: CaseOptions = cls._cases[method].shardcheck_options
         if options.full and not full:
             return
@@ -227,13 +236,13 @@ class Suite(Asserts, parameterized.TestCase, metaclass=_CasesApart):
 
     @classmethod
     def _idle_cases(cls) -> list[str]:
-        """The cases that would run nowhere, unless on a mesh of the user's."""
+        """Return the cases that have no variant on their default meshes, even with `--full`."""
         runs = lambda method: any(any(cls._variants_of(method, (), full)) for full in (False, True))
         return [f"{cls._family()}/{method.removeprefix('test_')}" for method in cls._cases if not runs(method)]
 
 
 class StrictSuite(Suite):
-    """A `Suite` in which broadcasting to a higher rank is an error."""
+    """A `Suite` in which implicit rank promotion (broadcasting to a higher rank) is an error."""
 
     jax_options: ClassVar[Mapping[str, Any]] = {"jax_numpy_rank_promotion": "raise"}
 

@@ -1,4 +1,4 @@
-"""Joins what is written about each known fault with where it has been seen."""
+"""Joins the description of each known fault with the record of where it has been seen."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -12,6 +12,7 @@ from .variants import Variant
 
 
 def settings_of(fault: Fault) -> list[str]:
+    """Return the targets on which the fault has been seen, such as `cpu` and `cpu, 2 processes`."""
     return sorted({occurrence.setting for occurrence in occurrences_of(fault)})
 
 
@@ -20,14 +21,14 @@ def _seen_on(fault: Fault, releases: Iterable[str]) -> list[Occurrence]:
 
 
 def occurrences_on(fault: Fault, release: str) -> list[Occurrence]:
-    """On a release where it was not looked for, those of its neighbours."""
+    """Return where the fault shows on this release, or on the nearest ones if it was not tested on this one."""
     return _seen_on(fault, nearest(releases_tried(fault), release))
 
 
 def variants_showing(fault: Fault, release: str) -> list[tuple[Variant, str]]:
-    """Each with its setting. Those that fail on `release`, or if none does, on any.
+    """Return the variants that trigger the fault on `release`, or else on any release, each with its target.
 
-    A wrong value that is an error in some programs is shown by those that give the wrong value.
+    If the fault gives wrong values in some variants and errors in others, only the wrong values are returned.
     """
     occurrences = occurrences_on(fault, release) or occurrences_of(fault)
     if fault.kind == "wrong-value":
@@ -39,22 +40,22 @@ def variants_showing(fault: Fault, release: str) -> list[tuple[Variant, str]]:
 
 @dataclass
 class Census:
-    """The known faults in groups that are counted apart. Each group has its most harmful kind first."""
+    """The known faults, in the groups that are counted separately. Each group starts with its most harmful kind."""
 
     jax_bugs: list[Fault] = field(default_factory=list)
     library_bugs: list[Fault] = field(default_factory=list)
     limits: list[Fault] = field(default_factory=list)
-    # Seen on a release beside this one, on a target where this one was not run.
+    # Seen on a neighbouring release, and only on a target on which this release was not recorded.
     unconfirmed: list[Fault] = field(default_factory=list)
 
 
 def recorded_around(release: str) -> tuple[str, ...]:
-    """The recorded releases that stand for this one: itself, or else its neighbours."""
+    """Return this release if it is recorded, and otherwise the recorded releases on either side of it."""
     return nearest(shipped_occurrences().releases, release)
 
 
 def take_census(release: str | None) -> Census:
-    """Of one release, or with None of them all."""
+    """Group the known faults of one release, or of all releases if `release` is None."""
     census = Census()
     for fault in sorted(known_faults().values(), key=lambda fault: (KINDS.index(fault.kind), fault.name)):
         if release and not occurrences_on(fault, release):
@@ -71,5 +72,5 @@ def take_census(release: str | None) -> Census:
 
 
 def count_causes(faults: Iterable[Fault]) -> int:
-    """Names that share a cause count once."""
+    """Count the faults. Faults that share a cause count as one."""
     return len({fault.same_cause_as or fault.name for fault in faults})

@@ -1,4 +1,4 @@
-"""Finds the shipped cases and the user's own."""
+"""Finds the built-in cases and the user's own."""
 
 import difflib
 import importlib
@@ -21,9 +21,13 @@ from .variants import Variant, load_module, suites_in
 
 @dataclass
 class Collection:
-    """`idle` names the cases that have no variants. `plain_files` hold tests that only pytest can run.
+    """The cases that were found.
 
-    The `spare` variants are those that the default run leaves to `--full`, unless they are asked for.
+    Attributes:
+        variants: The variants to run.
+        spare: The variants that the default run leaves to `--full`, unless `-k` asks for them.
+        idle: The names of the cases that have no variants.
+        plain_files: The files that also have ordinary tests, which only pytest can run.
     """
 
     variants: list[Variant] = field(default_factory=list)
@@ -58,7 +62,7 @@ def _import_users(file: Path) -> ModuleType:
     except BaseException as error:  # It may call sys.exit, or pytest.skip.
         frames = [each for each in traceback.extract_tb(error.__traceback__) if Path(each.filename) == file.resolve()]
         line = f", line {frames[-1].lineno}" if frames else ""
-        raise UsageError(f"{file}{line} does not import: {describe_error(error)}") from None
+        raise UsageError(f"{file}{line} cannot be imported: {describe_error(error)}") from None
 
 
 def _users(path: Path, plain_files: list[str]) -> list[type[Suite]]:
@@ -87,7 +91,11 @@ def collect(
     shipped: bool = True,
     keyword: str = "",
 ) -> Collection:
-    """Shipped families that `keyword` cannot select are not imported, unless the user's own might clash with them."""
+    """Find the variants of the built-in cases (if `shipped`) and of the user's cases in `paths`.
+
+    To save time, built-in families that `keyword` cannot select are not imported. With `paths` they all are, so that an
+    id that is defined twice is noticed.
+    """
     collection, found = Collection(), dict[str, Variant]()
     suites = list(_shipped("" if paths else keyword)) if shipped else []
     suites += [suite for path in paths for suite in _users(Path(path), collection.plain_files)]
@@ -95,7 +103,7 @@ def collect(
         try:
             variants = list(suite._variants(list(dict.fromkeys(meshes)), full))
         except Exception as error:
-            raise UsageError(f"a where= or each= of {suite.__name__} fails: {describe_error(error)}") from None
+            raise UsageError(f"a where= or each= function in {suite.__name__} raised {describe_error(error)}") from None
         collection.idle += suite._idle_cases()
         for variant in variants:
             other = found.setdefault(variant.id, variant)
@@ -110,7 +118,7 @@ def collect(
 
 
 def find_variant(case_id: str, paths: Sequence[str] = ()) -> Variant:
-    """An id names its mesh, so it is found even if only `--mesh` or `--full` runs it."""
+    """Return the variant with this id. An id names its mesh, so it is found even if only `--mesh` runs it."""
     try:
         meshes = [parse_mesh(case_id.partition("[")[2].partition("-")[0])]
     except ValueError:

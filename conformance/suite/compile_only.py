@@ -1,4 +1,4 @@
-"""What `on` does where programs are compiled and never run."""
+"""The `on` argument for a target on which programs are compiled and never run."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ from .on import On
 
 @dataclass(frozen=True)
 class Unrun:
-    """Stands for an array. A case that wants more of it than its type and layout is skipped."""
+    """A placeholder for an array that was never computed. A case that asks for its values is skipped."""
 
     shape: tuple[int, ...]
     dtype: Any
@@ -43,7 +43,7 @@ def run_jitted(fn: Callable, args: tuple, **jit_options: Any) -> Any:
 
 
 def put(tree: Any, sharding: Any) -> Any:
-    """Between two layouts, `device_put` compiles an identity. From the host it only checks the layout."""
+    """Simulate `device_put`: compile an identity between two layouts, or only check the layout of a host value."""
 
     def place(leaf: Any) -> Unrun:
         if isinstance(leaf, Unrun):
@@ -75,7 +75,7 @@ def _run_op(equation: Any, operands: list[Any]) -> list[Any]:
 
 
 def run_eagerly(fn: Callable, args: tuple) -> Any:
-    """Compiles one op at a time, as eager jax does."""
+    """Simulate eager execution, by compiling one op at a time as jax does."""
     traced = jax.jit(fn).trace(*abstract(args))
     closed = jaxpr_of(traced)
     jaxpr = opened(closed)

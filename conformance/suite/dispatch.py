@@ -1,4 +1,4 @@
-"""Runs a variant in a worker and judges it, for `shardcheck run` and the test runners alike."""
+"""Runs a variant in a worker and compares the outcome with the expectations, for `run` and the test runners."""
 
 import functools
 import sys
@@ -23,7 +23,7 @@ UNREPEATED = "unrepeated"  # The fact of a failure that a fresh worker did not r
 
 
 def target_for(variant: Variant, target: Target) -> Target:
-    """With the processes that the variant's suite asks for, where the target and the release can have them."""
+    """Return the target with as many processes as the variant's suite asks for, if the target and jax allow that."""
     wanted = variant.suite_class().processes
     can_have_more = target.runs and can_join_processes()
     return replace(target, processes=wanted) if wanted > target.processes and can_have_more else target
@@ -31,7 +31,10 @@ def target_for(variant: Variant, target: Target) -> Target:
 
 @dataclass
 class Dispatcher:
-    """`timeout` overrides each case's own. Without an `effort`, Hypothesis's own settings apply to properties."""
+    """Turns variants into results.
+
+    `timeout` overrides each case's own limit. Without an `effort`, Hypothesis's own settings apply to properties.
+    """
 
     excuses: Excuses
     timeout: float | None = None
@@ -39,14 +42,15 @@ class Dispatcher:
     _confirmed: Counter[str] = field(default_factory=Counter)
 
     def judged(self, worker: Worker, variant: Variant, outcome: Outcome) -> Result:
-        """The worker is for the evidence that a known fault may need."""
+        """Decide whether the outcome was expected. The worker runs any program that is needed to confirm a fault."""
         pick = functools.partial(fault_shown, worker, variant, outcome, self.excuses.live_faults)
         return self.excuses.judge(Result.of(variant.id, outcome), variant.beyond_default, pick)
 
     def result_of(self, worker: Worker, variant: Variant) -> Result:
-        """A surprise is tried again in a fresh worker, which is what its reproducer gets.
+        """Run the variant, and retry an unexpected result in a fresh worker, as its reproducer would run.
 
-        jax's caches can carry one case's layouts into another. A cause that keeps failing afresh is then believed.
+        The retry is needed because jax's caches can carry one case's layouts into another. Once a cause has failed in
+        `ENOUGH_CONFIRMED` fresh workers, its further failures are not retried. Nor are aborts and hangs.
         """
         seconds = self.timeout or variant.options().timeout or CASE_SECONDS
         if is_property(variant.function()):
@@ -58,7 +62,7 @@ class Dispatcher:
             return first
         worker.restart()
         result = self.judged(worker, variant, run())
-        if first.failed and (result.expected or not result.failed):  # Being right the second time is not being right.
+        if first.failed and (result.expected or not result.failed):  # A pass on the retry does not clear it.
             words = f"Wrong once, and then {result.status} in a fresh worker: {first.message}"
             result = self.excuses.judge_as_unrepeated(Result.of(variant.id, first))
             result.message, result.facts = words, [*first.facts, UNREPEATED]
@@ -70,7 +74,7 @@ class Dispatcher:
 
     def _result_of_property(self, worker: Worker, variant: Variant, seconds: float) -> Result:
         def known_fault(outcome: Outcome) -> str:
-            """Its name. An example that only a user's expectation covers still ends the search."""
+            """Return the known fault's name, if any. A user's expectation does not count, so it ends the search."""
             result = self.excuses.judge(Result.of(variant.id, outcome), beyond_default=True)
             result = result if result.expected else self.excuses.judge_as_unrepeated(Result.of(variant.id, outcome))
             return result.fault if result.expected and result.fault in known_faults() else ""

@@ -1,11 +1,11 @@
 """Looks for evidence that a variant fails for the same cause as a known fault.
 
-An error or an abort brings a message that tells its cause. All wrong values read alike, so one is put down to a fault
-only if it goes away when that fault's cause is taken out:
+The message of an error or an abort identifies its cause. All wrong values have the same message, so a wrong value is
+attributed to a fault only if it goes away when that fault's cause is removed:
 
-- A program must have the fault's trigger, and be right once the triggering ops are not partitioned.
-- A stack must have the trigger, and be right without the levels that it names.
-- A trial of a library function must have the trigger too, and be right without shard_map's replication check.
+- A program must have the fault's trigger, and be correct once the triggering ops are not partitioned.
+- A stack must have the trigger, and be correct without the levels that the trigger names.
+- A call of a library function must have the trigger too, and be correct with `check_vma=False`.
 - For a hand-written case, the fault's `control` must pass: a case that does the same, but avoids the cause.
 """
 
@@ -32,7 +32,7 @@ from .variants import Variant, suites_in
 def fault_shown(
     worker: Worker, variant: Variant, outcome: Outcome, live: Sequence[Fault], alike: list[Fault]
 ) -> Fault | None:
-    """The first of the faults `alike`, which have the outcome's symptom, for which there is evidence."""
+    """Return the first fault in `alike` for which there is evidence. All of them have the outcome's symptom."""
     if program := variant.program():
         return triggered(worker, program, outcome, live, alike)
     if stack := variant.stack():
@@ -62,7 +62,7 @@ def _fault_in_trial(worker: Worker, trial: Trial, outcome: Outcome, faults: list
 
 
 def controls_of(fault: Fault, variant: Variant) -> Iterator[Variant]:
-    """The variants of the fault's control case that have this variant's mesh and mode."""
+    """Yield the variants of the fault's control case that have this variant's mesh and mode."""
     if not fault.control or variant.mesh is None:
         return
     for suite in suites_in(importlib.import_module(f"{CASES}.test_{family_of(fault.control)}")):

@@ -20,7 +20,7 @@ from ..workers.server import ask
 from ..workers.worker import Worker
 from .literals import as_source
 
-_Values = tuple[bytes, ...]  # Their digests.
+_Values = tuple[bytes, ...]  # The digests of the values drawn so far.
 
 
 class _Abandoned(BaseException):
@@ -96,7 +96,7 @@ class Examples:
         self._next_after: dict[_Values, _Question | Outcome] = {}
 
     def outcome(self, drawn: Mapping[str, Any]) -> Outcome:
-        """Its `example` lists all that was drawn, in order."""
+        """Run one example, or recall its outcome. The outcome's `example` lists every drawn value, in order."""
         draws = _Draws(drawn)
         while isinstance(step := self._next_after.get(draws.so_far()), _Question):
             draws.answer(step)
@@ -126,7 +126,7 @@ class Examples:
 
 
 def strategies_of(test: Any) -> dict[str, st.SearchStrategy]:
-    """What `@given` was given, by argument."""
+    """Return the strategies that were passed to `@given`, by argument name."""
     return test.hypothesis._given_kwargs
 
 

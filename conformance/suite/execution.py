@@ -1,4 +1,4 @@
-"""The worker's side of a variant."""
+"""Runs a variant inside a worker."""
 
 import contextlib
 import functools
@@ -93,7 +93,7 @@ def _run(variant: Variant, mesh: MeshSpec, drawn: Mapping[str, Any]) -> Outcome:
 def execute(
     variant: Variant, import_path: tuple[str, ...] = (), mesh: MeshSpec | None = None, drawn: Mapping[str, Any] = {}
 ) -> Outcome:
-    """Runs the variant in this process, which has the devices. A property brings what it has `drawn`."""
+    """Run the variant in this process, which must have the devices. `drawn` holds the arguments of a property."""
     sys.path += [entry for entry in import_path if entry not in sys.path]
     mesh = mesh or variant.mesh
     assert mesh is not None

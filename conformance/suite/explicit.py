@@ -20,7 +20,7 @@ class _Died(BaseException):
 
 
 def _error_like(outcome: Outcome, examples: list[Any]) -> BaseException:
-    """An instance of the nearest of the error's classes that an example expects."""
+    """Return an exception that stands for the worker's failure, of the closest class that an `.xfail()` names."""
     if outcome.status in ("crash", "timeout"):
         return _Died()
     expected: dict[str, type[BaseException]] = {}
@@ -34,7 +34,7 @@ def _error_like(outcome: Outcome, examples: list[Any]) -> BaseException:
 def failing_explicit_example(
     test: Any, settings: hypothesis.settings, failure_of: Callable[[dict[str, Any]], Outcome | None]
 ) -> Outcome | None:
-    """`failure_of` runs one example, and may reject it."""
+    """Return the outcome of the first `@example` that fails, if any. `failure_of` runs one example, or rejects it."""
     examples = getattr(test, "hypothesis_explicit_examples", [])
     if not examples or hypothesis.Phase.explicit not in settings.phases:
         return None

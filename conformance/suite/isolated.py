@@ -1,4 +1,4 @@
-"""`shardcheck.isolated`."""
+"""`shardcheck.isolated`, which runs the examples of an ordinary Hypothesis test in a worker."""
 
 import atexit
 import functools
@@ -30,7 +30,7 @@ def _call(options: dict[str, Any], drawn: dict[str, Any]) -> Outcome:
 
 @functools.cache
 def _worker() -> Worker:
-    """Not the one that runs cases, which must not take on a test's options."""
+    """Return the worker for isolated tests. Cases have another one, so that a test's options cannot affect them."""
     worker = Worker(preload=[__package__])
     atexit.register(worker.close)
     return worker
@@ -43,15 +43,17 @@ def _worker_with(test: Callable) -> Worker:
 
 
 def isolated(test: Callable | None = None, *, timeout: float = CASE_SECONDS) -> Any:
-    """Runs each example of a Hypothesis test in a worker with 12 fake devices, so that aborts and hangs shrink too.
+    """Run each example of a Hypothesis test in a worker process with 12 fake CPU devices.
+
+    An abort or a hang then fails only that example, and Hypothesis can shrink it like any other failure. You can put
+    this decorator above or below `@given`.
 
     Args:
-        test: A test function, above or below `@given`. It and its arguments are pickled, so it cannot change the
-            state of this process.
-        timeout: Seconds for one example.
+        test: The test function. It is pickled with its arguments, so it cannot change the state of this process.
+        timeout: The time limit in seconds for one example.
 
     Raises:
-        AssertionError: From the test, when an example fails, raises, aborts or hangs.
+        AssertionError: The decorated test raises this when an example fails, raises, aborts or hangs.
 
     Example:
         >>> @given(strategies.programs())

@@ -47,7 +47,7 @@ def rows_of_each(values: Mapping[str, Any] | Iterable[Any]) -> dict[str, Argumen
 
 
 def _readable(value: Any) -> str:
-    """Empty for what has no short and stable text."""
+    """Return the value as a part of an id, or an empty string if it has no short and stable text."""
     if isinstance(value, PartitionSpec):
         return spec_label("free" if entry is PartitionSpec.UNCONSTRAINED else entry for entry in value) or "P"
     if isinstance(value, MeshSpec):
@@ -67,7 +67,7 @@ def _label(position: int, row: Arguments) -> str:
 
 
 def _fits(method: Any, row: Arguments) -> bool:
-    """Whether it can follow `self`, `on` and the value of `each=`, and leave no parameter unfilled."""
+    """Return whether the method accepts this row after `self`, `on` and the value of `each=`."""
     options = getattr(method, "shardcheck_options", None)
     leading = 3 if options and options.each is not None else 2
     try:
@@ -83,7 +83,10 @@ def method_under(decorated: Any) -> Any:
 
 
 def rows_of_parameters(decorated: Any) -> dict[str, Arguments]:
-    """absl's own tests are called on a recorder, so that it spreads each parameter as it does on a plain test."""
+    """Return the rows of arguments that absl's decorator gives, by label.
+
+    absl's generated tests are called on a recorder, so each parameter is unpacked exactly as for a plain test.
+    """
     recording = copy.copy(decorated)
     recording._test_method = lambda self, *args, **kwargs: Arguments(args, kwargs)
     tests = list(recording)

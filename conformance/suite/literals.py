@@ -10,7 +10,7 @@ from shardcheck.meshes import MeshSpec
 
 
 def as_source(value: Any) -> str:
-    """Falls back on `repr`, which need not be source."""
+    """Return Python source for the value. Other types fall back on `repr`, which may not be valid source."""
     listed = lambda items: ", ".join(map(as_source, items))
     if isinstance(value, PartitionSpec):
         return f"P({listed(value)})"

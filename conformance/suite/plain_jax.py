@@ -1,4 +1,4 @@
-"""Rewrites a hand-written case for a reproducer, so that it reads like a program that never heard of shardcheck."""
+"""Rewrites a hand-written case as plain jax code with no use of shardcheck, for a reproducer."""
 
 import ast
 import copy
@@ -30,7 +30,7 @@ def _names_read(node: ast.AST) -> set[str]:
 
 
 def names_bound(nodes: Iterable[ast.AST]) -> list[str]:
-    """Once for each assignment and each parameter."""
+    """Return the names that these nodes bind, once for each assignment and each parameter."""
     parts = [part for node in nodes for part in ast.walk(node)]
     stored = [part.id for part in parts if isinstance(part, ast.Name) and isinstance(part.ctx, ast.Store)]
     return stored + [part.arg for part in parts if isinstance(part, ast.arg)]
@@ -41,16 +41,16 @@ def _are_constant(call: ast.Call) -> bool:
 
 
 class WrittenOut(ast.NodeTransformer):
-    """Writes in what is known beforehand: what `on` says of the mesh, these `constants`, and the entries of `tables`.
+    """Hard-codes the values that are known in advance: the mesh's properties, `constants`, and entries of `tables`.
 
-    `draws_from` names a property's `data`, whose draws are then taken from a list.
+    `draws_from` is the name of a property's `data` argument. Its draws are replaced by reads from a list.
     """
 
     def __init__(self, on: On, constants: dict[str, Any], tables: dict[str, ast.Dict], draws_from: str):
         self.on, self.constants, self.tables, self.draws_from = on, constants, tables, draws_from
 
     def rewritten(self, method: ast.FunctionDef) -> ast.FunctionDef:
-        """Leaves out what only served a draw, such as a strategy with a name."""
+        """Return a rewritten copy of the method, without the assignments that only a draw needed."""
         read_before, method = _names_read(method), self.visit(copy.deepcopy(method))
 
         def is_needless(node: ast.stmt) -> bool:
@@ -87,7 +87,7 @@ class WrittenOut(ast.NodeTransformer):
         if called in ("on.spec", "on.other_spec", "on.array") and _are_constant(node):
             value = eval(ast.unparse(node), {"on": self.on})
             return _parsed(f"on.counting({str(list(value.shape))[1:-1]})" if called == "on.array" else as_source(value))
-        if called.endswith(("assertSharded", "assert_sharded")):  # A script cannot read a mesh from a text.
+        if called.endswith(("assertSharded", "assert_sharded")):  # A script cannot read a mesh from a string.
             given = [*node.args[3:4], *(word.value for word in node.keywords if word.arg == "mesh")]
             for mesh in (mesh for mesh in given if isinstance(mesh, ast.Constant) and isinstance(mesh.value, str)):
                 return _parsed(ast.unparse(node).replace(ast.unparse(mesh), as_source(MeshSpec.of(mesh.value))))
@@ -95,9 +95,9 @@ class WrittenOut(ast.NodeTransformer):
 
 
 class PlainJax(ast.NodeTransformer):
-    """Puts plain jax for `on`, and the judge for `self`'s assertions. What has no plain form stays as it is.
+    """Replaces `on` with plain jax, and `self`'s assertions with check functions. Anything else stays as it is.
 
-    The result needs a global `mesh` with the axis types `kinds`, and the function `run` where that is mentioned.
+    The result needs a global `mesh` with the axis types `kinds`, and the function `run` if it calls that.
     """
 
     def __init__(self, on: On, checks: Collection[str], method: ast.FunctionDef):
@@ -191,7 +191,7 @@ class PlainJax(ast.NodeTransformer):
             return f"assert_sharded({', '.join([*arguments, 'mesh', *keywords])})"
         if "values" in self.checks:
             return f"assert_values({', '.join(arguments[:2])}{'' if keywords else ', ordinary_rounding'})"
-        # What should be there is left out, unless making it could be what fails.
+        # Leave the expected value out, unless computing it could be what fails.
         is_plain_data = not any(isinstance(part, ast.Call) for part in ast.walk(_parsed(arguments[1])))
         got = arguments[0] if is_plain_data else f"[{', '.join(arguments[:2])}]"
         return got if got.startswith("jax.block_until_ready(") else f"jax.block_until_ready({got})"

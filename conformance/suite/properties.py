@@ -1,4 +1,4 @@
-"""Runs a case that is under `@given`: searches for a failing example, and shrinks it."""
+"""Runs a property (a case with `@given`): searches for a failing example, and shrinks it."""
 
 import contextlib
 import functools
@@ -34,7 +34,7 @@ _SEARCHING = {hypothesis.Phase.reuse, hypothesis.Phase.generate}
 
 @dataclass(frozen=True)
 class Effort:
-    """How `shardcheck run` searches. With neither field, the search is the same every time."""
+    """The `--examples` and `--seed` of `shardcheck run`. Without either, the search is the same every time."""
 
     examples: int | None = None
     seed: int | None = None
@@ -57,7 +57,7 @@ def _execute_example(variant: Variant, import_path: tuple[str, ...], drawn: dict
 
 
 class _ExampleSearch:
-    """One variant's search. An example for which `known` names a fault is only counted."""
+    """The search for one variant. An example that hits a known fault is counted, and does not end the search."""
 
     def __init__(self, examples: Examples, variant: Variant, effort: Effort | None, known: Callable[[Outcome], str]):
         self.examples, self.variant, self.known = examples, variant, known
@@ -86,7 +86,7 @@ class _ExampleSearch:
                 return
 
     def _failure_of_explicit(self, given: dict[str, Any]) -> Outcome | None:
-        """Rejects an example that is skipped or meets a known fault, since it neither passes nor fails."""
+        """Run one `@example`. Reject it if it is skipped or hits a known fault, as it then neither passes nor fails."""
         self.failure, self.failing_mesh, before = None, None, len(self.not_failing)
         with contextlib.suppress(hypothesis.errors.Unsatisfiable):
             self._search(given=given)
@@ -157,14 +157,14 @@ class _ExampleSearch:
         if self.not_failing:
             return Outcome("skip", self.not_failing[0].message)
         if not self.met:
-            return Outcome("skip", "its settings let no example run")
-        return Outcome("skip", f"every example met a known fault: {', '.join(self.met)}")
+            return Outcome("skip", "its Hypothesis settings allow no example to run")
+        return Outcome("skip", f"every example hit a known fault: {', '.join(self.met)}")
 
 
 def run_property(
     worker: Worker, variant: Variant, timeout: float, effort: Effort | None, known: Callable[[Outcome], str]
 ) -> Outcome:
-    """Without an `effort`, Hypothesis's own settings apply."""
+    """Search for a failing example of the variant. Without an `effort`, Hypothesis's own settings apply."""
     function = functools.partial(_execute_example, variant, tuple(map(str, sys.path)))
     search = _ExampleSearch(Examples(worker, function, timeout), variant, effort, known)
     try:

@@ -1,4 +1,4 @@
-"""Runs a project's ordinary pytest tests, with an abort or a hang as that test's result."""
+"""Runs a project's ordinary pytest tests, and reports an abort or a hang as the result of the test that caused it."""
 
 import contextlib
 import json
@@ -35,7 +35,7 @@ def require_paths(paths: Sequence[str]) -> None:
 
 @dataclass
 class _PytestState:
-    """Of one pytest process. `current` is the test or the import that has started and not ended."""
+    """The state of one pytest process. `current` is the test or the import that has started and not yet ended."""
 
     current: str = ""
     address: str = ""
@@ -51,9 +51,9 @@ class _PytestState:
 
 @dataclass
 class PytestTests:
-    """The cases of a `Suite` in `suite_files` are left out, as they run anyway.
+    """The ordinary tests to run. `Suite` cases in `suite_files` are left out, because `run` runs them itself.
 
-    `rerun` is the command that runs one test again, less its `--pytest`.
+    `rerun` is the command that runs one test again, without its `--pytest` option.
     """
 
     paths: Sequence[str]
@@ -64,14 +64,14 @@ class PytestTests:
     rerun: Sequence[str] = ("shardcheck", "run", "--no-suite")
     watch: bool = False
 
-    saw: Environment | None = None  # What jax was in the tests' own process, at their end.
-    why_unseen: str = "pytest did not reach its end"
+    saw: Environment | None = None  # The jax and the devices in the tests' own process, when they ended.
+    why_unseen: str = "pytest did not finish"
     _found: int = 0
     _done: set[str] = field(default_factory=set)
     _left: dict[str, str] | None = None  # By id, the address of each test that has been collected and has not ended.
 
     def results(self) -> Iterator[Result]:
-        """pytest is started again after each test or import that ends it."""
+        """Yield each test's result. If a test or an import kills pytest, start it again for the remaining tests."""
         while self._left or (self._left is None and self._paths_left() and SESSION not in self._done):
             before = len(self._done)
             with tempfile.TemporaryDirectory() as folder:
@@ -106,7 +106,7 @@ class PytestTests:
 
     def _command(self) -> list[str]:
         package = __package__.partition(".")[0]
-        # Our fixtures are loaded by name, since the environment of another release has no entry point for them.
+        # The plugin is loaded by name, since the environment of another release has no entry point for it.
         plugins = ["-p", f"no:{package}", "-p", f"{package}.plugin", "-p", pytest_plugin.__name__]
         options = ["-q", "--continue-on-collection-errors", "--maxfail=0"]
         if self.watch:
@@ -174,7 +174,7 @@ class PytestTests:
 
 
 def _abnormal_ending(status: int | None, state: _PytestState, words: str) -> dict[str, str] | None:
-    """What pytest's exit status says that the results so far do not. Without a status, it hangs."""
+    """Return the failure that pytest's exit status shows, if no result has shown it. A status of None is a hang."""
     if status is None:
         return {"status": "timeout", "message": f"no result after {state.seconds:.0f} s\n{words}".strip()}
     if status < 0:
@@ -191,7 +191,7 @@ def _abnormal_ending(status: int | None, state: _PytestState, words: str) -> dic
 
 
 def _captured_stderr(channel: socket.socket, log: IO[str]) -> str:
-    """What pytest had captured and not yet read when it ended. The plugin has sent us the file."""
+    """Return the stderr that pytest had captured but not yet read when it ended. The plugin sent its descriptor."""
     channel.setblocking(False)
     with contextlib.suppress(BlockingIOError):
         for descriptor in socket.recv_fds(channel, 1, 1)[1]:

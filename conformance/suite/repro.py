@@ -48,7 +48,7 @@ def _members(suite: Any) -> list[ast.stmt]:
 
 
 def _each_value(variant: Variant, method: ast.FunctionDef) -> str:
-    """A literal where that is possible, else the expression that the case takes it from."""
+    """Return source for the variant's value of `each=`: a literal if possible, and otherwise an expression."""
     value = variant.row().args[0]
     try:
         if ast.literal_eval(repr(value)) == value:
@@ -68,7 +68,7 @@ def _each_value(variant: Variant, method: ast.FunctionDef) -> str:
 
 @dataclass
 class _HandWritten:
-    """A hand-written case. Its script is one plain function if that can be, and otherwise a class on the real `On`."""
+    """Writes the script of a hand-written case: one plain function if possible, and otherwise a class."""
 
     variant: Variant
     writer: ScriptWriter
@@ -84,14 +84,14 @@ class _HandWritten:
         self.on = On(self.variant.mesh or eval(drawn_mesh, {"MeshSpec": MeshSpec}), self.variant.mode)
         strategies = strategies_of(function) if is_property(function) else {}
         self.draws_from = next((name for name in strategies if name not in given), "")
-        # Those of the method, beside `on` and the value of `each=`.
+        # The method's arguments, other than `on` and the value of `each=`.
         self.arguments = [as_source(value) for value in row.args[self.variant.options().each is not None :]]
         self.arguments += [f"{name}={as_source(value)}" for name, value in row.kwargs.items()]
         self.arguments += [f"{name}={source}" for name, source in given.items()]
         self.arguments += [f"{self.draws_from}=None"] if self.draws_from else []
 
     def _method(self) -> ast.FunctionDef:
-        """With all that is known beforehand written in."""
+        """Return the case's method, with every value that is known in advance hard-coded."""
         method, constants = copy.deepcopy(self.methods[self.variant.method]), {}
         if self.variant.options().each is not None:
             name, value = method.args.args.pop(2).arg, ast.parse(_each_value(self.variant, method), mode="eval").body
@@ -116,7 +116,7 @@ class _HandWritten:
         return self.writer.assemble(needs, program, "\n".join(ending), (self.module, __name__))
 
     def as_function(self) -> str | None:
-        """None if the case needs more of `self` or of `on` than has a plain form."""
+        """Return the script as one function, or None if the case uses a helper that has no plain jax form."""
         method = self._method()
         if "setUp" in self.methods:
             set_up = "\n".join(map(ast.unparse, self.methods["setUp"].body))
@@ -140,7 +140,7 @@ class _HandWritten:
         return self._assembled(first_release, program, [f"program({', '.join(self.arguments)})"])
 
     def as_class(self) -> str:
-        """With this one case, and the helpers that it reaches."""
+        """Return the script as a class that has this one case and the helpers that it uses."""
         texts = [ast.unparse(node) for node in self.members if not isinstance(node, ast.FunctionDef)]
         texts = [
             text for text in texts if not text.startswith(("jax_options", "family", "processes", "one_mesh_in", "pass"))
@@ -172,18 +172,18 @@ def _script(variant: Variant, writer: ScriptWriter, example: Example) -> str:
     if stack := variant.stack():
         return stack_script(stack, writer)
     if trial := variant.trial():
-        # An abort leaves no word of which program it was.
+        # After an abort, the outcome does not say which of the calls was running.
         attempts = from_example(example) or [each for each in trial.attempts() if each.call == trial.sample.call]
         return writer.write(*map(trial.source, attempts))
     if not writer.target.runs:
         command = variant.command([*RUN_COMMAND, "--target", writer.target.platform])
-        raise UsageError(f"only programs have scripts for {writer.target.platform}: {command}")
+        raise UsageError(f"a hand-written case has no script for {writer.target.platform}, so run it with: {command}")
     case = _HandWritten(variant, writer, example)
     return case.as_function() or case.as_class()
 
 
 def reproducer(variant: Variant, writer: ScriptWriter | None = None, example: Example = ()) -> str:
-    """The writer's title follows the case's promise. A property needs the `example` to write in."""
+    """Return a standalone script for the variant. For a property, `example` gives the draws to hard-code."""
     writer = writer or ScriptWriter("")
     writer = replace(writer, title=f"{variant.id}: {variant.promise()}\n{writer.title}")
     try:

@@ -33,7 +33,11 @@ _LIBRARY_FAMILIES = [name.partition("-")[0] for name in LIBRARIES]
 
 @dataclass
 class Run:
-    """`selected` is the whole selection; with `shard`, only every Nth of it runs here, and pytest in the first."""
+    """One run of the suite.
+
+    `selected` is the whole selection. With `shard`, only every Nth variant runs here, and the pytest tests run in the
+    first shard.
+    """
 
     selected: Sequence[Variant]
     expectations: Sequence[Expectation] = ()
@@ -46,7 +50,7 @@ class Run:
     pytest_tests: PytestTests | None = None
     rerun: Sequence[str] = RUN_COMMAND  # With the options that this run was given.
 
-    # What the run has learnt so far. It is whole at any moment, so an interrupted run can be reported.
+    # What the run has found so far. These fields are always consistent, so an interrupted run can be reported.
     environment: Environment | None = None
     results: dict[str, Result] = field(default_factory=dict)
     new_names: list[str] = field(default_factory=list)
@@ -59,6 +63,7 @@ class Run:
         return self.selected[index - 1 :: count]
 
     def start(self, jobs: int) -> Generator[Result, None, None]:
+        """Run the variants on `jobs` workers and then the pytest tests, and yield each result as it arrives."""
         # Mesh by mesh, eager ops find their executables cached. Libraries come last: each worker imports them anew.
         place = lambda v: (v.family if v.family in _LIBRARY_FAMILIES else "", v.mesh.name if v.mesh else "")
         order = sorted(self.variants, key=place)
@@ -92,11 +97,11 @@ class Run:
         if (saw.jax, saw.jaxlib) != (named.jax, named.jaxlib):
             raise NothingTested(
                 f"your tests ran on jax {saw.jax} and jaxlib {saw.jaxlib}, but should run on {named.jax} and "
-                f"{named.jaxlib}: take the other copy out of the current folder, or out of pytest's pythonpath"
+                f"{named.jaxlib}: remove the other copy of jax from the current folder or from pytest's pythonpath"
             )
         if self.partitioner not in (None, saw.partitioner):
             raise UsageError(
-                f"your tests chose the {saw.partitioner} partitioner themselves: drop --partitioner, or their setting"
+                f"your tests chose the {saw.partitioner} partitioner themselves: remove --partitioner or their setting"
             )
         if not self.selected:
             self.environment = msgspec.structs.replace(named, devices=saw.devices, partitioner=saw.partitioner)
@@ -111,7 +116,7 @@ class Run:
         return result
 
     def changed_answers(self) -> dict[str, list[str]]:
-        """By jax's answer now, the ids to which the recorded release gives the other one."""
+        """Return the ids that now work but were recorded as refused, and the reverse, keyed by the new answer."""
         assert self.environment is not None
         changed: dict[str, list[str]] = {}
         for variant in self.variants:
@@ -123,9 +128,10 @@ class Run:
         return changed
 
     def script_for(self, variant: Variant, fault: str = "") -> str:
-        """Its head names the `fault` that was asked for, or else the one that the run met.
+        """Return the reproducer of a variant that has run.
 
-        If the variant passed, it names those that the script shows on other releases.
+        The script's header names `fault`, or else the fault that the variant hit. If the variant passed, the header
+        names the faults that the script triggers on other releases.
         """
         assert self.environment is not None
         result = self.results[variant.id]
@@ -135,6 +141,7 @@ class Run:
         return reproducer(variant, replace(writer, target=target_for(variant, self.target)), result.example)
 
     def record(self, with_reproducers: bool) -> RunResults:
+        """Return the results so far, in the form of a results file."""
         assert self.environment is not None
         done = [variant for variant in self.variants if variant.id in self.results]
         # Reproducers share most of their text, so each paragraph is stored once and a result lists its own.

@@ -1,7 +1,7 @@
-"""Runs a variant on behalf of pytest or absltest: in a worker, and against the expectations.
+"""Runs a variant for pytest or absltest, in a worker, and checks its outcome against the expectations.
 
-The settings come from the environment, since `python cases/FILE.py` has no flags of ours. The plugin sets them
-from its options.
+The settings come from environment variables, because `python cases/FILE.py` has no shardcheck options. The pytest
+plugin sets the variables from its own options.
 """
 
 import atexit
@@ -26,7 +26,7 @@ from .variants import Variant, is_property
 
 
 def selection() -> tuple[list[MeshSpec], bool]:
-    """The meshes that the environment asks for, and whether it asks for the full suite."""
+    """Return the meshes that `SHARDCHECK_MESHES` lists, and whether `SHARDCHECK_FULL` is set."""
     return [parse_mesh(text) for text in os.environ.get("SHARDCHECK_MESHES", "").split()], is_on("SHARDCHECK_FULL")
 
 
@@ -39,7 +39,7 @@ def shared_worker(target: Target) -> Worker:
 
 @functools.cache
 def _dispatcher(worker: Worker | None, files: str) -> Dispatcher:
-    """For the worker's jax, or without one for this process's."""
+    """Return the dispatcher for the worker's jax, or for this process's jax if there is no worker."""
     environment = Environment.of(worker) if worker else Environment(**describe_release())
     return Dispatcher(Excuses(environment, load_expectations(filter(None, files.split(os.pathsep)))))
 
@@ -54,6 +54,14 @@ def _result_of(variant: Variant) -> Result:
 
 
 def run_for_test_runner(variant: Variant) -> None:
+    """Run a variant in a worker, and report its result in the way that pytest and absltest understand.
+
+    A known fault is an xfail under pytest, and a skip under absltest.
+
+    Raises:
+        AssertionError: The variant failed unexpectedly, or it passed unexpectedly and `SHARDCHECK_STRICT` is set.
+        unittest.SkipTest: The variant was skipped.
+    """
     __tracebackhide__ = True
     result = _result_of(variant)
     if result.status == "skip":

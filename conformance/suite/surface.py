@@ -1,4 +1,4 @@
-"""jax's public names and arguments that concern sharding, against the list in cases/known/surface.toml."""
+"""Compares jax's public sharding names and arguments with the list in cases/known/surface.toml."""
 
 import importlib
 import inspect
@@ -26,7 +26,7 @@ _FUNCTIONS = ("jax.jit", "jax.device_put", "jax.pmap", "jax.shard_map", "jax.vma
 
 
 def _is_own(module: str, value: object) -> bool:
-    """Some modules do not hide what they import."""
+    """Return whether the value belongs to the module's own API, since some modules expose what they import."""
     if inspect.ismodule(value):
         return False
     return not module.endswith("multihost_utils") or getattr(value, "__module__", "") == module
@@ -45,7 +45,7 @@ def sharding_names() -> list[str]:
 
 
 def listed_names() -> dict[str, dict[str, str]]:
-    """Under `cases`, each name with its case. Under `reasons`, each name with why it has none."""
+    """Read surface.toml. `cases` maps each name to its case, and `reasons` says why the other names have none."""
     return read_toml(cases_folder() / "known" / "surface.toml")
 
 

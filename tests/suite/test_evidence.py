@@ -1,4 +1,4 @@
-"""On a release that is not recorded, a known fault excuses its own wrong value and no other."""
+"""On a release that is not recorded, a known fault explains its own wrong value and no other."""
 
 import jax
 import msgspec
@@ -24,7 +24,7 @@ def double(module, name, when=lambda: True):
     setattr(module, name, functools.wraps(function)(lambda *args, **options: twice(function(*args, **options))))
 in_a_body = lambda: bool(jax.sharding.get_abstract_mesh().manual_axes)
 """
-# A variant that meets the fault, and a new fault in what it calls.
+# A variant that triggers the fault, and a new fault in what it calls.
 CASES = {
     "cond-varying-gradient": ("varying/gradient_through_branches[3p-jit-switch]", "double(jax.lax, 'switch')"),
     "callback-answer-on-one-device": ("callbacks/returned_as_it_is[3x2p-jit-pure]", "double(jax, 'pure_callback')"),

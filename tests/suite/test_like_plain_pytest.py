@@ -1,4 +1,4 @@
-"""Over awkward test files, our verdicts and our exit status are pytest's own."""
+"""On awkward test files, shardcheck gives the same verdicts and exit status as pytest."""
 
 import re
 import sys
