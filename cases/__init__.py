@@ -1,1 +1,1 @@
-"""The conformance cases: one file a family."""
+"""The conformance cases. Each file is one family."""

@@ -1,4 +1,4 @@
-"""Every construct that takes a spec, beside `with_sharding_constraint`, in one form for the families about errors."""
+"""The APIs other than `with_sharding_constraint` that take a spec, in one form for the families that test errors."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,7 +13,10 @@ from shardcheck.compat import need, reshard, shard_map, skip_before
 
 @dataclass(frozen=True)
 class Construct:
-    """`call(on, tree, specs)` gives `tree` back, laid out as `specs`. Where it has `since`, its axes are Explicit."""
+    """An API that takes a spec. `call(on, tree, specs)` returns `tree` sharded as `specs`.
+
+    A construct with `since` needs that jax release, and runs on Explicit axes.
+    """
 
     call: Callable
     since: str = ""
@@ -34,13 +37,13 @@ def same(tree):
 
 
 def as_blocks(on, tree, specs):
-    """Only the specs of the operands are under test. Those of the results are the first of them, or empty."""
+    """Test the in_specs of shard_map. The out_specs are the first of those specs, or empty if that one is invalid."""
     first = jax.tree.leaves(specs, is_leaf=lambda node: isinstance(node, P))[0]
     return shard_map(same, on.mesh, (specs,), first if set(first) <= {None, *on.axes} else P())(tree)
 
 
 def from_blocks(on, tree, specs):
-    """Each device cuts its own rows out of the whole."""
+    """Test the out_specs of shard_map. Each device slices its own rows out of the whole array."""
 
     def own_rows(leaf):
         rows = len(leaf) // on.sizes[on.widest]

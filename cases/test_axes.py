@@ -1,4 +1,4 @@
-"""A spec may name each axis of its mesh once, and no other."""
+"""A spec may name each axis of its mesh at most once, and may not name any other axis."""
 
 import jax
 import jax.numpy as jnp
@@ -34,17 +34,17 @@ class Axes(StrictSuite):
 
     @case
     def test_undefined(self, on):
-        """An axis that the mesh lacks is refused by name."""
+        """An axis that the mesh lacks is rejected with an error that names it."""
         self.check_refused(on, P(on.widest), P("ghost"), ValueError, "axis: ghost")
 
     @case
     def test_undefined_in_tuple(self, on):
-        """An undefined axis is found behind valid ones, in a tuple and in a later dim."""
+        """An undefined axis is also rejected when it follows valid axes, in a tuple and in a later dimension."""
         self.check_refused(on, P(None, on.axes), P(None, (*on.axes, "ghost")), ValueError, "axis: ghost")
 
     @case
     def test_used_in_two_dims(self, on):
-        """An axis cannot shard two dims, even if its size is 1. The error has its own type from 0.5.3."""
+        """An axis cannot shard two dimensions, even if its size is 1. The error has its own type from 0.5.3."""
         axis = on.axes[0]
         self.check_refused(on, P(axis, None), P(axis, axis), duplicate_error(), f"duplicate entries for `{axis}`")
 
@@ -82,7 +82,7 @@ class Axes(StrictSuite):
 
     @case(modes=NAMED)
     def test_idiom_and_duplicates(self, on):
-        """Catching ValueError hides an axis used twice before 0.5.3, and no longer from then on."""
+        """Catching ValueError hides an axis that is used twice before jax 0.5.3, but not in later releases."""
         x, axis = on.array(rank=2), on.widest
         attempt = lambda spec: on.run(lambda a: constrain_or_keep(on, a + 1, spec), on.put(x, P()))
         self.assertSharded(attempt(P(axis)), x + 1, P(axis))
@@ -94,7 +94,7 @@ class Axes(StrictSuite):
 
     @on_one_mesh(modes=["jit"], each=list(CONSTRUCTS))
     def test_every_construct(self, on, name):
-        """Whatever takes a spec refuses an axis that the mesh lacks, and one that is used twice, by name."""
+        """Every API that takes a spec rejects an undefined or a repeated axis, with an error that names it."""
         construct = CONSTRUCTS[name]
         on, x, axis = construct.on(on), on.array(rank=2), on.widest
         self.assertSharded(construct.apply(on, x, P(axis)), x, P(axis))

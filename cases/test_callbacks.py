@@ -1,4 +1,4 @@
-"""A host callback sees whole values under jit, and each device's block under shard_map."""
+"""A host callback gets the whole value under jit, and each device's shard under shard_map."""
 
 import jax
 import numpy as np
@@ -33,7 +33,7 @@ class Callbacks(StrictSuite):
 
     @on_one_mesh(modes=["jit"], each=("pure", "io"))
     def test_returned_as_it_is(self, on, name):
-        """With a mesh in context, every device holds a callback's answer, though no op follows the call."""
+        """With a mesh in context, every device holds a callback's result, even if no op follows the call."""
         x = on.array(rank=2)
         with typed_mesh_context(on.mesh):
             result = on.run(lambda a: CALLS[name](np.negative, a), on.put(x, P()))
@@ -41,7 +41,7 @@ class Callbacks(StrictSuite):
 
     @on_two_meshes(modes=["jit"], each=("pure", "io"))
     def test_blocks(self, on, name):
-        """Under shard_map each device calls back with its own block, and gets its own answer."""
+        """Under shard_map each device calls back with its own shard, and gets its own result."""
         x, spec = on.counting(on.mesh.size, 3), P(on.axes)
         mapped = shard_map(lambda block: CALLS[name](np.negative, block), on.mesh, spec, spec, check=False)
         self.assertSharded(on.run(mapped, x), -x, spec)

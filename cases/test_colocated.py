@@ -1,4 +1,4 @@
-"""jax.experimental.colocated_python: CPU devices and meshes that mirror the given ones."""
+"""jax.experimental.colocated_python gives CPU devices and meshes that mirror the original ones."""
 
 import jax
 from absl.testing import absltest
@@ -34,13 +34,13 @@ class Colocated(StrictSuite):
 
     @case(modes=["eager"], each={"explicit": ("Explicit",), "mixed": ("Auto", "Explicit")})
     def test_axis_types_kept(self, on, kinds):
-        """The mirror has the same axis types."""
+        """The colocated mesh has the same axis types as the original."""
         mesh = on.typed(*kinds).mesh
         self.assertEqual(colocated(mesh).axis_types, mesh.axis_types)
 
     @case(modes=NAMED)
     def test_array_moves_with_its_spec(self, on):
-        """A constrained array goes to the mirror and back with its spec intact."""
+        """A constrained array moves to the colocated mesh and back, and keeps its spec."""
         x, spec, mirror = on.array(rank=2), on.spec(rank=2), colocated(on.mesh)
         there = jax.device_put(on.run(lambda a: on.constrain(a + 1, spec), x), NamedSharding(mirror, spec))
         self.assertSharded(there, x + 1, spec, mirror)

@@ -1,4 +1,4 @@
-"""A program whose devices can each work alone compiles to no collective."""
+"""A program in which each device can work alone compiles without collectives."""
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,7 @@ def convolve(a, groups):
     return lax.conv_general_dilated(a, jnp.ones((4, 4 // groups, 3)), (1,), "SAME", feature_group_count=groups)
 
 
-# Each works along the last two dims of a (batch, 4, 6) array.
+# Each works along the last two dimensions of a (batch, 4, 6) array.
 BATCHED = {
     "elementwise": lambda a: jnp.tanh(a) * 2,
     "reduce": lambda a: a.sum(2),
@@ -60,26 +60,26 @@ class Communication(StrictSuite):
 
     @case(modes=["jit"], each=BATCHED)
     def test_batch_sharded(self, on, op):
-        """An op that leaves the batch dim alone needs no collective when only that dim is sharded."""
+        """An op that does not mix examples needs no collective when only the batch dimension is sharded."""
         spec = P(on.axes)
         x = on.put(on.counting(2 * on.mesh.size, 4, 6), spec)
         self.assertCollectives(on.compiled_text(lambda a: on.constrain(op(a), spec), x), some=False)
 
     @on_one_mesh(modes=["jit"], each=ON_MATRICES)
     def test_batch_of_matrices(self, on, op):
-        """Linear algebra on matrices that are sharded on the batch dim needs no collective."""
+        """Linear algebra on matrices that are sharded on the batch dimension needs no collective."""
         self.assertCollectives(on.compiled_text(op, on.put(matrices(on), P(on.axes))), some=False)
 
     @on_one_mesh(modes=["jit-bare"], each={**BATCHED, **ON_MATRICES})
     def test_batch_sharded_explicit(self, on, op):
-        """On an Explicit mesh, an op that leaves the batch dim alone is not refused, and needs no collective."""
+        """On an Explicit mesh, an op that does not mix examples is accepted and needs no collective."""
         skip_before("0.7.1", "settled rules for Explicit axes")
         on = on.typed("Explicit")
         self.assertCollectives(on.compiled_text(op, on.put(matrices(on), P(on.axes))), some=False)
 
     @case(modes=["jit"])
     def test_same_layout(self, on):
-        """A constraint that a value already meets moves nothing."""
+        """A constraint that a value already satisfies needs no collective."""
         x, spec = on.array(rank=2), on.spec(rank=2)
         self.assertCollectives(on.compiled_text(lambda a: on.constrain(a + 1, spec), on.put(x, spec)), some=False)
 
@@ -94,7 +94,7 @@ class Communication(StrictSuite):
 
     @case(modes=["jit"], where=several_devices)
     def test_gathering_communicates(self, on):
-        """The control: replicating a sharded intermediate does take a collective, even if it is split again."""
+        """As a control, replicating a sharded intermediate does need a collective, even if it is split again."""
         x, spec = on.array(rank=2), on.spec(rank=2)
         step = lambda a: on.constrain(a + 1, P()) * 2
         self.assertCollectives(on.compiled_text(step, on.put(x, spec), out_shardings=on.sharding(spec)), some=True)

@@ -1,4 +1,4 @@
-"""Which mesh a constraint means, across contexts, caches, devices and control flow."""
+"""A constraint uses the correct mesh across contexts, caches, devices and control flow."""
 
 import jax
 import jax.numpy as jnp
@@ -86,7 +86,7 @@ class Context(StrictSuite):
 
     @case(modes=["eager"])
     def test_abstract_mesh_needs_devices(self, on):
-        """Eagerly, an AbstractMesh has nowhere to take devices from unless the input is on a mesh."""
+        """Outside jit, a constraint over an AbstractMesh is rejected unless its input is on a mesh."""
         need("jax.sharding.AbstractMesh")
         x, target = on.array(rank=2), NamedSharding(on.mesh.abstract_mesh, on.spec(rank=2))
         self.assertSharded(lax.with_sharding_constraint(on.put(x, P()), target), x, on.spec(rank=2))
@@ -116,7 +116,7 @@ class Context(StrictSuite):
 
     @case(modes=["jit"], where=several_devices, each=("one_device", "other_order"))
     def test_committed_elsewhere(self, on, place):
-        """Under jit, an input committed to other devices than the constraint's is refused."""
+        """Under jit, an input committed to other devices than the constraint's is rejected."""
         x, spec = on.array(rank=2), on.spec(rank=2)
         step = lambda a: on.constrain(a + 1, spec)
         self.assertSharded(on.run(step, on.put(x, P())), x + 1, spec)

@@ -1,4 +1,4 @@
-"""Uneven shards are legal inside jit and refused at its boundary; padding is never seen."""
+"""Uneven shards are allowed inside jit and rejected at its boundary, and their padding never affects a result."""
 
 import math
 
@@ -34,7 +34,7 @@ class Divisibility(StrictSuite):
     one_mesh_in = 4
 
     def check_boundary(self, on, send):
-        """`send(x, spec)` must take an even array and refuse an uneven one."""
+        """`send(x, spec)` must take an even array and reject an uneven one."""
         size, spec = on.sizes[on.widest], P(None, on.widest)
         x = on.counting(5, 2 * size)
         self.assertSharded(send(x, spec), x + 1, spec)
@@ -54,34 +54,34 @@ class Divisibility(StrictSuite):
 
     @case(modes=JIT, each=uneven_rows)
     def test_returned_from_jit(self, on, rows):
-        """An unevenly constrained value can be returned, and is right."""
+        """An unevenly constrained value can be returned, and is correct."""
         x = on.counting(rows, 2)
         self.assertValues(on.run(lambda a: on.constrain(a + 1, P(on.widest)), x), x + 1)
 
     @case(modes=["jit"], each=uneven_rows)
     def test_returned_fully_replicated(self, on, rows):
-        """As documented, an uneven result comes out fully replicated: the constraint is dropped without a word."""
+        """As documented, an uneven result comes out fully replicated, so the constraint is silently dropped."""
         x = on.counting(rows, 2)
         self.assertSharded(on.run(lambda a: on.constrain(a + 1, P(on.widest)), x), x + 1, P())
 
     @case(modes=EAGER, where=several_devices)
     def test_eager(self, on):
-        """Outside jit an uneven constraint is refused: with ValueError, and from 0.9.1 with IndivisibleError."""
+        """Outside jit an uneven constraint is rejected: with ValueError, and from 0.9.1 with IndivisibleError."""
         self.check_boundary(on, lambda x, spec: on.run(lambda a: on.constrain(a + 1, spec), x))
 
     @case(modes=["eager"], where=several_devices)
     def test_device_put(self, on):
-        """device_put refuses an uneven layout."""
+        """device_put rejects an uneven layout."""
         self.check_boundary(on, lambda x, spec: on.put(x + 1, spec))
 
     @case(modes=["jit"], where=several_devices, each=("in_shardings", "out_shardings"))
     def test_jit_option(self, on, option):
-        """jit refuses an uneven layout for an argument or a result."""
+        """jit rejects an uneven layout for an argument or a result."""
         self.check_boundary(on, lambda x, spec: on.run(lambda a: a + 1, x, **{option: on.sharding(spec)}))
 
     @case(modes=["jit"], each=uneven_rows)
     def test_values_never_see_padding(self, on, rows):
-        """Reductions, scans and reversals over an uneven dim give NumPy's answers."""
+        """Reductions, scans and reversals over an uneven dimension give NumPy's answers."""
         x = on.counting(rows, 3)
 
         def summarise(xp, a):
@@ -93,7 +93,7 @@ class Divisibility(StrictSuite):
 
     @case(modes=["jit"], each=uneven_rows)
     def test_gradients_never_see_padding(self, on, rows):
-        """A gradient that would be NaN on padded zeros is finite and right."""
+        """A gradient that would be NaN on padded zeros is finite and correct."""
         x, weights = on.counting(rows, 3), on.counting(1, 3)
         loss = lambda a, w: jnp.log(on.constrain(a * w, P(on.widest))).sum()
         got = on.run(jax.grad(loss, (0, 1)), x, weights, out_shardings=on.sharding(P()))
@@ -101,14 +101,14 @@ class Divisibility(StrictSuite):
 
     @case(modes=["jit"], where=several_axes)
     def test_every_dim_uneven(self, on):
-        """Padding in two dims at once, and under a tuple of axes, is never seen."""
+        """Padding does not affect the result, in two dimensions at once or under a tuple of axes."""
         x = on.counting(on.mesh.size + 1, on.mesh.size - 1 or 1)
         total = lambda a: [on.constrain(a + 1, spec).sum(1) for spec in (on.spec(2), P(on.axes))]
         self.assertSharded(on.run(total, x, out_shardings=on.sharding(P())), [(x + 1).sum(1)] * 2, P())
 
     @on_one_mesh(modes=["jit"], each=[name for name in CONSTRUCTS if name != "out_specs"])
     def test_every_construct(self, on, name):
-        """Only a constraint takes an uneven layout. Whatever else splits an array by a spec refuses one."""
+        """Only a constraint accepts an uneven layout. Every other API that splits an array by a spec rejects it."""
         construct = CONSTRUCTS[name]
         on, size, spec = construct.on(on), on.sizes[on.widest], P(on.widest)
         x = on.counting(2 * size, 2)

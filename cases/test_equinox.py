@@ -1,4 +1,4 @@
-"""equinox.filter_shard on a real model with non-array leaves."""
+"""equinox.filter_shard places a real model that has leaves other than arrays."""
 
 import jax
 import numpy as np

@@ -1,4 +1,4 @@
-"""Explicit and mixed axis types."""
+"""Values and types are correct on meshes with Explicit axes, or with both Explicit and Auto axes."""
 
 import contextlib
 
@@ -85,7 +85,7 @@ class Explicit(StrictSuite):
 
     @case(modes=NAMED)
     def test_make_mesh_default(self, on):
-        """make_mesh gives Auto axes before 0.9.0. From then on they are Explicit, and a constraint is refused."""
+        """make_mesh gives Auto axes before 0.9.0. From then on they are Explicit, and a constraint is rejected."""
         x, spec = on.array(rank=2), on.spec(rank=2)
         mesh = need("jax.make_mesh")(on.mesh_spec.shape, on.axes, devices=list(on.mesh.devices.flat))
         step = lambda: on.run(lambda a: lax.with_sharding_constraint(a + 1, NamedSharding(mesh, spec)), x)
@@ -98,7 +98,7 @@ class Explicit(StrictSuite):
 
     @case(modes=["jit-bare"], each=("split", "split_with_unit", "merge", "split_minor", "swap"))
     def test_reshape(self, on, kind):
-        """Reshaping a sharded dim works or raises a sharding error, never a bare AssertionError."""
+        """Reshaping a sharded dimension works or raises a sharding error, never a bare AssertionError."""
         on, size = on.typed("Explicit"), on.sizes[on.widest]
         before, after = {
             "split": ((3 * size, 2), (size, 3, 2)),
@@ -114,7 +114,7 @@ class Explicit(StrictSuite):
 
     @case(modes=BARE, each=("new_axis", "keepdims"))
     def test_gradient_with_one_row_a_device(self, on, kind):
-        """Broadcasts transpose when each device has one row, on an axis of size 1 too."""
+        """The gradient of a broadcast is correct when each device has one row, also on an axis of size 1."""
         on, axis = on.typed("Explicit"), on.axes[0]
         x = on.counting(on.sizes[axis], 4)
         loss, value, want = {

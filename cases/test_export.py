@@ -1,4 +1,4 @@
-"""Constraints survive jax.export, serialized and read back."""
+"""Constraints survive when a function is exported with jax.export, serialized and read back."""
 
 import jax
 from absl.testing import absltest

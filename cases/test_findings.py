@@ -1,4 +1,7 @@
-"""The programs that `shardcheck fuzz` has found, shrunk. known/programs.jsonl has one a line."""
+"""Programs that `shardcheck fuzz` found and shrank are correct when sharded.
+
+known/programs.jsonl has one program on each line.
+"""
 
 import json
 from pathlib import Path
@@ -21,7 +24,7 @@ def programs_on(mesh, full):
 class Findings(Suite):
     @program_case(meshes=sorted({program.mesh.name for program in PROGRAMS.values()}), each=programs_on)
     def test_program(self, mesh, program):
-        """A program that has once gone wrong when sharded gives what it gives on one device."""
+        """A program that once failed when sharded gives the same result as on one device."""
         return program
 
 

@@ -1,4 +1,4 @@
-"""Flax's sharding annotations, in NNX and in Linen."""
+"""Flax's sharding annotations place parameters and optimizer state, in NNX and in Linen."""
 
 import jax
 import numpy as np
@@ -36,7 +36,7 @@ class Flax(Suite):
 
     @on_one_mesh(modes=["eager-bare"], each=("Auto", "Explicit"))
     def test_nnx_annotated_parameter(self, on, kind):
-        """An annotated NNX parameter is born with its layout, and so is its optimizer's state."""
+        """An annotated NNX parameter is created with its layout, and so is its optimizer's state."""
         nnx, on, spec = library("flax.nnx", "0.12"), on.typed(kind), on.spec(rank=2)
         with on.context():
             model = nnx_layer(nnx, on, 0)
@@ -58,7 +58,7 @@ class Flax(Suite):
 
     @on_one_mesh(modes=["jit-bare"])
     def test_nnx_step(self, on):
-        """After an update in place under nnx.jit, the parameter and its momentum are right and keep their layout."""
+        """After an update in place under nnx.jit, the parameter and its momentum are correct and keep their layout."""
         nnx, on, spec = library("flax.nnx", "0.12"), on.typed("Auto"), on.spec(rank=2)
         x = on.counting(on.mesh.size, on.mesh.size)
 

@@ -60,14 +60,14 @@ class Gradients(StrictSuite):
 
     @case(modes=["jit"], each=("jacfwd", "jacrev"))
     def test_jacobian(self, on, kind):
-        """Jacobians are right, and sharded along the dim that the constraint names."""
+        """Jacobians are correct, and sharded along the dimension that the constraint names."""
         x, entry = on.array(rank=1), on.axes
         jacobian = on.run(getattr(jax, kind)(lambda a: on.constrain(a * 3, P(entry))), x)
         self.assertSharded(jacobian, 3 * np.eye(len(x), dtype="f"), P(entry) if kind == "jacfwd" else P(None, entry))
 
     @case(modes=NAMED)
     def test_second_order(self, on):
-        """Second derivatives are right and placed, reverse over reverse and forward over reverse."""
+        """Second derivatives are correct and placed, reverse over reverse and forward over reverse."""
         x, spec = on.array(rank=2) / 64, on.spec(rank=2)
         first = jax.grad(lambda a: jnp.sin(on.constrain(a, spec)).sum())
         both = lambda a: (jax.grad(lambda b: first(b).sum())(a), jax.jvp(first, (a,), (jnp.ones_like(a),))[1])
@@ -75,7 +75,7 @@ class Gradients(StrictSuite):
 
     @case
     def test_remat(self, on):
-        """Rematerialisation keeps the constraint on the way back."""
+        """jax.checkpoint keeps the constraint in the backward pass."""
         x, spec = on.array(rank=2), on.spec(rank=2)
         pull_back = lambda x, cotangent: jax.vjp(jax.checkpoint(lambda a: on.constrain(a, spec) * 3), x)[1](cotangent)
         self.assertSharded(on.run(pull_back, x, 2 * x), (6 * x,), spec)
@@ -102,21 +102,21 @@ class Gradients(StrictSuite):
 
     @case(modes=NAMED)
     def test_two_constraints(self, on):
-        """On the way back, the constraint that came first has the last word."""
+        """In the backward pass, the first of two constraints decides the cotangent's layout."""
         x, first, second = on.array(rank=2), P(on.widest), P(None, on.widest)
         chain = lambda a: on.constrain(on.constrain(a, first) * 3, second)
         self.assertSharded(on.run(lambda a, cotangent: jax.vjp(chain, a)[1](cotangent)[0], x, x), 3 * x, first)
 
     @case(modes=["jit"])
     def test_unconstrained_cotangent(self, on):
-        """An UNCONSTRAINED dim is open for the cotangent too."""
+        """An UNCONSTRAINED dimension is open for the cotangent too."""
         x, spec = on.array(rank=2), P(P.UNCONSTRAINED, on.others)
         pull_back = lambda a, cotangent: jax.vjp(lambda b: on.constrain(b, spec), a)[1](cotangent + 1)[0]
         self.assertSharded(on.run(pull_back, x, on.put(x, P(on.widest))), x + 1, P(on.widest, on.others))
 
     @case(modes=NAMED)
     def test_integer_and_unused_leaves(self, on):
-        """Leaves without a derivative ride along in a constrained tree."""
+        """A constrained tree can be differentiated although some leaves are integers or unused."""
         x, spec = on.array(rank=2), on.spec(rank=2)
 
         def loss(a, unused):

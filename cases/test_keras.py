@@ -1,11 +1,11 @@
-"""Keras on its JAX backend: variables are born with their layout, and optimizer state follows it."""
+"""On Keras's JAX backend, a variable is created with its layout, and optimizer state gets the same layout."""
 
 import numpy as np
 from absl.testing import absltest
 from jax.sharding import PartitionSpec as P
 
 from shardcheck import assert_state_follows
-from shardcheck.cases.common import once
+from shardcheck.cases.common import once, two_axes
 from shardcheck.compat import library
 from shardcheck.suite import Suite, case
 
@@ -16,10 +16,6 @@ OPTIMIZERS = (
 
 
 ADDED_IN = {"Lamb": "3.5", "Muon": "3.10", "ScheduleFreeAdamW": "3.14"}
-
-
-def two_axes(mesh):
-    return len(mesh.names) == 2
 
 
 def device_mesh(on):
@@ -81,7 +77,7 @@ class Keras(Suite):  # Keras relies on rank promotion.
 
     @case(modes=["eager"], meshes=["2"])
     def test_every_optimizer_is_listed(self, on):
-        """The cases below cover every optimizer that this Keras has built in."""
+        """The optimizer cases of this family cover every built-in optimizer of the installed Keras."""
         optimizers = library("keras").optimizers
         classes = {name: value for name, value in vars(optimizers).items() if isinstance(value, type)}
         built_in = {name for name, value in classes.items() if issubclass(value, optimizers.Optimizer)}

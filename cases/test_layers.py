@@ -1,4 +1,4 @@
-"""The stock layers of Flax, Equinox and Keras, and optax's optimizers, with their batch, features or space sharded."""
+"""The standard layers of Flax, Equinox and Keras, and optax's optimizers, work on sharded inputs."""
 
 import functools
 
@@ -27,11 +27,14 @@ def every_layer(explicit):
 class Layers(Suite):
     @every_layer(explicit=True)
     def test_explicit(self):
-        """On an Explicit mesh a layer and its gradient are right, or are refused in words."""
+        """On an Explicit mesh, a layer and its gradient are correct, or jax raises a clear error.
+
+        Only the variants whose ids end in `-values` compare values. The others are traced.
+        """
 
     @every_layer(explicit=False)
     def test_auto(self):
-        """On an Auto mesh a layer and its gradient are right."""
+        """On an Auto mesh a layer and its gradient are correct."""
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The order of dims in memory is a format beside the sharding, and never changes a value."""
+"""The order of dimensions in memory is independent of the sharding, and never changes a value."""
 
 import jax
 import jax.numpy as jnp
@@ -22,7 +22,7 @@ class Layouts(StrictSuite):
     @on_one_mesh(modes=["jit"])
     @parameterized.product(argument=("numpy", "uncommitted", "placed"), where=("mesh", "one_device"))
     def test_argument(self, on, argument, where):
-        """Asking for a column-major argument never changes its values: it is converted, or refused."""
+        """Asking for a column-major argument never changes its values: it is converted, or rejected."""
         x = on.array(rank=2)
         sharding = on.sharding(P(on.widest)) if where == "mesh" else jnp.asarray(x).sharding
         given = {"numpy": x, "uncommitted": jnp.asarray(x), "placed": jax.device_put(x, sharding)}[argument]
@@ -40,7 +40,7 @@ class Layouts(StrictSuite):
 
     @on_one_mesh(modes=["eager"], each=("same_spec", "other_spec"))
     def test_device_put(self, on, kind):
-        """device_put gives a value an order, and takes it back to the default one, with its values intact."""
+        """device_put can make a value column-major and then reshard it, without changing its values."""
         x, spec = on.array(rank=2), on.spec(rank=2)
         by_columns = jax.device_put(on.put(x, spec), with_dim_order(BY_COLUMNS, on.sharding(spec)))
         self.assertSharded(by_columns, x, spec)

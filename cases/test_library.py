@@ -1,4 +1,4 @@
-"""Every public function of this jax, in a shard_map's body, under vmap and on sharded operands."""
+"""The public functions of the installed jax work inside shard_map, under vmap and on sharded operands."""
 
 import functools
 
@@ -33,7 +33,7 @@ def every_function(setting, explicit=False, witnesses=""):
 class Library(Suite):
     @every_function(Setting.BODY, witnesses="sparse.grad")
     def test_in_body(self):
-        """With the replication check on, a function and its gradient work on replicated and per-device operands."""
+        """With check_vma on, a function and its gradient work on replicated and per-device operands."""
 
     @every_function(Setting.VMAP, explicit=True, witnesses="ffi.ffi_call")
     def test_vmap_explicit(self):
@@ -45,11 +45,11 @@ class Library(Suite):
 
     @every_function(Setting.DIRECT, explicit=True, witnesses="ffi.ffi_call numpy.frexp nn.scaled_matmul")
     def test_explicit(self):
-        """On operands with an Explicit axis, a function and its gradient are right, or are refused in words."""
+        """On operands with an Explicit axis, a function and its gradient are correct, or jax raises a clear error."""
 
     @every_function(Setting.DIRECT, witnesses="lax.reduce_or")
     def test_auto(self):
-        """On operands that are split over an Auto axis, a function and its gradient are right."""
+        """On operands that are split over an Auto axis, a function and its gradient are correct."""
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Constraints and collectives where mesh axes are manual: under shard_map and xmap."""
+"""Constraints and collectives work on manual mesh axes, under shard_map and xmap."""
 
 import contextlib
 import itertools
@@ -9,6 +9,7 @@ from absl.testing import absltest
 from jax import lax
 from jax.sharding import PartitionSpec as P
 
+from shardcheck.cases.common import two_axes
 from shardcheck.compat import configured, find, inside_manual, need, shard_map, since, skip_before
 from shardcheck.meshes.placement import entry_of, ways
 from shardcheck.suite import NAMED, StrictSuite, case, several_axes
@@ -20,10 +21,6 @@ def axis_names(mesh, full):
 
 def axis_tuples(mesh, full):
     return {"+".join(order): order for order in itertools.permutations(mesh.names, min(2, len(mesh.names)))}
-
-
-def two_axes(mesh):
-    return len(mesh.names) == 2
 
 
 # Each maps (block, axes, dim) to its result, and the list of all blocks to the list of all results.
@@ -62,7 +59,7 @@ class Manual(StrictSuite):
 
     @case(modes=["jit"])
     def test_manual_axis_refused(self, on):
-        """A constraint on a manual axis is refused: NotImplementedError before 0.5.0, then ValueError."""
+        """A constraint on a manual axis is rejected: NotImplementedError before 0.5.0, then ValueError."""
         x, spec = on.array(rank=2), P(on.widest)
         outside = lambda a: on.constrain(shard_map(lambda block: block + 1, on.mesh, spec, spec)(a), spec)
         self.assertSharded(on.run(outside, x), x + 1, spec)
@@ -73,7 +70,7 @@ class Manual(StrictSuite):
 
     @case(modes=["jit"])
     def test_blocks_follow_in_specs(self, on):
-        """Each device sees the block that in_specs gives it, whatever constraint came before."""
+        """Each device sees the shard that in_specs gives it, whatever constraint came before."""
         x, spec, count = on.array(rank=2), P(on.axes[::-1]), on.mesh.size
         number = shard_map(lambda block: block * lax.axis_index(on.axes[::-1]), on.mesh, spec, spec)
         result = on.run(lambda a: number(on.constrain(a, P())), x)
@@ -136,7 +133,7 @@ class Manual(StrictSuite):
 
     @case(modes=["jit"], each=axis_tuples)
     def test_ppermute_over_tuple(self, on, axes):
-        """ppermute numbers devices in the order of its tuple of axes, or refuses that order."""
+        """ppermute numbers devices in the order of its tuple of axes, or rejects that order."""
         size, spec = ways(on.mesh_spec, axes), P(axes)
         x = on.counting(size, 2)
         shift = lambda block: lax.ppermute(block, axes, [(i, (i + 1) % size) for i in range(size)])
@@ -153,12 +150,12 @@ class Manual(StrictSuite):
 
     @case(modes=["jit"], each=axis_tuples)
     def test_collectives_over_tuple(self, on, axes):
-        """all_gather, psum_scatter and all_to_all order blocks as their tuple of axes does."""
+        """all_gather, psum_scatter and all_to_all order shards as their tuple of axes does."""
         self.check_collectives(on, list(COLLECTIVES), axes, 1)
 
     @case(modes=["jit"], each=list(COLLECTIVES))
     def test_negative_dim(self, on, name):
-        """A collective counts a negative dim from the end."""
+        """A collective counts a negative dimension from the end."""
         self.check_collectives(on, [name], on.widest, -1)
 
     @case(modes=NAMED, each=("psum", "pmax"))
@@ -172,7 +169,7 @@ class Manual(StrictSuite):
 
     @case(modes=["jit"], where=several_axes)
     def test_under_vmap_with_spmd_axis_name(self, on):
-        """spmd_axis_name shards the batch dim of a shard_map's arguments and results."""
+        """spmd_axis_name shards the batch dimension of a shard_map's arguments and results."""
         x, (batch, inner) = on.array(rank=2), on.axes[:2]
         mapped = jax.vmap(shard_map(lambda block: block + 1, on.mesh, P(inner), P(inner)), spmd_axis_name=batch)
         self.assertSharded(on.run(mapped, x), x + 1, P(batch, inner))

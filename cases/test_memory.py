@@ -1,4 +1,4 @@
-"""Memory kinds: a value lives in the memory that it was asked to, and works there like any other."""
+"""A value lives in the kind of memory that was asked for, and can be used there like any other value."""
 
 import jax
 import jax.numpy as jnp

@@ -1,4 +1,4 @@
-"""A call that breaks one of jax's rules about meshes, types or collectives is refused in words that name the rule."""
+"""A call that breaks one of jax's rules about meshes, types or collectives raises an error that names the rule."""
 
 import warnings
 from collections.abc import Callable
@@ -24,7 +24,10 @@ REDUCED = {"reduced": {"x"}}
 
 @dataclass(frozen=True)
 class Rule:
-    """`call(on, x, bad)` gives `x` back, unless it is `bad`. `x` is split by rows, and a mesh with `kinds` is set."""
+    """One rule of jax. `call(on, x, bad)` returns `x`, but breaks the rule if `bad` is true.
+
+    `x` is split by rows. The error must match the regex `words`. With `kinds`, a mesh of those axis types is set.
+    """
 
     call: Callable
     words: str
@@ -319,7 +322,7 @@ RULES = OF_MESHES | OF_JIT | OF_TYPES | OF_BODIES
 class Misuse(Suite):
     @case(meshes=["3x2p"], modes=["eager"], each=list(RULES))
     def test_refused(self, on, name):
-        """A call that breaks a rule is refused in words that name it, and the same call within the rule works."""
+        """A call that breaks a rule raises an error that names the rule, and the corrected call works."""
         rule = RULES[name]
         skip_before(rule.since, "this rule")
         on.require_one_process("some calls read a whole array")

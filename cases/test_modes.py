@@ -1,4 +1,4 @@
-"""The table of ops in a shard_map's body, on Explicit meshes, and sharded on the batch dim alone."""
+"""Single ops are correct inside shard_map, on Explicit meshes, and when only their batch dimension is sharded."""
 
 from dataclasses import replace
 
@@ -11,7 +11,7 @@ from shardcheck.generators.programs.model import Input, Program, Step, Transform
 from shardcheck.generators.programs.ops import OPS
 from shardcheck.generators.programs.validity import suits
 from shardcheck.meshes import parse_mesh
-from shardcheck.suite import Suite, program_case
+from shardcheck.suite import Suite, program_case, several_axes
 
 MESHES = [parse_mesh(name) for name in ("3p", "2x2")]
 ANY_MESH = {"meshes": [mesh.name for mesh in MESHES], "where": lambda mesh: 1 < mesh.size <= 12}
@@ -38,7 +38,10 @@ def one_op(mesh, mode, name, form="plain"):
 
 
 def is_usual_in_body(op, form, sharing):
-    """Replicated operands under a gradient are where the faults are. A branch there may hang: `varying` has it."""
+    """Return whether the default run has this form. Most faults are in gradients with replicated operands.
+
+    A per-device branch can hang in such a gradient, so the family `varying` tests that instead.
+    """
     if op.name.startswith("device_cond") or op.name == "device_switch":
         return sharing == "own" and form in ("plain", "grad")
     if op.has("body") or op.name in HIGHER_ORDER:
@@ -75,7 +78,7 @@ def forms_in(mode, least_weight):
 class Modes(Suite):
     @program_case(**ANY_MESH, each=body_forms, timeout=20)
     def test_in_body(self, mesh, row):
-        """With the replication check on, an op and its derivatives are right on replicated and per-device operands."""
+        """With check_vma on, an op and its derivatives are correct on replicated and per-device operands."""
         name, form, sharing = row
         program = one_op(mesh, "manual", name, form)
         chosen = {"own": None, "first_shared": 0, "last_shared": len(program.inputs) - 1}[sharing]
@@ -87,22 +90,22 @@ class Modes(Suite):
 
     @program_case(**ANY_MESH, each=forms_in("explicit", least_weight=2))
     def test_explicit(self, mesh, row):
-        """On an Explicit mesh an op is right, and laid out as its type says, or it is refused in words."""
+        """On an Explicit mesh, an op is correct and sharded as its type says, or jax raises a clear error."""
         return one_op(mesh, "explicit", *row)
 
-    @program_case(meshes=["2x2"], where=lambda mesh: len(mesh.names) > 1, each=forms_in("mixed", least_weight=4))
+    @program_case(meshes=["2x2"], where=several_axes, each=forms_in("mixed", least_weight=4))
     def test_mixed(self, mesh, row):
-        """On a mesh of Explicit and Auto axes an op is right, or it is refused in words."""
+        """On a mesh of Explicit and Auto axes, an op is correct, or jax raises a clear error."""
         return one_op(mesh, "mixed", *row)
 
     @program_case(**ANY_MESH, each=forms_in("local", least_weight=3))
     def test_batch_only(self, mesh, row):
-        """An op that is mapped over a sharded batch dim needs no collective."""
+        """An op that is mapped over a sharded batch dimension needs no collective."""
         return one_op(mesh, "local", *row)
 
     @program_case(**ANY_MESH, each=forms_in("local-explicit", least_weight=1))
     def test_batch_only_explicit(self, mesh, row):
-        """On an Explicit mesh, an op mapped over a sharded batch dim is not refused, and needs no collective."""
+        """On an Explicit mesh, an op that is mapped over a sharded batch is accepted and needs no collective."""
         return one_op(mesh, "local-explicit", *row)
 
     @program_case(meshes=["4x2x1", "2x3x1"], where=lambda mesh: len(mesh.names) == 3 and mesh.shape[2] == 1)

@@ -1,4 +1,4 @@
-"""What only exists across processes. These cases get two even in a run that asks for one."""
+"""Arrays and collectives work across processes. These cases always run on at least two processes."""
 
 import jax
 import numpy as np
@@ -9,11 +9,11 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from shardcheck.compat import library, shard_map, skip_before
-from shardcheck.suite import Suite, case
+from shardcheck.suite import Suite, case, several_devices
 
-CROSSING: dict = {"modes": ["eager"], "meshes": ["2", "3x2p"], "where": lambda mesh: mesh.size > 1}
+CROSSING: dict = {"modes": ["eager"], "meshes": ["2", "3x2p"], "where": several_devices}
 ONCE: dict = {"modes": ["eager"], "meshes": ["2"]}
-# Each maps a device's block to its result, and the blocks of a pair of devices to both their results.
+# Each maps a device's shard to its result, and the shards of a pair of devices to both their results.
 LARGE_COLLECTIVES = {
     "psum_scatter": (lambda b: lax.psum_scatter(b, "y", tiled=True), lambda pair: pair.sum(0)),
     "psum": (lambda b: lax.psum(b, "y"), lambda pair: np.tile(pair.sum(0), 2)),
@@ -50,7 +50,7 @@ class Multiprocess(Suite):
 
     @case(**CROSSING)
     def test_callback_is_asked_for_local_blocks(self, on):
-        """make_array_from_callback asks each process for its own blocks alone."""
+        """make_array_from_callback asks each process for its own shards alone."""
         x, sharding, asked = on.array(rank=2), on.sharding(P(on.axes)), []
         result = jax.make_array_from_callback(x.shape, sharding, lambda at: asked.append(at) or x[at], dtype=x.dtype)
         self.assertSharded(result, x, P(on.axes))
@@ -108,13 +108,13 @@ class Multiprocess(Suite):
 
     @case(**ONCE)
     def test_unequal_inputs_are_refused(self, on):
-        """device_put refuses a host value that differs between the processes."""
+        """device_put rejects a host value that differs between the processes."""
         put = lambda: jax.device_put(on.counting(2) + jax.process_index(), NamedSharding(by_process(), P()))
         self.assertSomeProcessObjects("not the same on each process", put)
 
     @case(**ONCE, full=True)
     def test_keras_layout(self, on):
-        """A Keras variable with a layout across the processes is born with it, and keeps it when assigned to."""
+        """A Keras variable with a layout across the processes is created with it, and keeps it when assigned to."""
         keras, mesh, x = (
             library("keras", "3.11"),
             by_process(),
@@ -132,12 +132,12 @@ class Multiprocess(Suite):
         timeout=120,
     )
     def test_large_blocks(self, on, name):
-        """A collective on blocks of several MiB is exact on every call."""
+        """A collective on shards of several MiB is exact on every call."""
         self.check_collective(on, name, length=2**22)
 
     @case(modes=["jit"], meshes=["6x2"])
     def test_small_blocks(self, on):
-        """psum_scatter on blocks of a few KiB is exact on every call."""
+        """psum_scatter on shards of a few KiB is exact on every call."""
         self.check_collective(on, "psum_scatter", length=2**10)
 
     def check_collective(self, on, name, length):

@@ -1,4 +1,4 @@
-"""Each op of the table gives NumPy's result under constraints, and so do the index patterns that have gone wrong."""
+"""Common ops give NumPy's result under constraints, also with the index patterns that have failed before."""
 
 import dataclasses
 import itertools
@@ -13,7 +13,7 @@ from shardcheck.meshes import CATALOGUE
 from shardcheck.suite import Suite, program_case, several_axes
 
 FORMS = (("even", False), ("uneven", False), ("even", True), ("uneven", True))
-# An op's place here decides which forms the default run gives it. The family `primitives` takes every other op.
+# An op's place here decides which forms the default run gives it. The family `primitives` takes the remaining ops.
 ROTATION = """
     constrain increment negate add multiply maximum where broadcast_subtract iota transpose reshape flatten broadcast
     flip tile repeat roll dynamic_roll tril diagonal concatenate stack slice dynamic_slice dynamic_update_slice pad
@@ -49,7 +49,7 @@ def widest(mesh):
 
 
 def along_widest(mesh, shapes, step, dim=0, side="both", **options):
-    """A program that is split along one dim, evenly or not. `side` is its first "input", its "result" or "both"."""
+    """Return a program that is split along one dimension. `side` is "input" (the first one), "result" or "both"."""
     spec = (None,) * dim + (widest(mesh)[0],)
     inputs = (Input(shapes[0], None if side == "result" else spec), *map(Input, shapes[1:]))
     return Program(mesh, inputs, (dataclasses.replace(step, spec=None if side == "input" else spec),), **options)
@@ -85,7 +85,7 @@ class Ops(Suite):  # Broadcasting is one of the ops.
 
     @program_case(each=wide_ops)
     def test_x64(self, mesh, name):
-        """An op is right in float64, with 64-bit indices."""
+        """An op is correct in float64, with 64-bit indices."""
         return one_op_program(OPS[name], mesh, even=True, grad=False, dtype="float64")
 
     @program_case(
@@ -112,7 +112,7 @@ class Ops(Suite):  # Broadcasting is one of the ops.
 
     @program_case(where=one_of_each_size, each=grid(per_device=(1, 3), start=(0, 1), stride=(2, 3, 5)))
     def test_strided_slice(self, mesh, row):
-        """A strided slice of a sharded dim is right, also when it keeps one element."""
+        """A strided slice of a sharded dimension is correct, also when it keeps one element."""
         size = max(2, row[0] * widest(mesh)[1])
         step = Step("slice", (0,), {"starts": (row[1],), "limits": (size,), "strides": (row[2],)})
         return Program(mesh, (Input((size,), (widest(mesh)[0],)),), (step,))
@@ -121,13 +121,13 @@ class Ops(Suite):  # Broadcasting is one of the ops.
         where=one_of_each_size, each=grid(side=("result", "both"), low=(-1, 4), high=(-1, 1), interior=(0, 1, 2))
     )
     def test_pad(self, mesh, row):
-        """Negative, positive and interior padding of a sharded dim is right."""
+        """Negative, positive and interior padding of a sharded dimension is correct."""
         step = Step("pad_interior", (0,), {"widths": (row[1:],), "value": 7})
         return along_widest(mesh, [(2 * widest(mesh)[1] + 2,)], step, side=row[0])
 
     @program_case(where=one_of_each_size, each=grid(shift=(-1, 1), interior=(0, 1), side=("result", "both")))
     def test_pad_shifts_other_dim(self, mesh, row):
-        """Padding that shifts a replicated dim is not lost while a sharded dim is padded."""
+        """Padding that shifts a replicated dimension is not lost while a sharded dimension is padded."""
         widths = ((row[0], -row[0], 0), (2, 3, row[1]))
         return along_widest(mesh, [(3, 3)], Step("pad_interior", (0,), {"widths": widths, "value": 0}), 1, row[2])
 
@@ -147,7 +147,7 @@ class Ops(Suite):  # Broadcasting is one of the ops.
         where=one_of_each_size, each=grid(op=("fft", "ifft"), dtype=("float32", "float64"), split=("even", "uneven"))
     )
     def test_fft_along_sharded_dim(self, mesh, row):
-        """An FFT along a sharded dim is right, in single and double precision."""
+        """An FFT along a sharded dimension is correct, in single and double precision."""
         (name, dtype, split), (axis, devices) = row, widest(mesh)
         shape, spec = (7, 2 * devices**2 + (split == "uneven")), (None, axis)
         step = Step(name, (0,), {"axis": 1}, spec)
@@ -155,14 +155,14 @@ class Ops(Suite):  # Broadcasting is one of the ops.
 
     @program_case(meshes=["2", "3p", "4"], each=grid(op=("fft", "ifft"), dtype=("float32", "float64")))
     def test_distributed_fft(self, mesh, row):
-        """An FFT whose input and result both stay split along the transformed dim is right."""
+        """An FFT whose input and result both stay split along the transformed dimension is correct."""
         (name, dtype), spec = row, (None, None, "x")
         inputs, step = (Input((2, 2, 2 * mesh.size**2), placed=spec),), Step(name, (0,), {"axis": 2})
         return Program(mesh, inputs, (step,), out=spec, dtype=dtype, x64=dtype == "float64")
 
     @program_case(where=several_axes, each=("even", "uneven"))
     def test_sort_gradient(self, mesh, split):
-        """The gradient of a sort along a sharded dim is right while another dim is sharded too."""
+        """The gradient of a sort along a sharded dimension is correct while another dimension is sharded too."""
         (first, second), uneven = mesh.names[:2], split == "uneven"
         shape = (4, 2, 2 * mesh.sizes[first] - uneven)
         step = Step("sort", (0,), {"axis": 2}, (None, second, first))
@@ -170,7 +170,7 @@ class Ops(Suite):  # Broadcasting is one of the ops.
 
     @program_case(where=several_axes, each=grid(stride=(1, 3), padding=(0, 3)))
     def test_conv_with_sharded_kernel(self, mesh, row):
-        """A pool and then a convolution are right when the kernel is split along its window."""
+        """A pool and then a convolution are correct when the kernel is split along its window."""
         (stride, padding), (first, second) = row, mesh.names[:2]
         pool = {"window": (1, 2, 1), "strides": (2, 2, 2), "padding": ((0, 0), (1, 1), (0, 0))}
         conv = {"strides": (stride,), "padding": ((padding, padding),), "groups": 1}
@@ -183,7 +183,7 @@ class Ops(Suite):  # Broadcasting is one of the ops.
         each=lambda mesh, full: {"+".join(p): p for p in itertools.permutations(mesh.names, 2)},
     )
     def test_contraction_with_unused_axis(self, mesh, axes):
-        """A batched contraction is right when the mesh has an axis that no spec uses."""
+        """A batched contraction is correct when the mesh has an axis that no spec uses."""
         size, (first, second) = mesh.size, axes
         step = Step("einsum", (0, 1), {"formula": "ijk,kiz->jkz"}, (None, None, second))
         inputs = Input((6, size, size), (None, first, second)), Input((size, 6, size), (None, None, second))
@@ -191,7 +191,7 @@ class Ops(Suite):  # Broadcasting is one of the ops.
 
     @program_case(meshes=["4x2", "3x2p"], where=several_axes, each=layouts_on_two_axes)
     def test_contraction_over_three_dims(self, mesh, spec):
-        """A sum of products over three dims is right, whichever two of them each operand has sharded."""
+        """A sum of products over three dimensions is correct, whichever two of them each operand has sharded."""
         shape = (math.lcm(*mesh.shape[:2]),) * 3
         inputs = Input(shape, (None, *mesh.names[:2])), Input(shape, spec)
         return Program(mesh, inputs, (Step("einsum", (0, 1), {"formula": "ijk,ijk->"}),))

@@ -1,4 +1,4 @@
-"""optax state is laid out like the parameters that it belongs to."""
+"""optax's state is sharded like the parameters that it belongs to."""
 
 import jax
 import numpy as np
@@ -43,7 +43,7 @@ class Optax(StrictSuite):
 
     @case(modes=NAMED, each=list(OPTIMIZERS), where=several_devices)
     def test_init(self, on, name):
-        """Fresh state follows the parameters."""
+        """Newly initialized optimizer state is sharded like the parameters."""
         _, _, params = parameters(on)
         self.assertFollows(params, on.run(make(name).init, params))
 
@@ -60,7 +60,7 @@ class Optax(StrictSuite):
 
     @case(modes=NAMED, each=["momentum", "adam"])
     def test_step(self, on, name):
-        """After a step the state still follows the parameters, which moved as the formula says."""
+        """After a step, the parameters have the correct values, and the state is still sharded like them."""
         optimizer, (values, specs, params) = make(name), parameters(on)
 
         def step(p, state):
@@ -74,7 +74,7 @@ class Optax(StrictSuite):
 
     @case(modes=["jit"])
     def test_factored_step(self, on):
-        """After a step, each factor of Adafactor's state follows the dim that it keeps."""
+        """After a step, each factor of Adafactor's state is sharded like the dimension that it keeps."""
         optimizer, (_, _, params) = make("adafactor"), parameters(on)
         self.assertFollows(params, on.run(lambda p: optimizer.update(p, optimizer.init(p), p)[1], params))
 

@@ -1,4 +1,4 @@
-"""The options of jit, pmap and vmap that bear on where values live, and the helpers around meshes."""
+"""The options of jit, pmap and vmap that affect placement work as documented, and so do the mesh helpers."""
 
 import importlib
 
@@ -18,7 +18,7 @@ from shardcheck.suite import StrictSuite
 class Options(StrictSuite):
     @on_one_mesh(modes=["jit"])
     def test_in_shardings(self, on):
-        """in_shardings places a host argument, skips static ones, and refuses one that is committed otherwise."""
+        """in_shardings places a host argument, skips static ones, and rejects one that is committed otherwise."""
         x, spec = on.array(rank=2), on.spec(rank=2)
         options = {"in_shardings": (on.sharding(spec),), "static_argnums": 0}
         on.require_one_process("jit takes no host array for a layout across them")
@@ -63,7 +63,7 @@ class Options(StrictSuite):
 
     @on_one_mesh(modes=["jit"])
     def test_vmap_axis_name(self, on):
-        """A collective over vmap's own axis works when that dim is sharded."""
+        """A collective over vmap's own axis works when that dimension is sharded."""
         x = on.array(rank=2)
         centred = jax.vmap(lambda a: lax.psum(a, "i") - a + lax.axis_index("i"), axis_name="i", axis_size=len(x))
         self.assertValues(
@@ -81,7 +81,7 @@ class Options(StrictSuite):
 
     @on_one_mesh(modes=["jit"])
     def test_rule_object(self, on):
-        """A partitioning rule with batch dims and a compound factor carries a layout through a custom op."""
+        """A partitioning rule with batch dimensions and a compound factor carries a layout through a custom op."""
         skip_before("0.8.0", "the parts of a rule object")
         rules, x, spec = (
             importlib.import_module("jax.experimental.custom_partitioning"),
@@ -127,7 +127,7 @@ class Options(StrictSuite):
 
     @on_one_mesh(modes=["jit-bare"])
     def test_no_collectives(self, on):
-        """Under no_collectives a local op works, and one that must communicate is refused."""
+        """Under no_collectives a local op works, and one that must communicate is rejected."""
         forbid = need("jax.sharding.no_collectives")
         on, x, spec = on.typed("Explicit"), on.array(rank=2), P(on.widest)
 

@@ -1,4 +1,4 @@
-"""A checkpoint is restored onto whatever layout is asked for."""
+"""Orbax restores a checkpoint onto any layout that is asked for."""
 
 import tempfile
 

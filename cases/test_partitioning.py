@@ -1,4 +1,4 @@
-"""What custom_partitioning promises its callbacks."""
+"""custom_partitioning passes its callbacks the correct shapes, shardings and meshes."""
 
 import jax.numpy as jnp
 from absl.testing import absltest
@@ -33,7 +33,7 @@ class Partitioning(StrictSuite):
 
     @case(modes=JIT)
     def test_callback_sees_constraint(self, on):
-        """partition gets global shapes and the constrained layout, and its lowering gets one block."""
+        """partition gets global shapes and the constrained layout, and its lowering gets one shard."""
         x, spec = on.array(rank=2), on.spec(rank=2)
         seen = {}
         op = elementwise(lambda a: a + 1, seen)
@@ -62,7 +62,7 @@ class Partitioning(StrictSuite):
 
     @case(modes=["jit"], each=("numpy", "jax"))
     def test_array_constant(self, on, kind):
-        """The function may close over an array, or is told in words that it may not."""
+        """The function can close over an array, or jax raises a clear error that says it cannot."""
         x, weights = on.counting(on.mesh.size, 3), on.counting(1, 3)
         constant = weights if kind == "numpy" else jnp.asarray(weights)
         with self.assertWorksOrRefused("^(ValueError|NotImplementedError): .*(?i:const|clos)"):
@@ -89,7 +89,7 @@ class Partitioning(StrictSuite):
 
     @case(modes=["jit"], where=several_devices)
     def test_wrong_block_shape_refused(self, on):
-        """A lowering whose result does not fit the layout that partition returned is refused."""
+        """A lowering whose result does not fit the layout that partition returned is rejected."""
         x, spec = on.array(rank=2), P(on.widest)
 
         def with_result_spec(result_spec):

@@ -1,4 +1,4 @@
-"""A constraint puts each block on the device that the spec names, and changes no value."""
+"""A constraint puts each shard on the device that the spec names, and changes no value."""
 
 import itertools
 
@@ -35,7 +35,7 @@ class Placement(StrictSuite):
 
     @case
     def test_tile_constrain_slice(self, on):
-        """12x8 tiled to 24x8, constrained and cut to 6x8 is the first six rows."""
+        """A 12x8 array that is tiled to 24x8, constrained and sliced to 6x8 has the first six rows."""
         x, spec = on.counting(12, 8), P(on.widest if 24 % on.sizes[on.widest] == 0 else None)
 
         def cut(a):
@@ -48,7 +48,7 @@ class Placement(StrictSuite):
 
     @case
     def test_short_spec(self, on):
-        """Dims beyond the end of a spec are replicated, even if they arrive sharded."""
+        """Dimensions beyond the end of a spec are replicated, even if they arrive sharded."""
         x, spec = on.array(rank=2), P(on.widest)
         arriving = on.put(x, P(on.widest, on.others) if on.others else P(None, on.widest))
         self.assertSharded(on.run(lambda a: on.constrain(a + 1, spec), arriving), x + 1, spec)
@@ -69,7 +69,7 @@ class Placement(StrictSuite):
 
     @case(modes=NAMED, each=range(5))
     def test_rank(self, on, rank):
-        """Values of every rank are placed, whichever dims carry the axes."""
+        """Values of every rank are placed, whichever dimensions carry the axes."""
         x, spec = on.array(rank), on.other_spec(rank)
         self.assertSharded(on.run(lambda a: on.constrain(a + 1, spec), x), x + 1, spec)
 
@@ -82,7 +82,7 @@ class Placement(StrictSuite):
 
     @case
     def test_unconstrained_against_none(self, on):
-        """An UNCONSTRAINED dim keeps the layout that it arrives with, where None replicates it."""
+        """An UNCONSTRAINED dimension keeps the layout that it arrives with, where None replicates it."""
         x, axis, rest = on.array(rank=2), on.widest, on.others
         arriving = on.put(x, P(axis))
         kept = on.run(lambda a: on.constrain(a + 1, P(P.UNCONSTRAINED, rest)), arriving)
@@ -91,7 +91,7 @@ class Placement(StrictSuite):
 
     @case(modes=JIT, where=several_axes)
     def test_none_beside_unconstrained(self, on):
-        """None stays closed when another dim of the constraint is UNCONSTRAINED."""
+        """None stays closed when another dimension of the constraint is UNCONSTRAINED."""
         first, second = on.axes[:2]
         x = on.fitting(P(first, second))
         result = on.run(lambda a: on.constrain(a + 1, P(P.UNCONSTRAINED, None)), on.put(x, P(first, second)))
@@ -99,7 +99,7 @@ class Placement(StrictSuite):
 
     @case(modes=["jit"], where=several_axes)
     def test_none_beside_unconstrained_output(self, on):
-        """None in out_shardings stays closed when another dim is UNCONSTRAINED, or the spec is refused."""
+        """None in out_shardings stays closed when another dimension is UNCONSTRAINED, or the spec is rejected."""
         inner = P(None, on.widest, on.others)
         x, pin = on.fitting(inner), on.sharding(P(P.UNCONSTRAINED, None, on.others))
         with self.assertWorksOrRefused("^ValueError: .*(?i:unconstrained)"):
@@ -135,7 +135,7 @@ class Placement(StrictSuite):
 
     @case
     def test_typed_keys(self, on):
-        """A spec counts a key array's own dims, not those of its hidden data."""
+        """A spec counts a key array's own dimensions, not those of its hidden data."""
         spec = on.spec(rank=2)
         data, wrap = on.counting(*on.array(rank=2).shape, 2).astype("uint32"), jax.random.wrap_key_data
         self.assertSharded(on.run(lambda d: on.constrain(wrap(d), spec), data), wrap(data), spec)
@@ -191,7 +191,7 @@ class Placement(StrictSuite):
 
     @case(modes=JIT)
     def test_like_follows_argument(self, on):
-        """Eager zeros_like copies its argument's layout. Under jit nothing flows to it, until it is constrained."""
+        """Outside jit, zeros_like copies its argument's layout. Under jit it is replicated unless constrained."""
         x, spec = on.array(rank=2), on.spec(rank=2)
         arriving = on.put(x, spec)
         self.assertSharded(jnp.zeros_like(arriving), 0 * x, spec)

@@ -1,4 +1,4 @@
-"""pmap beside sharded arrays. Releases differ in what they refuse, but a value is never wrong."""
+"""pmap works together with sharded arrays. Releases differ in what they reject, but no value may be wrong."""
 
 import jax
 import jax.numpy as jnp
@@ -36,7 +36,7 @@ class Pmap(StrictSuite):
 
     @case(modes=["eager"], where=several_devices)
     def test_in_axes_against_layout(self, on):
-        """An input sharded along another dim than in_axes is moved before 0.9.1, and refused from then on."""
+        """An input sharded along another dimension than in_axes is moved before 0.9.1, and rejected from then on."""
         x, devices = one_row_each(on), devices_of(on)
         step = jax.pmap(lambda row: row + 1, in_axes=1, devices=devices)
         self.assertRowsOn(step(x), x.T + 1, devices)
@@ -56,7 +56,7 @@ class Pmap(StrictSuite):
 
     @case(modes=["eager"], where=several_devices)
     def test_input_against_devices(self, on):
-        """An input on other devices than devices= is moved there. Only 0.8.0 to 0.9.0 refuse it."""
+        """An input on other devices than devices= is moved there. Only 0.8.0 to 0.9.0 reject it."""
         x, devices = one_row_each(on), devices_of(on)
         step, place = (jax.pmap(lambda row: row + 1, devices=order) for order in (devices, devices[::-1]))
         self.assertRowsOn(step(step(x)), x + 2, devices)
@@ -64,7 +64,7 @@ class Pmap(StrictSuite):
 
     @case(modes=["eager"], where=several_devices)
     def test_inputs_on_different_devices(self, on):
-        """Two inputs that disagree about devices are brought together. Only 0.8.0 to 0.9.0 refuse them."""
+        """Two inputs that disagree about devices are brought together. Only 0.8.0 to 0.9.0 reject them."""
         x, devices = one_row_each(on), devices_of(on)
         here, there = (jax.pmap(lambda row: row + 1, devices=order)(x) for order in (devices, devices[::-1]))
         step = jax.pmap(lambda a, b: a + 2 * b, devices=devices)
@@ -89,7 +89,7 @@ class Pmap(StrictSuite):
 
     @case(modes=["eager"])
     def test_constrained_input(self, on):
-        """A value constrained to one row a device can go into pmap."""
+        """A value that is constrained to one row per device can be passed to pmap."""
         x, devices = one_row_each(on), devices_of(on)
         rows = on.constrain(jnp.asarray(x), P(on.axes))
         self.assertRowsOn(jax.pmap(lambda row: row + 1, devices=devices)(rows), x + 1, devices)

@@ -1,4 +1,4 @@
-"""The ops of the table that the family `ops` leaves out, under constraints on Auto meshes."""
+"""The ops that the family `ops` leaves out are correct under constraints on Auto meshes."""
 
 from absl.testing import absltest
 

@@ -1,4 +1,4 @@
-"""The six core promises, and resharding, as properties of any mesh, shape and spec."""
+"""The core rules of constraints and resharding hold for any mesh, shape and spec that Hypothesis draws."""
 
 import math
 
@@ -18,13 +18,13 @@ REFUSALS = {"undefined-axis": "axis: not_", "duplicate-axis": "duplicate entries
 
 
 def splitting_specs(mesh, rank):
-    """Specs of this rank that really split a dim."""
+    """Specs of this rank that really split a dimension."""
     specs = strategies.partition_specs(mesh, min_rank=rank, max_rank=rank)
     return specs.filter(lambda spec: any(ways(mesh, entry) > 1 for entry in spec))
 
 
 def values(shape):
-    """Whole numbers too large for a 16-bit float, so that no rounding goes unseen."""
+    """Integers too large for a 16-bit float, so that no rounding goes unseen."""
     return np.arange(3001, 3001 + math.prod(shape), dtype="float32").reshape(shape)
 
 
@@ -45,7 +45,7 @@ class Properties(StrictSuite):
     @case(meshes=MESHES, modes=NAMED)
     @given(st.data())
     def test_spec_longer_than_rank(self, on, data):
-        """A spec fits a value of its own rank, and is refused for any value of a lower one."""
+        """A spec fits a value of its own rank, and is rejected for any value of a lower one."""
         spec = data.draw(strategies.partition_specs(on.mesh_spec, min_rank=1), label="spec")
         x = values(data.draw(strategies.sharded_shapes(on.mesh_spec, spec, max_extra_dims=0), label="shape"))
         rank = data.draw(st.integers(0, len(spec) - 1), label="lower rank")
@@ -57,7 +57,7 @@ class Properties(StrictSuite):
     @case(meshes=MESHES, modes=NAMED)
     @given(st.data())
     def test_undefined_or_doubled_axis(self, on, data):
-        """An axis that the mesh lacks, or that a spec uses twice, is refused wherever it stands."""
+        """An axis that the mesh lacks, or that a spec uses twice, is rejected wherever it stands."""
         invalid = strategies.invalid_specs(on.mesh_spec).filter(lambda drawn: drawn.error in REFUSALS)
         shape, spec, error = data.draw(invalid, label="shape, spec and error")
         with self.assertRefused(Exception, REFUSALS[error]):
@@ -66,7 +66,7 @@ class Properties(StrictSuite):
     @case(meshes=MESHES, modes=["jit"])
     @given(st.data())
     def test_uneven_inside_jit(self, on, data):
-        """Inside jit a constraint need not divide, and its padding is never seen."""
+        """Inside jit, a constraint may be uneven, and its padding does not affect the result."""
         spec = data.draw(splitting_specs(on.mesh_spec, 2), label="spec")
         x = values(data.draw(strategies.sharded_shapes(on.mesh_spec, spec, even=False), label="shape"))
         summarise = lambda a: (a, a.sum(0), a.min(1))
@@ -76,7 +76,7 @@ class Properties(StrictSuite):
     @case(meshes=MESHES, modes=["eager"])
     @given(st.data())
     def test_uneven_outside_jit(self, on, data):
-        """Outside jit a constraint that does not divide is refused."""
+        """Outside jit, an uneven constraint is rejected."""
         spec = data.draw(splitting_specs(on.mesh_spec, 2), label="spec")
         shape = data.draw(strategies.sharded_shapes(on.mesh_spec, spec, even=False), label="shape")
         with self.assertRefused(ValueError, "divisible|evenly"):
@@ -85,7 +85,7 @@ class Properties(StrictSuite):
     @case(meshes=MESHES, modes=["jit"], each=("free", "spmd_axis_name"))
     @given(data=st.data())
     def test_vmap(self, on, kind, data):
-        """Wherever the batch dim comes in and goes out, it keeps its layout or takes spmd_axis_name."""
+        """Wherever the batch dimension comes in and goes out, it keeps its layout or takes spmd_axis_name."""
         whole = splitting_specs(on.mesh_spec, 3).filter(lambda spec: ways(on.mesh_spec, spec[0]) > 1)
         batch, *inner = data.draw(whole, label="spec, batch dim first")
         in_axis, out_axis = (data.draw(st.integers(0, 2), label=label) for label in ("in_axes", "out_axes"))
@@ -99,7 +99,7 @@ class Properties(StrictSuite):
     @case(meshes=MESHES, modes=NAMED)
     @given(st.data())
     def test_tree_of_specs(self, on, data):
-        """Each spec of a prefix tree covers its own subtree, and a tree that is no prefix is refused."""
+        """Each spec of a prefix tree covers its own subtree, and a tree that is not a prefix is rejected."""
         shapes, specs = data.draw(strategies.spec_trees(on.mesh_spec, max_leaves=3), label="shapes and specs")
         tree = jax.tree.map(lambda leaf: values(leaf.shape), [shapes])
         plus_one = lambda leaves: jax.tree.map(lambda a: a + 1, leaves)
@@ -119,7 +119,7 @@ class Properties(StrictSuite):
     @case(meshes=MESHES, modes=["jit"])
     @given(st.data())
     def test_unconstrained(self, on, data):
-        """An UNCONSTRAINED dim keeps the layout that it arrives with, while the others follow the spec."""
+        """An UNCONSTRAINED dimension keeps the layout that it arrives with, while the others follow the spec."""
         kept, other = data.draw(splitting_specs(on.mesh_spec, 2), label="spec")
         arriving = data.draw(st.sampled_from([None, entry_of(axes_of(other)[:1])]), label="the other dim's arrival")
         x = values(on.fitting(P(kept, other)).shape)

@@ -1,4 +1,4 @@
-"""A spec with more entries than the value has dims is refused."""
+"""A spec with more entries than the value has dimensions is rejected."""
 
 import jax
 from absl.testing import absltest
@@ -19,7 +19,7 @@ class Rank(StrictSuite):
 
     @case(each=(1, 2))
     def test_spec_too_long(self, on, rank):
-        """A spec that shards a dim beyond the last is refused, and the message gives both ranks."""
+        """A spec that shards a dimension beyond the last is rejected, and the message gives both ranks."""
         x, fitting = on.array(rank), P(*[None] * (rank - 1), on.widest)
         self.assertSharded(on.run(lambda a: on.constrain(a + 1, fitting), x), x + 1, fitting)
         with self.assertRefused(ValueError, *too_low(rank + 1, rank)):
@@ -53,7 +53,7 @@ class Rank(StrictSuite):
 
     @case(modes=NAMED)
     def test_under_vmap(self, on):
-        """The batch dim does not count towards a value's rank."""
+        """The batch dimension does not count towards a value's rank."""
         x, axis = on.array(rank=2), on.widest
         self.assertSharded(on.run(jax.vmap(lambda a: on.constrain(a + 1, P(axis))), x), x + 1, P(None, axis))
         with self.assertRefused(ValueError, *too_low(2, 1)):
@@ -69,7 +69,7 @@ class Rank(StrictSuite):
 
     @on_one_mesh(modes=["jit"], each=list(CONSTRUCTS))
     def test_every_construct(self, on, name):
-        """Whatever takes a spec refuses one that is too long, and the message speaks of the rank or the length."""
+        """Every API that takes a spec rejects one that is too long, and the error mentions the rank or the length."""
         construct = CONSTRUCTS[name]
         on, x, spec = construct.on(on), on.array(rank=2), P(on.widest)
         self.assertSharded(construct.apply(on, x, spec), x, spec)

@@ -1,4 +1,4 @@
-"""A mutable array keeps its layout, however it is read and written."""
+"""A mutable array (a ref) keeps its layout, however it is read and written."""
 
 import jax
 import numpy as np
@@ -40,7 +40,7 @@ class Refs(StrictSuite):
 
     @on_two_meshes(modes=NAMED, each=list(USES))
     def test_keeps_layout(self, on, name):
-        """After a read or a write, a ref holds the right values in the layout that it was made with."""
+        """After a read or a write, a ref holds the correct values in the layout that it was made with."""
         x, spec = on.array(rank=2), on.spec(rank=2)
         ref, model = new_ref(on.put(x, spec) + 0), x.copy()
         self.assertValues(on.run(USES[name], ref, on.put(x, spec)), USES[name](model, x))
@@ -65,7 +65,7 @@ class Refs(StrictSuite):
 
     @on_one_mesh(modes=["jit"])
     def test_in_shard_map(self, on):
-        """Inside shard_map, each device writes its own block of a ref."""
+        """Inside shard_map, each device writes its own shard of a ref."""
         skip_before("0.8.0", "refs as arguments of shard_map")
         x, spec = on.counting(on.mesh.size, 2), P(on.axes)
         ref = new_ref(on.put(x, spec) + 0)

@@ -1,4 +1,4 @@
-"""A value can go from any layout to any other."""
+"""A value can be moved from any layout to any other."""
 
 import itertools
 import math
@@ -13,7 +13,10 @@ from shardcheck.suite import StrictSuite, case, program_case
 
 
 def spec_pairs(mesh, full):
-    """Every pair at rank 2. On three axes that takes --full, and seeded samples reach rank 3."""
+    """Return every pair of specs at rank 2. On three or more axes, return a seeded sample at ranks 2 and 3.
+
+    With --full the sample is larger, and a mesh of three axes also gets every pair at rank 2.
+    """
     pairs = lambda rank: list(itertools.product(all_specs(mesh.names, rank), repeat=2))
     if len(mesh.names) < 3:
         chosen = pairs(2)

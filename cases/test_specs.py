@@ -1,4 +1,4 @@
-"""Seeded properties of random meshes, shapes and specs, against the placement model."""
+"""jax agrees with the placement model on seeded random meshes, shapes and specs."""
 
 import functools
 import math
@@ -62,7 +62,7 @@ class Specs(StrictSuite):
 
     @on_random_meshes(modes=["jit"], each=valid_examples)
     def test_idempotent(self, on, example):
-        """Constraining twice is constraining once."""
+        """Applying the same constraint twice has the same effect as applying it once."""
         x, spec = on.counting(*example[0]), P(*example[1])
         self.assertSharded(on.run(lambda a: on.constrain(on.constrain(a + 1, spec), spec), x), x + 1, spec)
 
@@ -74,7 +74,7 @@ class Specs(StrictSuite):
 
     @on_random_meshes(modes=["jit"], each=valid_examples)
     def test_commutes_with_vmap(self, on, example):
-        """Mapping a constraint is constraining the batch, with None for the batch dim."""
+        """vmap of a constraint equals a constraint on the batch with None for the batch dimension."""
         shape, spec, _ = example
         dim = len(shape) // 2
         x = on.counting(*shape[:dim], 3, *shape[dim:])

@@ -1,4 +1,4 @@
-"""Every sharding construct, around and inside every transform, against the same transforms with no sharding."""
+"""Each sharding construct, nested with each transform, agrees with the same program without sharding."""
 
 import functools
 from unittest import SkipTest
@@ -26,22 +26,22 @@ def triples(mesh, full):
 class Stacks(Suite):
     @stack_case(meshes=MESHES, each=functools.partial(listed, "lowered"))
     def test_lowered(self, stack):
-        """A valid stack can be traced and lowered, and on Explicit axes its results have the types that are due."""
+        """A valid stack can be traced and lowered, and on Explicit axes its results have the correct types."""
         return stack
 
     @stack_case(meshes=MESHES, each=functools.partial(listed, "run"))
     def test_run(self, stack):
-        """A valid stack gives the values and gradients that it gives without its constructs, where it was asked to."""
+        """A valid stack gives the same values and gradients as without sharding, in the layout that was asked for."""
         return stack
 
     @stack_case(meshes=MESHES, each=functools.partial(listed, "eager"), modes=["eager"])
     def test_eager(self, stack):
-        """Outside any jit too, a valid stack gives what it gives without its constructs, where it was asked to."""
+        """Outside jit, a valid stack gives the same results as without sharding, in the layout that was asked for."""
         return stack
 
     @stack_case(meshes=MESHES[:1], each={stack.label: stack for stack in idiom_stacks()})
     def test_idiom(self, stack):
-        """Everyday ways to index, make, reshape and contract arrays have gradients on Explicit and Manual axes."""
+        """Gradients of common ways to index, make, reshape and contract arrays lower on Explicit and Manual axes."""
         return stack
 
     @stack_case(meshes=MESHES[:1], each=triples)

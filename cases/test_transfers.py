@@ -1,4 +1,4 @@
-"""Making, copying and reading sharded arrays: device_put's options, the constructors, and what an array reports."""
+"""Sharded arrays can be created, copied and read back, with device_put's options and with each constructor."""
 
 import copy
 import pickle
@@ -52,7 +52,7 @@ class Transfers(StrictSuite):
 
     @on_two_meshes(modes=["eager"], each=("same", "other"))
     def test_donate(self, on, target):
-        """With donate=True the result is right, and it cannot be combined with may_alias=True."""
+        """With donate=True the result is correct, and it cannot be combined with may_alias=True."""
         skip_before("0.4.34", "donate")
         x, spec = on.array(rank=2), on.spec(rank=2) if target == "same" else P(None, on.widest)
         self.assertSharded(jax.device_put(on.put(x, on.spec(rank=2)) + 0, on.sharding(spec), donate=True), x, spec)
@@ -69,14 +69,14 @@ class Transfers(StrictSuite):
 
     @on_two_meshes(modes=["eager"], each=CONSTRUCTORS)
     def test_constructor(self, on, make):
-        """Each constructor gives every device its block, for split, partly split and replicated layouts."""
+        """Each constructor gives every device its shard, for split, partly split and replicated layouts."""
         x = on.array(rank=2)
         for spec in (on.spec(rank=2), P(None, on.axes[::-1]), P(on.widest), P()):
             self.assertSharded(make(x, on.sharding(spec)), x, spec)
 
     @on_one_mesh(modes=["eager"], each=("callback", "single_device_arrays"))
     def test_constructor_refuses_wrong_blocks(self, on, kind):
-        """Blocks of another shape than the sharding gives are refused."""
+        """Shards of another shape than the sharding gives are rejected."""
         x, sharding = on.array(rank=2), on.sharding(P(on.widest))
         whole_copies = [jax.device_put(x, device) for device in sharding.addressable_devices]
         with self.assertRefused(ValueError, "(?i)shape"):
@@ -106,7 +106,7 @@ class Transfers(StrictSuite):
 
     @on_two_meshes(modes=["eager"])
     def test_sharding_describes_array(self, on):
-        """A sharding's own answers agree with the shards that its array has."""
+        """What a sharding's methods report agrees with the shards that its array has."""
         x, spec = on.array(rank=2), P(None, on.widest)
         placed, sharding = on.put(x, spec), on.sharding(spec)
         self.assertEqual({shard.data.shape for shard in placed.addressable_shards}, {sharding.shard_shape(x.shape)})

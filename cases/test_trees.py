@@ -1,4 +1,4 @@
-"""A tree of specs is a prefix of the tree of values."""
+"""A pytree of specs is applied as a prefix of the pytree of values."""
 
 import collections
 import dataclasses
@@ -80,7 +80,7 @@ class Trees(StrictSuite):
 
     @case(modes=NAMED, each=("length", "key", "container", "depth"))
     def test_mismatch(self, on, kind):
-        """A tree of specs that is no prefix of the values is refused."""
+        """A tree of specs that is not a prefix of the values is rejected."""
         x, spec = on.array(rank=2), P(on.widest)
         tree = [x, {"a": x + 1}]
         self.check_tree(on, tree, [spec, {"a": spec}])
@@ -90,7 +90,7 @@ class Trees(StrictSuite):
 
     @case(modes=NAMED, each=("whole", "leaf"))
     def test_none_as_sharding(self, on, place):
-        """None in place of a sharding is refused in words, never with an AttributeError."""
+        """None in place of a sharding is rejected with a clear error, and never with an AttributeError."""
         x, spec = on.array(rank=2), P(on.widest)
         self.check_tree(on, [x, x + 1], [spec, spec])
         with self.assertRefused(ValueError, "None"):
@@ -98,7 +98,7 @@ class Trees(StrictSuite):
 
     @on_one_mesh(modes=["jit"], each=[name for name, construct in CONSTRUCTS.items() if construct.takes_trees])
     def test_every_construct(self, on, name):
-        """Whatever takes a tree of specs spreads a prefix over the values, and refuses a tree that is no prefix."""
+        """Every API that takes a tree of specs applies it as a prefix, and rejects a tree that is not a prefix."""
         construct = CONSTRUCTS[name]
         on, x, spec = construct.on(on), on.array(rank=2), P(on.widest)
         tree = [x, {"a": x + 1, "b": x + 2}]

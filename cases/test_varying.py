@@ -1,4 +1,4 @@
-"""shard_map with its replication check on, where devices go different ways."""
+"""shard_map with check_vma on is correct when values and control flow differ between devices."""
 
 import jax
 import jax.numpy as jnp
@@ -8,9 +8,9 @@ from absl.testing import absltest, parameterized
 from jax import lax
 from jax.sharding import PartitionSpec as P
 
-from shardcheck.cases.common import on_one_mesh, on_two_meshes
+from shardcheck.cases.common import on_one_mesh, on_three_devices, on_two_meshes
 from shardcheck.compat import need, shard_map, skip_before
-from shardcheck.suite import StrictSuite, case
+from shardcheck.suite import StrictSuite
 
 # Each gives `first(value)` on device 0 and `second(value)` on the others.
 BRANCHES = {
@@ -30,7 +30,7 @@ class Varying(StrictSuite):
     def setUp(self):
         skip_before("0.6.1", "jax.shard_map")
 
-    @case(modes=["jit"], meshes=["3p"], where=lambda mesh: mesh.size > 1, each=BRANCHES)
+    @on_three_devices(each=BRANCHES)
     def test_gradient_through_branches(self, on, branch):
         """When devices take different branches, a replicated input's gradient sums all the branches taken."""
         body = lambda w: branch(lax.axis_index(on.axes), lambda v: 10 * v, lambda v: -v, w)
@@ -38,7 +38,7 @@ class Varying(StrictSuite):
         want = np.full(2, 11.0 - on.mesh.size, "float32")
         self.assertValues(on.run(jax.grad(loss), on.counting(2)), want, exact=True)
 
-    @case(modes=["jit"], meshes=["3p"], where=lambda mesh: mesh.size > 1, each=("cond",), timeout=6)
+    @on_three_devices(each=("cond",), timeout=6)
     def test_gradient_of_shared_factor(self, on, name):
         """When each branch multiplies per-device data by a replicated value, that value's gradient comes back."""
         x, w = on.counting(on.mesh.size, 2, 2), on.counting(2, 2)
@@ -48,7 +48,7 @@ class Varying(StrictSuite):
 
     @on_one_mesh(modes=["jit"], each=("cond", "while_loop", "where"))
     def test_varying_result_is_not_replicated(self, on, kind):
-        """The replication check refuses P() for a result that a device's own index has decided."""
+        """check_vma rejects P() for a result that a device's own index has decided."""
         by_index = {
             "cond": lambda me, w: lax.cond(me < 1, lambda: 10 * w, lambda: -w),
             "while_loop": lambda me, w: lax.while_loop(lambda v: v.sum() < 9 * me, lambda v: v + 1, w),
@@ -58,7 +58,7 @@ class Varying(StrictSuite):
         with self.assertRefused(Exception, "(?i)replicat|varying"):
             on.run(jax.shard_map(body, mesh=on.mesh, in_specs=P(), out_specs=P()), on.counting(2))
 
-    @case(modes=["jit"], meshes=["3p"], where=lambda mesh: mesh.size > 1, each=list(SOLVERS))
+    @on_three_devices(each=list(SOLVERS))
     @parameterized.named_parameters(("shared_matrix", True), ("own_matrix", False))
     def test_solver(self, on, name, is_shared):
         """A linear solver works on per-device data."""
@@ -78,7 +78,7 @@ class Varying(StrictSuite):
 
     @on_two_meshes(modes=["jit-bare"])
     def test_smap(self, on):
-        """smap is manual on one axis, and maps over the dim that in_axes names."""
+        """smap is manual on one axis, and maps over the dimension that in_axes names."""
         on, x, axis = on.typed("Auto"), on.array(rank=2), on.widest
         total = need("jax.smap")(lambda block: lax.psum(block.sum(1), axis), in_axes=1, out_axes=None, axis_name=axis)
         self.assertValues(on.run(total, on.put(x, P(None, axis))), x.sum(1))
@@ -101,7 +101,7 @@ class Varying(StrictSuite):
 
     @on_one_mesh(modes=["eager"])
     def test_printed_eagerly(self, on):
-        """Outside jit, printing a value in a body shows the block of each device."""
+        """Outside jit, printing a value in a body shows the shard of each device."""
         on.require_values()
         on.require_one_process("it prints every device's block")
         x, spec, printed = on.counting(on.mesh.size) * 111, P(on.axes), []

@@ -1,4 +1,4 @@
-"""vmap adds a dim that the constraint leaves free, or gives to spmd_axis_name."""
+"""Under vmap, a constraint leaves the batch dimension unconstrained, or shards it over spmd_axis_name."""
 
 import jax
 import numpy as np
@@ -14,7 +14,7 @@ class Vmap(StrictSuite):
 
     @case(modes=JIT)
     def test_batch_dim_free_in_jaxpr(self, on):
-        """In the jaxpr the batch dim is UNCONSTRAINED, and the other dims keep their entries."""
+        """In the jaxpr the batch dimension is UNCONSTRAINED, and the other dimensions keep their entries."""
         x, axis = on.counting(on.mesh.size, 2, 3), on.widest
         with on.context():
             jaxpr = jax.make_jaxpr(jax.vmap(lambda a: on.constrain(a, P(axis, None)), in_axes=1, out_axes=1))(x)
@@ -25,14 +25,14 @@ class Vmap(StrictSuite):
 
     @case
     def test_batch_dim_keeps_its_layout(self, on):
-        """A sharded batch dim stays sharded."""
+        """A sharded batch dimension stays sharded."""
         x, batch, inner = on.array(rank=2), on.widest, on.others
         result = on.run(jax.vmap(lambda a: on.constrain(a + 1, P(inner))), on.put(x, P(batch)))
         self.assertSharded(result, x + 1, P(batch, inner))
 
     @case(modes=NAMED, each={"2to0": (2, 0), "0to2": (0, 2), "last_to1": (-1, 1)})
     def test_in_and_out_axes(self, on, axes):
-        """The spec follows the example's dims, wherever the batch dim comes in and goes out."""
+        """The spec follows the example's dimensions, wherever the batch dimension comes in and goes out."""
         (source, target), spec = axes, on.spec(rank=2)
         x = np.stack([on.array(rank=2) * scale for scale in (1, 2, 3)], source)
         result = on.run(jax.vmap(lambda a: on.constrain(a + 1, spec), source, target), x)
@@ -42,7 +42,7 @@ class Vmap(StrictSuite):
 
     @case(modes=NAMED)
     def test_nested(self, on):
-        """Each vmap adds one free dim."""
+        """Each vmap adds one free dimension."""
         x = on.counting(2, on.mesh.size, 3)
         nested = jax.vmap(jax.vmap(lambda a: on.constrain(a + 1, P(on.axes)), 1, 1))
         self.assertSharded(on.run(nested, x), x + 1, P(None, on.axes, None))
@@ -56,21 +56,21 @@ class Vmap(StrictSuite):
 
     @case
     def test_spmd_axis_name(self, on):
-        """spmd_axis_name shards the batch dim at each constraint."""
+        """spmd_axis_name shards the batch dimension at each constraint."""
         x, batch, inner = on.array(rank=2), on.widest, on.others
         result = on.run(jax.vmap(lambda a: on.constrain(a + 1, P(inner)), 1, 1, spmd_axis_name=batch), x)
         self.assertSharded(result, x + 1, P(inner, batch))
 
     @case(modes=NAMED, where=several_axes, each=("forward", "backward"))
     def test_spmd_axis_name_tuple(self, on, direction):
-        """A tuple of names shards the batch dim in the tuple's order."""
+        """A tuple of names shards the batch dimension in the tuple's order."""
         x, batch = on.array(rank=2), on.axes if direction == "forward" else on.axes[::-1]
         result = on.run(jax.vmap(lambda a: on.constrain(a + 1, P(None)), spmd_axis_name=batch), x)
         self.assertSharded(result, x + 1, P(batch))
 
     @case(modes=NAMED, where=several_axes)
     def test_spmd_axis_name_nested(self, on):
-        """Nested vmaps each shard their own dim."""
+        """Nested vmaps each shard their own dimension."""
         x, (outer, inner) = on.array(rank=2), on.axes[:2]
         mapped = jax.vmap(jax.vmap(lambda a: on.constrain(a + 1, P()), spmd_axis_name=inner), spmd_axis_name=outer)
         self.assertSharded(on.run(mapped, x), x + 1, P(outer, inner))
@@ -87,7 +87,7 @@ class Vmap(StrictSuite):
 
     @case(modes=["jit"])
     def test_unconstrained_moves_with_its_dim(self, on):
-        """An UNCONSTRAINED entry still refers to the same dim once the batch dim is put before it."""
+        """An UNCONSTRAINED entry still refers to the same dimension once the batch dimension is put before it."""
         arriving = P(None, None, on.widest)
         x = on.fitting(P(on.others, None, on.widest))
         mapped = jax.vmap(lambda a: on.constrain(a + 1, P(None, P.UNCONSTRAINED)), spmd_axis_name=on.others)

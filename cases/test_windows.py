@@ -1,4 +1,4 @@
-"""Convolutions and pools along a sharded dim, where each device needs the edges of its neighbours' shards."""
+"""Convolutions and pools are correct along a sharded dimension, where each device needs its neighbours' edges."""
 
 from absl.testing import absltest
 
@@ -25,7 +25,7 @@ def sliding(mesh, op, params, of, side, stride, padding, kernels=()):
 class Windows(Suite):
     @program_case(meshes=MESHES, each=grid(of=TRANSFORMS, side=SIDES, stride=(1, 3), padding=PADDINGS))
     def test_convolution(self, mesh, row):
-        """A convolution along a sharded dim and its gradients are right, for any stride and padding."""
+        """A convolution along a sharded dimension and its gradients are correct, for any stride and padding."""
         return sliding(mesh, "conv", {"groups": 1}, *row, kernels=[(1, 1, 3)])
 
     @program_case(
@@ -35,7 +35,7 @@ class Windows(Suite):
         ),
     )
     def test_pool(self, mesh, row):
-        """A pool along a sharded dim and its gradient are right, for any stride and padding."""
+        """A pool along a sharded dimension and its gradient are correct, for any stride and padding."""
         return sliding(mesh, f"window_{row[0]}", {"window": (3,)}, *row[1:])
 
 

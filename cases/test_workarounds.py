@@ -1,4 +1,4 @@
-"""Each way round a live wrong value that `shardcheck faults` gives, on a program that meets the fault."""
+"""Each workaround for a known wrong value works on a program that triggers the fault."""
 
 import functools
 import itertools
@@ -11,7 +11,7 @@ from absl.testing import absltest
 from jax import lax
 from jax.sharding import PartitionSpec as P
 
-from shardcheck.cases.common import aligned
+from shardcheck.cases.common import aligned, on_three_devices
 from shardcheck.cases.test_callbacks import CALLS
 from shardcheck.cases.test_findings import PROGRAMS
 from shardcheck.cases.test_varying import BRANCHES
@@ -21,7 +21,7 @@ from shardcheck.meshes import parse_mesh
 from shardcheck.meshes.placement import ways
 from shardcheck.suite import Suite, case, program_case, several_axes
 
-# By the fault that it meets, a found program.
+# For each fault, a program of the family `findings` that triggers it.
 FOUND = {
     "strided-slice-wrong-value": "strided_slice_value",
     "max-pool-gradient": "max_pool_gradient",
@@ -61,7 +61,6 @@ FAULTY["negative-pad-concatenate"] = Program(
     ),
     out=("x",),
 )
-three_devices = case(modes=["jit"], meshes=["3p"], where=lambda mesh: mesh.size > 1)
 
 
 def with_whole_operands(program):
@@ -86,10 +85,10 @@ def faulty_on(mesh, full):
 class Workarounds(Suite):
     @program_case(meshes=sorted({program.mesh.name for program in FAULTY.values()}), each=faulty_on)
     def test_replicated(self, mesh, program):
-        """An op whose operands and result are constrained to be replicated is right."""
+        """An op whose operands and result are constrained to be replicated is correct."""
         return with_whole_operands(program)
 
-    @three_devices
+    @on_three_devices
     def test_clipped_start(self, on):
         """clamped-update-dropped, clamped-read-wrong: a start that is clipped first reads and writes the last rows."""
         x, spec = on.counting(2 * on.mesh.size), P(on.axes)
@@ -100,9 +99,9 @@ class Workarounds(Suite):
 
         self.assertSharded(on.run(last_two_negated, on.put(x, spec), np.int32(99)), np.append(x[:-2], -x[-2:]), spec)
 
-    @three_devices
+    @on_three_devices
     def test_varying_before_the_branch(self, on):
-        """cond-varying-gradient, cond-result-replicated: a value that is made to vary first has the right gradient."""
+        """cond-varying-gradient, cond-result-replicated: a value cast to varying first has the correct gradient."""
         skip_before("0.6.1", "jax.shard_map")
 
         def gradient_through(branch):
@@ -115,18 +114,18 @@ class Workarounds(Suite):
         for branch in BRANCHES.values():
             self.assertValues(gradient_through(branch), np.full(2, 11.0 - on.mesh.size, "float32"))
 
-    @three_devices
+    @on_three_devices
     def test_sparse_without_the_check(self, on):
-        """sparse-gradient-summed: with the replication check off, each device keeps its own sparse gradient."""
+        """sparse-gradient-summed: with check_vma=False, each device keeps its own sparse gradient."""
         skip_before("0.6.1", "jax.shard_map")
         library("scipy", "1.11")
         sparse, x, spec = need("jax.experimental.sparse"), on.counting(on.mesh.size), P(on.axes)
         body = lambda a: sparse.grad(lambda m: m.todense().sum() * a[0])(sparse.BCOO.fromdense(a, nse=1)).data
         self.assertSharded(on.run(shard_map(body, on.mesh, spec, spec, check=False), on.put(x, spec)), x, spec)
 
-    @three_devices
+    @on_three_devices
     def test_constrained_answer(self, on):
-        """callback-answer-on-one-device: a callback's answer that is constrained reaches every device."""
+        """callback-answer-on-one-device: a callback's result that is constrained reaches every device."""
         on.require_values()
         on.require_one_process("only one of them would make the call")
         x = on.counting(on.mesh.size)
@@ -135,7 +134,7 @@ class Workarounds(Suite):
                 result = on.run(lambda a, call=call: on.constrain(call(np.negative, a), P()), on.put(x, P()))
             self.assertSharded(result, -x, P())
 
-    @three_devices
+    @on_three_devices
     def test_copied_source(self, on):
         """device-put-aliases-numpy: later writes to a NumPy array do not reach the shards of its copy."""
         on.require_values()
@@ -149,7 +148,7 @@ class Workarounds(Suite):
 
     @case(modes=["jit"], meshes=["3x2p"], where=several_axes)
     def test_axes_in_mesh_order(self, on):
-        """ppermute-axis-order: over a tuple of axes in the mesh's own order, ppermute numbers the devices rightly."""
+        """ppermute-axis-order: ppermute numbers devices correctly over a tuple of axes in the mesh's own order."""
         for axes in itertools.combinations(on.axes, 2):
             size, spec = ways(on.mesh_spec, axes), P(axes)
             shift = functools.partial(lax.ppermute, axis_name=axes, perm=[(i, (i + 1) % size) for i in range(size)])
