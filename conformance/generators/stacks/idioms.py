@@ -66,6 +66,11 @@ _COMPUTING = {
     "cond_of_constants": "x @ lax.cond(w[0, 0] < 9, lambda: w, lambda: jnp.eye(6))",
 }
 _FIRST = {"vector_products": "0.4.31", "attention": "0.4.31", "map_whole_batches": "0.4.31"}
+# Elsewhere these idioms break jax's type rules themselves, so its error is correct.
+_FITS = {
+    "cond_of_constants": lambda context: context.weights == "replicated",  # Both branches must have one type.
+    "take_along_axis": lambda context: not context.has_reduced_rows,  # Indices cannot be reduced.
+}
 
 _ONE_AXIS, _BOTH_AXES = "P(None, 'y')", "P(None, ('x', 'y'))"
 
@@ -104,7 +109,11 @@ _CONTRACTIONS = (
         "<<reshard(>>x[:, :1] * <<reshard(w[:1], P(None, 'y'))||w[:1]>> + x<<, $rows)>>",
     ),
 )
+
+
+def _plain(name: str, text: str) -> Layer:
+    return Layer(name, "idiom", text, _FITS.get(name, lambda context: True), since=_FIRST.get(name, "0"))
+
+
 _PLAIN = _INDEXING | _MAKING | _RESHAPING | _COMPUTING
-IDIOMS = by_name(
-    *(Layer(name, "idiom", text, since=_FIRST.get(name, "0")) for name, text in _PLAIN.items()), *_CONTRACTIONS
-)
+IDIOMS = by_name(*(_plain(name, text) for name, text in _PLAIN.items()), *_CONTRACTIONS)

@@ -6,9 +6,11 @@ import pytest
 from helpers import ROOT, cli, cli_here, load, planting, run
 
 from shardcheck.cases.test_stacks import STACKS
+from shardcheck.faults.excusing import Excuses
 from shardcheck.faults.known import known_faults
-from shardcheck.faults.matching import fault_while_tracing
+from shardcheck.faults.matching import fault_while_tracing, fitting
 from shardcheck.faults.outcomes import Outcome
+from shardcheck.faults.results import Environment
 from shardcheck.faults.stacks import fault_in_stack, outcome_of_stack
 from shardcheck.generators.programs.choices import Choices
 from shardcheck.generators.script import ScriptWriter, checks_for
@@ -16,7 +18,8 @@ from shardcheck.generators.stacks.constructs import CONSTRUCTS
 from shardcheck.generators.stacks.cores import CORES
 from shardcheck.generators.stacks.covering import stack_with, triples_among
 from shardcheck.generators.stacks.generate import kinds_of, random_stack_for
-from shardcheck.generators.stacks.model import LAYERS, Stack
+from shardcheck.generators.stacks.idioms import IDIOMS
+from shardcheck.generators.stacks.model import LAYERS, Stack, StackLevel
 from shardcheck.generators.stacks.operands import OPERANDS
 from shardcheck.generators.stacks.shrink import shrink_stack
 from shardcheck.generators.stacks.source import source_of, stack_script
@@ -175,3 +178,21 @@ def test_a_campaign_shrinks_a_stack_saves_it_and_replays_it(tmp_path):
     (finding,) = [each for each in results["findings"] if each["site"] and not each["known"]]
     assert (done.returncode, results["stacks"], finding["transforms"], len(finding["ops"])) == (1, 12, ["forward"], 2)
     assert f"no longer fails: {finding['reproducer']}" in cli_here(*options, "--programs", "1").stdout
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("place", ["reduced_w", "reduced_both", "explicit-shard_map-pcast_varying"])
+def test_no_idiom_breaks_jaxs_type_rules_itself(place):
+    """The default run does not try them there, but the fuzzer does, and would report such an error as new."""
+    types, *levels = place.split("-")
+    candidates = [Stack(tuple(map(StackLevel, levels)), idiom, types=types, stage="lowered") for idiom in IDIOMS]
+    valid = [each for each in candidates if each.is_valid()]
+    with Worker() as worker:
+        faults = Excuses(Environment.of(worker)).live_faults
+        failures = {each: outcome for each in valid if (outcome := worker.call(outcome_of_stack, each)).failed}
+        unknown = [
+            str(each)
+            for each, outcome in failures.items()
+            if not fault_in_stack(worker, each, outcome, fitting(faults, outcome))
+        ]
+    assert len(valid) > 40 and unknown == []
