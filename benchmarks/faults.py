@@ -1,8 +1,8 @@
-"""The default run's CPU time against an earlier commit's, and its faults for each CPU minute beside the fuzzer's.
+"""The bugs that the default run and the fuzzer find for each CPU minute.
 
-    python benchmarks/faults.py COMMIT [RESULTS.json]
+    python benchmarks/faults.py [RESULTS.json]
 
-That commit and then the fuzzer run at the same time as this one, on another core.
+The two run at the same time, on a core each.
 """
 
 import sys
@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from fuzz import campaign
-from measuring import shardcheck, variables_for
+from measuring import shardcheck
 
 from shardcheck.faults.known import known_faults
 from shardcheck.faults.results import Result, family_of, is_trial, read_results
@@ -22,7 +22,7 @@ PROGRAMS = 1000
 
 
 def faults_in(results: Iterable[Result]) -> int:
-    """Bugs, counted by today's catalogue whichever commit met them."""
+    """Count the bugs behind these results. Names that share a cause count once."""
     met = [known_faults()[result.fault] for result in results if result.failed and result.fault in known_faults()]
     return count_causes(fault for fault in met if not fault.pitfall)
 
@@ -31,17 +31,14 @@ def show(name: str, faults: int, cpu: float) -> None:
     print(f"{name}: {faults} faults in {cpu:.0f} CPU s, {60 * faults / cpu:.1f} a minute")
 
 
-def main(commit: str, path: str) -> None:
-    with ThreadPoolExecutor() as threads, variables_for(commit) as variables:
+def main(path: str) -> None:
+    with ThreadPoolExecutor() as threads:
         ours = threads.submit(shardcheck, "run", "--jobs=1", f"--json={path}")
-        earlier_cpu = shardcheck("run", "--jobs=1", f"--json={path}.earlier", variables=variables).cpu
         fuzzed, fuzz_cpu = campaign(1, PROGRAMS)
         cpu = ours.result().cpu
     results = read_results(path).results
     trials = [result for result in results if is_trial(result.id)]
     share = sum(result.seconds or 0 for result in trials) / sum(result.seconds or 0 for result in results)
-    print(f"the default run takes {cpu / earlier_cpu:.2f} times the CPU time of {commit}")
-    show(commit, faults_in(read_results(f"{path}.earlier").results), earlier_cpu)
     show("the default run", faults_in(results), cpu)
     show(" and ".join(sorted({family_of(result.id) for result in trials})), faults_in(trials), share * cpu)
     show("the fuzzer", len(fuzzed.findings), fuzz_cpu)
@@ -49,4 +46,4 @@ def main(commit: str, path: str) -> None:
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
-        main(sys.argv[1], sys.argv[2] if sys.argv[2:] else str(Path(folder, "results.json")))
+        main(sys.argv[1] if sys.argv[1:] else str(Path(folder, "results.json")))

@@ -69,7 +69,7 @@ def variables_for(commit: str) -> Iterator[dict[str, str]]:
         yield {**os.environ, "PYTHONPATH": folder}
 
 
-def shardcheck(*arguments: str, sample: bool = False, variables: dict[str, str] | None = None) -> Cost:
+def shardcheck(*arguments: str, sample: bool = False) -> Cost:
     """Several threads may call this at once: each gets the cost of its own command."""
     with (
         tempfile.TemporaryDirectory() as code,
@@ -77,8 +77,7 @@ def shardcheck(*arguments: str, sample: bool = False, variables: dict[str, str] 
         tempfile.TemporaryFile("w+") as output,
     ):
         Path(code, "sitecustomize.py").write_text(_SAMPLER)
-        if sample:
-            variables = {**os.environ, "SAMPLES": samples, "PYTHONPATH": code}
+        variables = {**os.environ, "SAMPLES": samples, "PYTHONPATH": code} if sample else None
         started = time.monotonic()
         command = [sys.executable, "-m", "shardcheck", *arguments]
         process = subprocess.Popen(command, env=variables, stdout=output, stderr=output)

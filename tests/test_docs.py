@@ -41,22 +41,44 @@ def test_the_readmes_fault_is_found_as_shown(tmp_path):
     assert replay(blocks("README.md")[0], tmp_path).returncode == 1
 
 
-@pytest.mark.slow
-def test_the_tutorial_goes_as_told(tmp_path):
-    text, kinds = (ROOT / "docs" / "tutorial.md").read_text(), []
+def follow(page, folder):
+    """Does what a page says: saves its files, applies its diffs and replays its sessions. Returns their kinds."""
+    text, kinds, latest = (ROOT / "docs" / page).read_text(), [], None
     for prose, kind, block in re.findall(r"(.*?)```(\w+)\n(.*?)```", text, re.DOTALL):
-        kinds.append(kind)
-        if kind == "python":
-            (tmp_path / re.search(r"Save this as `(.*?)`", prose)[1]).write_text(block)
+        if named := re.search(r"Save this as\s+`([\w.]+)`", prose):
+            latest = folder / named[1]
+            latest.write_text(block)
         elif kind == "diff":
             old, new = (line[1:] for line in block.splitlines())
-            (tmp_path / "train.py").write_text((tmp_path / "train.py").read_text().replace(old, new))
+            latest.write_text(latest.read_text().replace(old, new))
         elif kind == "console":
-            replay(block, tmp_path)
+            replay(block, folder)
         else:
-            _install, *checks = re.findall(r"- run: (.*)", block)
-            assert checks and all(f"$ {command}\n" in text for command in checks)
-    assert set(kinds) == {"python", "console", "diff", "yaml"}
+            continue
+        kinds.append(kind)
+    return kinds
+
+
+@pytest.mark.slow
+def test_the_tutorial_goes_as_told(tmp_path):
+    assert set(follow("tutorial.md", tmp_path)) == {"python", "console", "diff"}
+    text = (ROOT / "docs" / "tutorial.md").read_text()
+    _install, *checks = re.findall(r"- run: (.*)", text)
+    assert checks and all(f"$ {command}\n" in text for command in checks)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param("watch.md", marks=pytest.mark.needs_fault("padded-conv-gradient")),
+        pytest.param("expectations.md", marks=pytest.mark.needs_fault("strided-slice-wrong-value")),
+        *("steps.md", "meshes.md", "two-runs.md", "audit.md", "partitioners.md"),
+    ],
+)
+def test_the_examples_of_a_page_give_what_it_shows(tmp_path, page):
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    assert "console" in follow(page, tmp_path)
 
 
 def test_every_variable_for_users_is_in_the_reference():

@@ -23,20 +23,24 @@ def _arguments(parser: argparse.ArgumentParser) -> str:
             continue
         assert action.help, f"{action.dest} of `{parser.prog}` has no help"
         value = "" if action.nargs == 0 else action.metavar or "|".join(action.choices or [action.dest.upper()])
-        shows_default = action.default and "default" not in action.help
-        effect = f"{action.help} (default: {action.default})" if shows_default else action.help
-        rows.append([f"`{' '.join([*action.option_strings, str(value)]).strip()}`", effect])
+        rows.append([f"`{' '.join([*action.option_strings, str(value)]).strip()}`", action.help])
     return table(["Argument", "Effect"], rows)
+
+
+def _usage(parser: argparse.ArgumentParser) -> str:
+    """argparse's own usage line, with the optional options folded into one word."""
+    short = argparse.ArgumentParser(parser.prog, parser.usage, add_help=False)
+    short._actions = [action for action in parser._actions if action.required or not action.option_strings]
+    line = " ".join(short.format_usage().split()[1:])
+    return line if parser.usage else line.replace(parser.prog, f"{parser.prog} [options]")
 
 
 def commands() -> str:
     sections = []
     for name, summary in COMMANDS.items():
         parser = parser_for(name)
-        required = [action for action in parser._actions if action.required or not action.option_strings]
-        words = [word for action in required for word in (*action.option_strings, str(action.metavar))]
-        usage = parser.usage or " ".join([parser.prog, "[options]", *words])
-        sections.append(f"### {name}\n\n`{usage}`: {summary}.\n\n{_arguments(parser)}")
+        sentence, usage = f"{summary[0].upper()}{summary[1:]}.", f"```text\n{_usage(parser)}\n```"
+        sections += [f"### {name}", sentence, usage, _arguments(parser)]
     return "\n\n".join(sections)
 
 

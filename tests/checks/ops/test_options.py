@@ -1,7 +1,6 @@
 import contextlib
 import os
 import re
-import shlex
 import threading
 
 import custom_ops
@@ -10,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from faulty_ops import MATRIX, doubling, row_mean, shape
-from helpers import DATA, ROOT, assert_refused, cli, load
+from helpers import DATA, assert_refused, cli, load
 from jax.experimental.custom_partitioning import ArrayMapping, CompoundFactor, SdyShardingRule
 from jax.sharding import PartitionSpec as P
 
@@ -165,17 +164,3 @@ def test_jaxdecomp():
     options = {"meshes": meshes[:1], "specs": [P("x", "y"), P("y", "x")]}
     assert check(jaxdecomp.pfft3d, cube, refuses="does not match mesh", **options).refused == 1
     assert "\n  ValueError: Spec P('y', 'x', None) does not match" in failure(jaxdecomp.pfft3d, cube, **options)
-
-
-@pytest.mark.slow
-def test_the_guide_goes_from_fault_to_fix(tmp_path):
-    guide = (ROOT / "docs" / "partitioners.md").read_text().partition("## From a fault to its fix")[2]
-    op, command, report, fix = re.findall(r"```\w+\n(.*?)```", guide, re.DOTALL)[:4]
-    (tmp_path / "my_ops.py").write_text(op)
-    done = cli(*shlex.split(command)[1:], cwd=tmp_path)
-    assert done.returncode == 1
-    for line in report.splitlines():
-        assert line.partition("...")[0] in done.stdout
-    before, after = (line[1:] for line in fix.splitlines())
-    (tmp_path / "my_ops.py").write_text(op.replace(before, after))
-    assert cli(*shlex.split(command)[1:], cwd=tmp_path).returncode == 0
