@@ -2,19 +2,20 @@
 
 
 class UsageError(ValueError):
-    """Wrong usage or input: exit 2."""
+    """The usage or the input is wrong. The command line exits with status 2."""
 
 
 class Inconclusive(UsageError):
-    """Nothing was verified: no result is wrong, but none could be confirmed. That is not a pass.
+    """Raised when a check found no wrong result, but could not confirm the results either.
 
-    Every check raises it for that, and the command line exits with 3. It is a `ValueError`.
+    An inconclusive check is not a pass. Every check raises this error in that situation, and the command line then
+    exits with status 3. It is a subclass of `ValueError`.
     """
 
 
 class NotSharded(Inconclusive):
-    """A step has nothing on several devices."""
+    """Nothing in a step is on several devices, so there is no sharding to check."""
 
 
 class NothingTested(RuntimeError):
-    """Nothing could be tested, or the environment is broken: exit 3."""
+    """Nothing could be tested, or the environment is broken. The command line exits with status 3."""

@@ -60,7 +60,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
-    """A conftest.py may import the code under test, which makes its jitted functions then."""
+    """Start watching before any conftest.py is loaded, as one may import code that makes its jitted functions."""
     options = early_config.known_args_namespace
     if getattr(options, "shardcheck_watch", False):
         _start_watching(early_config, options.shardcheck_max_mib)
@@ -90,6 +90,7 @@ def _start_devices(config: pytest.Config, further_meshes: Sequence[Any] = ()) ->
 
 
 def pytest_configure(config: pytest.Config) -> None:
+    """Validate the options, start what they ask for, and pass them on to `Suite` cases in environment variables."""
     if config.getoption("shardcheck_audit") and not config.getoption("shardcheck_watch"):
         raise pytest.UsageError(
             "shardcheck: --shardcheck-audit audits the calls that are watched: add --shardcheck-watch"
@@ -137,7 +138,7 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 
 
 def pytest_collection_finish(session: pytest.Session) -> None:
-    """Starts the devices if a selected test needs them, before an earlier test can start the backend with one."""
+    """Start the fake devices if a selected test needs them, before an earlier test can start jax with just one."""
     users = [item for item in session.items if _FIXTURES & set(getattr(item, "fixturenames", ()))]
     if not users or session.config.option.collectonly:
         return
@@ -148,7 +149,7 @@ def pytest_collection_finish(session: pytest.Session) -> None:
 
 @pytest.fixture(scope="session")
 def shardcheck_devices(pytestconfig: pytest.Config) -> list[Any]:
-    """The fake CPU devices: 12, unless an option asks for more."""
+    """The list of fake CPU devices. There are 12, unless an option or a larger mesh asks for another number."""
     import jax
 
     _start_devices(pytestconfig)

@@ -1,1 +1,1 @@
-"""Is the user's code right?"""
+"""The checks of a user's own code: `check`, `audit`, the comparisons of a whole step, and `watch`."""

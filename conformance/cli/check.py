@@ -23,6 +23,7 @@ _PREFIXES = {"f": "float", "bf": "bfloat", "i": "int", "s": "int", "u": "uint", 
 
 
 def shape(text: str) -> jax.ShapeDtypeStruct:
+    """Parse an argument such as `f32[24,48]`."""
     match = re.fullmatch(r"([a-z]+)([0-9]*)\[((?:[1-9][0-9]*,)*(?:[1-9][0-9]*)?)\]", text.replace(" ", ""))
     if match:
         name = "bool" if match[1] == "pred" else _PREFIXES.get(match[1], match[1]) + match[2]
@@ -34,6 +35,7 @@ def shape(text: str) -> jax.ShapeDtypeStruct:
 
 
 def specs(text: str) -> tuple[Any, ...]:
+    """Parse a value of `--specs`, such as `P('x', None), P()`."""
     try:
         body = ast.parse(text.strip(), mode="eval").body
         calls: list[Any] = body.elts if isinstance(body, ast.Tuple) else [body]
@@ -45,6 +47,7 @@ def specs(text: str) -> tuple[Any, ...]:
 
 
 def load_function(target: str) -> Any:
+    """Import the function that `MODULE:FUNCTION` names. The module may be a path to a .py file."""
     module, _, name = target.rpartition(":")
     if not module or not name:
         raise UsageError(f"{target!r} names no function: write MODULE:FUNCTION, as in my_ops:rms_norm")

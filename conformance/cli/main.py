@@ -61,10 +61,12 @@ def _complain(text: str, status: int) -> int:
 
 
 def _drop_output() -> None:
+    """Redirect stdout to the null device, so that Python's final flush cannot fail again."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command line, and return its exit status. An error is printed as one message, without a traceback."""
     interrupt_once()
     os.environ.update(JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="1")  # libtpu would ask a cloud metadata server.
     if sys.warnoptions:  # They are meant for the user's own code.

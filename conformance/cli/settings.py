@@ -1,4 +1,4 @@
-"""Defaults from `[tool.shardcheck]` in pyproject.toml, under the options' names. The command line wins."""
+"""Reads defaults for the options from `[tool.shardcheck]` in pyproject.toml. The command line overrides them."""
 
 import argparse
 import difflib
@@ -15,6 +15,7 @@ _OWNERS = {"seconds": ("fuzz",), "only": ("check",), "timeout": ("run", "check")
 
 
 def takes_shared_key(command: str, key: str) -> bool:
+    """Return whether a key at the top level of `[tool.shardcheck]` applies to this command."""
     return command in _OWNERS.get(key, (command,))
 
 
@@ -24,7 +25,7 @@ def options_of(parser: argparse.ArgumentParser) -> dict[str, argparse.Action]:
 
 
 def _find() -> tuple[Path, dict[str, Any]]:
-    """In the nearest pyproject.toml, from the current folder upwards."""
+    """Return the path and the `[tool.shardcheck]` table of the nearest pyproject.toml, from this folder upwards."""
     for folder in (Path.cwd(), *Path.cwd().parents):
         if (path := folder / "pyproject.toml").is_file():
             tool = read_toml(path).get("tool")
@@ -43,6 +44,7 @@ def _require_known(path: Path, keys: Iterable[str], known: Iterable[str]) -> Non
 
 
 def _words(path: Path, key: str, value: Any, action: argparse.Action) -> list[str]:
+    """Convert one setting to command-line arguments. A relative path is taken from the folder of pyproject.toml."""
     option = action.option_strings[-1]
     if action.nargs == 0:
         if not isinstance(value, bool):
@@ -57,7 +59,7 @@ def _words(path: Path, key: str, value: Any, action: argparse.Action) -> list[st
 
 
 def _given(parser: argparse.ArgumentParser, argv: Sequence[str]) -> set[str]:
-    """The destinations that the command line sets, and those that exclude them."""
+    """Return the destinations that the command line sets, and those that are mutually exclusive with them."""
     unset = argparse.Namespace(**{action.dest: None for action in parser._actions})
     given = {name for name, value in vars(parser.parse_args(argv, unset)).items() if value is not None}
     for group in parser._mutually_exclusive_groups:
@@ -70,7 +72,11 @@ def _given(parser: argparse.ArgumentParser, argv: Sequence[str]) -> set[str]:
 def parse_with_settings(
     command: str, argv: Sequence[str], parser_for: Callable[[str], argparse.ArgumentParser], commands: Sequence[str]
 ) -> argparse.Namespace:
-    """A key serves the commands that share the option. A table such as `[tool.shardcheck.fuzz]` serves one."""
+    """Parse a command's arguments, with defaults from pyproject.toml.
+
+    A top-level key applies to all commands that share the option. A table such as `[tool.shardcheck.fuzz]` applies to
+    one command.
+    """
     parser = parser_for(command)
     given, options, (path, table) = _given(parser, argv), options_of(parser), _find()
     tables = {name: table.pop(name) for name in commands if isinstance(table.get(name), dict)}

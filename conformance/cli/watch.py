@@ -108,7 +108,7 @@ def _is_mesh(word: str) -> bool:
 
 
 def split(words: Sequence[str]) -> tuple[list[str], list[str]]:
-    """Our options, and the program's command line."""
+    """Split the arguments into shardcheck's own options and the program's command line."""
     add_arguments(parser := argparse.ArgumentParser())
     taking_one_value = {f"--{name}" for name, action in options_of(parser).items() if action.nargs is None}
     at, in_meshes = 0, False
@@ -125,7 +125,7 @@ def split(words: Sequence[str]) -> tuple[list[str], list[str]]:
 
 
 def _baselines_command(arguments: argparse.Namespace) -> list[str] | None:
-    """The arguments of `python` for the second run, if one is asked for."""
+    """Return the arguments of `python` for the second run, or None if no second run is asked for."""
     words = list(arguments.passed_on)
     if arguments.against is None:
         return None if arguments.against_devices is None else words
@@ -162,7 +162,7 @@ def _judge_and_tell(judge: CallJudge, caught: Caught, told: set[str]) -> None:
 
 
 def _judge_all(judge: CallJudge, calls: Sequence[Caught]) -> bool:
-    """The user's functions come before jax's own ops. Returns whether it got through."""
+    """Check all calls, the user's functions before jax's own ops. Return False if Ctrl-C interrupted that."""
     pending = sorted(calls, key=lambda caught: caught.function.is_op)
     told: set[str] = set()
     done = 0
@@ -201,7 +201,15 @@ def _about_left_out(calls: Sequence[Caught]) -> str:
 
 @dataclass
 class _Watched:
-    """What has come of a program's runs. `baseline` is how the second ended, if there was one."""
+    """The outcome of running a program and checking its calls.
+
+    Attributes:
+        baseline: How the second run ended, if there was one.
+        counts: How often each function was called.
+        complete: The checks were not interrupted.
+        is_whole: No call was missed.
+        layouts_differ: Some call is sharded differently in the two runs.
+    """
 
     ending: Ending
     baseline: Ending | None
@@ -215,6 +223,7 @@ class _Watched:
 
 
 def _run_and_judge(arguments: argparse.Namespace) -> _Watched:
+    """Run the program, and its baseline if one is asked for, and then check the calls that were caught."""
     allowed, second = Allowed.of(arguments.allow), _baselines_command(arguments)
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(guarded_folder())
@@ -256,6 +265,7 @@ def _run_and_judge(arguments: argparse.Namespace) -> _Watched:
 
 
 def execute(arguments: argparse.Namespace) -> int:
+    """Watch the program, write and print the results, and return the exit status."""
     _require_program(arguments.passed_on)
     require_writable(arguments.json, sparing=arguments.passed_on[:1])
     accepted, command = read_accepted(arguments.accept), shlex.join(["shardcheck", *arguments.argv])

@@ -1,1 +1,1 @@
-"""Reads what XLA has made of a program. docs/development.md lists what here is not public API."""
+"""Reads XLA's compiled programs, dumps and logs. docs/development.md lists the private APIs that this needs."""

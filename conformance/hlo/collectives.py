@@ -24,13 +24,13 @@ IOTA = r"\[([\d,]+)\](?:T\(([\d,]+)\))?"
 
 @dataclass(frozen=True)
 class Collective:
-    """One collective of a compiled program.
+    """One collective operation in a compiled program.
 
     Attributes:
-        kind: Its HLO opcode, such as `all-gather`.
+        kind: The HLO opcode, such as `all-gather`.
         axes: The mesh axes along which devices exchange data.
-        bytes: What one device holds afterwards.
-        in_loop: It runs on every trip of a loop. `bytes` counts one trip.
+        bytes: The size of the collective's result on one device.
+        in_loop: Whether the collective is inside a loop. `bytes` then counts one iteration.
     """
 
     kind: str
@@ -38,9 +38,10 @@ class Collective:
     bytes: int
     in_loop: bool
     metadata: str
-    shape: tuple[int, ...] = ()  # Of its first result on one device.
+    shape: tuple[int, ...] = ()  # The shape of its first result on one device.
 
     def describe(self) -> str:
+        """Return a description such as `all-gather over x, 1024 bytes`."""
         text = f"{self.kind} over {'+'.join(self.axes) or '?'}, {self.bytes} bytes"
         return f"{text}, in a loop" if self.in_loop else text
 
@@ -50,12 +51,13 @@ def numbers_in(text: str) -> list[int]:
 
 
 def iota(dims: str, order: str | None) -> np.ndarray:
+    """Expand XLA's short form for a grid of device ids, `[dims]T(order)`."""
     grid = np.arange(math.prod(numbers_in(dims))).reshape(numbers_in(dims))
     return grid.transpose(numbers_in(order)) if order else grid
 
 
 def _groups_by_axes(axes: str, devices: str, chosen: str) -> list[list[int]]:
-    """Reads `mesh['a'=2,'b'=4], device_ids=(...) {'b':(1)2}`, where `(1)2` is a part of an axis."""
+    """Read replica groups written as `mesh['a'=2,'b'=4], device_ids=(...) {'b':(1)2}`. `(1)2` is part of an axis."""
     sizes = {name: int(size) for name, size in re.findall(r"'([^']*)'=(\d+)", axes)}
     count, written = math.prod(sizes.values()), re.search(IOTA, devices)
     ids = iota(written[1], written[2]).ravel().tolist() if written else numbers_in(devices) or range(count)
@@ -71,7 +73,7 @@ def _groups_by_axes(axes: str, devices: str, chosen: str) -> list[list[int]]:
 
 
 def _groups(line: str, devices: int) -> list[list[int]]:
-    """Sets of positions in the mesh that exchange data."""
+    """Return the groups of devices that exchange data in a collective, as positions in the mesh."""
     if listed := re.search(r"(?:replica_groups|source_target_pairs)=\{(\{[\d,{} ]*\})?\}", line):
         return [numbers_in(group) for group in re.findall(r"\{[\d, ]+\}", listed[1] or "")] or [list(range(devices))]
     if written := re.search(r"replica_groups=\[(\d+),\d+\]<=" + IOTA, line):
@@ -82,6 +84,7 @@ def _groups(line: str, devices: int) -> list[list[int]]:
 
 
 def _axes(groups: list[list[int]], mesh: MeshSpec) -> tuple[str, ...]:
+    """Return the mesh axes along which the devices of a group differ, or none if the groups do not fit the mesh."""
     if not groups or max(map(max, groups)) >= mesh.size:
         return ()
     varies = np.zeros(len(mesh.shape), bool)
@@ -91,12 +94,13 @@ def _axes(groups: list[list[int]], mesh: MeshSpec) -> tuple[str, ...]:
 
 
 def bytes_of(result: str) -> int:
+    """Return the total size of the arrays in an HLO type."""
     arrays = _ARRAY.findall(result)
     return sum(math.ceil(math.prod(numbers_in(dims)) * int(bits or 8) / 8) for _, bits, dims in arrays)
 
 
 def moves_data(line: str) -> bool:
-    """Whether a line is a collective with a group of several devices. Groups are written in one of three forms."""
+    """Return whether an HLO line is a collective with a group of several devices. XLA writes groups in three forms."""
     if not re.search(OPCODE, line.partition(", metadata={")[0]):
         return False
     if listed := re.search(r"(?:replica_groups|source_target_pairs)=\{(\{[\d,{} ]*\})\}", line):
@@ -107,7 +111,7 @@ def moves_data(line: str) -> bool:
 
 
 def read_collectives(text: str, mesh: MeshSpec) -> list[Collective]:
-    """Those that move data, each with its mesh axes and its size."""
+    """Return the collectives in compiled HLO text that move data, each with its mesh axes and its size."""
     computation, found = "", []
     callees: dict[str, list[str]] = {}
     looping: list[str] = []

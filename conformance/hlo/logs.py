@@ -1,4 +1,4 @@
-"""The warnings that XLA logs while it compiles."""
+"""Captures the warnings that XLA logs while it compiles."""
 
 import contextlib
 import os
@@ -18,7 +18,10 @@ def rematerialization_warnings(log: str) -> list[str]:
 
 @contextlib.contextmanager
 def copy_of_stderr(into: list[str]) -> Iterator[None]:
-    """XLA logs from C++. Another process does the copying, so that its last words survive an abort."""
+    """Append to `into` a copy of all that is written to stderr meanwhile, including what XLA logs from C++.
+
+    Another process does the copying, so that the final log lines survive an abort.
+    """
     sys.stderr.flush()
     original = os.dup(2)
     with tempfile.NamedTemporaryFile("r", errors="replace") as copy:

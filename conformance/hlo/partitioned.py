@@ -1,4 +1,4 @@
-"""Looks at a module after the partitioner, and ends the compile there if that is enough."""
+"""Inspects a module after the partitioner has run, and stops the compilation there if no more is needed."""
 
 import functools
 import re
@@ -15,6 +15,7 @@ _deciders: list[Callable[[str], bool]] = []
 
 @functools.cache
 def can_stop_early() -> bool:
+    """Register the hook that `compile_if` needs, and return whether this jax release has it."""
     register = find("jax.extend.xla.register_hlo_module_transformation")
     module_type = find("jaxlib._hlo.HloModule", "jaxlib._jax.HloModule")
     if register is None or module_type is None:
@@ -29,7 +30,10 @@ def can_stop_early() -> bool:
 
 
 def compile_if(wanted: Callable[[str], bool], compile_now: Callable[[], Any]) -> Any:
-    """Returns None where `wanted`, given the partitioned module's text, says no. Needs `can_stop_early()`."""
+    """Call `compile_now`, but stop and return None if `wanted` rejects the text of the partitioned module.
+
+    `can_stop_early()` must have returned True.
+    """
     _deciders[:] = [wanted]
     try:
         return compile_now()
@@ -42,7 +46,7 @@ def compile_if(wanted: Callable[[str], bool], compile_now: Callable[[], Any]) ->
 
 
 def opcodes_by_primitive(text: str) -> dict[str, frozenset[str]]:
-    """What the partitioner has turned each jax primitive into."""
+    """Map each jax primitive to the HLO opcodes that the partitioner has turned it into."""
     found: dict[str, set[str]] = {}
     for opcode, primitive in _INSTRUCTION.findall(text):
         found.setdefault(primitive, set()).add(opcode)

@@ -1,4 +1,4 @@
-"""The layouts that the compiler has chosen for a function's ops, read from its dump before the partitioner."""
+"""Reads the layouts that the compiler has chosen for a function's ops, from its dump before the partitioner."""
 
 import math
 import re
@@ -21,7 +21,10 @@ _INSTRUCTION = re.compile(
 
 
 def read_sharding(text: str, mesh: MeshSpec, rank: int) -> Spec | None:
-    """One of XLA's shardings as a spec, or None where none fits. It may name a part of an axis, as `x:(2)2`."""
+    """Convert one of XLA's shardings to a spec, or return None if no spec fits.
+
+    The spec may name a part of an axis, as in `x:(2)2`.
+    """
     if "manual" in text:
         return None
     if by_axes := re.search(r"mesh\[[^\]]*\].*?, \[(.*?)\]", text):
@@ -41,7 +44,10 @@ def read_sharding(text: str, mesh: MeshSpec, rank: int) -> Spec | None:
 
 
 def extent_of(name: str, mesh: MeshSpec) -> tuple[str, int, int]:
-    """An axis or a part of one: the axis, and the sizes of its major end without and with the part."""
+    """Parse the name of an axis, or of a part of one such as `x:(2)2`.
+
+    Return the axis, the size of what precedes the part in that axis, and that size times the part's own.
+    """
     if name in mesh.sizes:
         return name, 1, mesh.sizes[name]
     axis, _, part = name.rpartition(":")
@@ -50,12 +56,12 @@ def extent_of(name: str, mesh: MeshSpec) -> tuple[str, int, int]:
 
 
 def pieces_of(mesh: MeshSpec, entry: Any) -> int:
-    """Into how many pieces an entry cuts its dim."""
+    """Return the number of pieces into which one entry of a spec splits its dimension."""
     return math.prod(end // start for _, start, end in (extent_of(name, mesh) for name in axes_of(entry)))
 
 
 def _braced(text: str) -> list[str]:
-    """The outermost groups in braces."""
+    """Return the contents of each outermost pair of braces."""
     groups, depth, start = [], 0, 0
     for brace in re.finditer(r"[{}]", text):
         depth += 1 if brace[0] == "{" else -1
@@ -67,6 +73,7 @@ def _braced(text: str) -> list[str]:
 
 
 def _results(line: str, type_text: str, mesh: MeshSpec) -> list[Laid]:
+    """Return the shape and the spec of each result of an instruction."""
     shapes = [tuple(numbers_in(dims)) for dims in re.findall(r"\w\[([\d,]*)\]", type_text)]
     shardings = _braced(line.partition(", sharding=")[2])[:1]
     if shardings and shardings[0].startswith("{"):
@@ -80,7 +87,13 @@ def _results(line: str, type_text: str, mesh: MeshSpec) -> list[Laid]:
 
 @dataclass(eq=False)
 class Instruction:
-    """Shapes are those of whole values. `operands` gives each one's maker, and which of its results it is."""
+    """One HLO instruction before partitioning, when its shapes are still those of whole values.
+
+    Attributes:
+        results: The shape and the spec of each result. The spec is None if it could not be read.
+        operands: For each operand, the instruction that makes it, and which of that instruction's results it is.
+        manual: The instruction's sharding is manual, as inside a `shard_map`.
+    """
 
     opcode: str
     results: list[Laid]
@@ -91,16 +104,20 @@ class Instruction:
 
     @property
     def taken(self) -> list[Laid]:
+        """The shape and the spec of each operand."""
         return [laid for maker, number in self.operands for laid in maker.results[number : number + 1]]
 
 
 def dump_options(folder: str) -> dict[str, str]:
-    """The dump is written before the partitioner runs, so it outlives an abort there."""
+    """Return the compiler options that dump the module to `folder` after sharding propagation.
+
+    The dump is written before the partitioner runs, so it survives an abort there.
+    """
     return {"xla_dump_to": folder, "xla_dump_hlo_pass_re": "shardy-xla|sharding-propagation"}
 
 
 def read_dump(folder: str) -> str:
-    """Empty if the compiler wrote none."""
+    """Return the dump that `dump_options` asked for, or an empty string if the compiler wrote none."""
     dumps = [*Path(folder).glob("*after_shardy-xla*.txt"), *Path(folder).glob("*after_sharding-propagation*.txt")]
     return max(dumps).read_text(errors="replace") if dumps else ""
 
@@ -123,7 +140,10 @@ def read_instructions(dump: str, mesh: MeshSpec) -> list[Instruction]:
 
 
 def read_rematerialization(warning: str, mesh: MeshSpec) -> tuple[Shape, Spec | None, Spec | None] | None:
-    """The whole value's shape, and the specs between which XLA could not move it."""
+    """Parse a warning of involuntary rematerialization, or return None if it has an unknown form.
+
+    Return the whole value's shape, and the two specs between which XLA could not move it efficiently.
+    """
     move = re.search(r"from sharding (.*?) to (\{.*?\}) (?:efficiently|without)", warning)
     shard = re.search(r" = \w+\[([\d,]*)\]", warning)
     if not move or not shard:

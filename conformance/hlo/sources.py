@@ -6,7 +6,10 @@ from ..support.source_lines import users_line
 
 
 class HloSources:
-    """Older releases put the line in each instruction; newer ones refer to tables at the top of the module."""
+    """Looks up the source lines of one HLO module's instructions.
+
+    Older releases put the line in each instruction; newer ones refer to tables at the top of the module.
+    """
 
     def __init__(self, text: str):
         head = re.split(r"\n(?:ENTRY )?%", text, maxsplit=1)[0]
@@ -18,7 +21,7 @@ class HloSources:
         self._frames = {int(number): (located[place], int(parent) - offset) for number, place, parent in frames}
 
     def origin(self, metadata: str) -> tuple[str, str]:
-        """The same for an instruction before the partitioner, and for those that are made of it."""
+        """Return an instruction's op name and source line, which the instructions partitioned from it share."""
         name = re.search(r'op_name="([^"]*)"', metadata)
         return name[1] if name else "", self.line(metadata)
 

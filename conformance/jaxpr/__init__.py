@@ -1,1 +1,1 @@
-"""Reads and replays jaxprs. docs/development.md lists what here is not public API."""
+"""Reads and replays jaxprs. docs/development.md lists the private jax APIs that this needs."""

@@ -1,7 +1,7 @@
-"""Which results of a jaxpr are an argument brought up to date, as new weights are the old ones plus an update.
+"""Finds the results of a jaxpr that are an updated argument, as new weights are the old ones plus an update.
 
-A value *carries* an argument if it is made of it by adding, subtracting, scaling by a number, selecting, writing into
-it or changing its form. A gradient carries nothing, although it is made of the weights too.
+A value *carries* an argument if it is made from that argument by adding, subtracting, scaling by a number, selecting,
+writing into it or changing its form. A gradient carries nothing, although it is computed from the weights too.
 """
 
 import math
@@ -21,7 +21,12 @@ _SCALING = ("mul", "div", "max", "min", "clamp")
 
 @dataclass(frozen=True)
 class Carried:
-    """`last_sum` is the op that last added to the argument. With `is_scaled`, it has decayed on the way."""
+    """How a value carries an argument.
+
+    Attributes:
+        last_sum: The op that last added to the argument, or empty if none has.
+        is_scaled: The argument was scaled on the way, as by a decay.
+    """
 
     last_sum: Place = ()
     is_scaled: bool = False
@@ -35,7 +40,7 @@ def _size(variable: Any) -> int:
 
 
 def _merged(operands: Sequence[Marks]) -> Marks:
-    """Where there are several ways, one with a sum on it counts."""
+    """Merge the marks of several values. If several carry the same argument, prefer one that has added to it."""
     merged: Marks = {}
     for marks in operands:
         merged |= {at: carried for at, carried in marks.items() if carried.last_sum or at not in merged}
@@ -43,7 +48,12 @@ def _merged(operands: Sequence[Marks]) -> Marks:
 
 
 class Carrying:
-    """`results` has the marks for each result. `read` are the arguments that some op does more with than carry them."""
+    """Follows each argument through a jaxpr, to find the results that carry it.
+
+    Attributes:
+        results: For each result, the arguments that it carries.
+        read: The positions of the arguments that some op uses for more than carrying them.
+    """
 
     def __init__(self, jaxpr: Any):
         self.read: set[int] = set()
@@ -77,6 +87,7 @@ class Carrying:
 
     @staticmethod
     def _carried_by(place: Place, operands: list[Marks]) -> Marks:
+        """Return the arguments that the result of one primitive op carries, given those of its operands."""
         equation, name = place[-1], name_of(place[-1])
         size = _size(equation.outvars[0])
         whole = _merged([marks for marks, variable in zip(operands, equation.invars) if _size(variable) == size])

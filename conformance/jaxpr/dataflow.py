@@ -1,4 +1,4 @@
-"""Which values of a jaxpr depend on some of its equations."""
+"""Finds the values of a jaxpr that depend on some of its equations."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,7 +7,10 @@ from .reading import Place, inner_jaxprs, is_backward, is_call, is_literal, name
 
 
 def _uses(jaxpr: Any, place: Place, number: int) -> tuple[list[Place], bool]:
-    """The equations that read one result of an op, and whether `jaxpr` returns it. It is followed out of calls."""
+    """Return the equations that read result `number` of an op, and whether `jaxpr` returns that result.
+
+    The result is followed out of the calls that enclose the op.
+    """
     *outside, equation = place
     candidates = map(opened, inner_jaxprs(outside[-1]) if outside else [jaxpr])
     home = next(inner for inner in candidates if any(other is equation for other in inner.eqns))
@@ -21,25 +24,26 @@ def _uses(jaxpr: Any, place: Place, number: int) -> tuple[list[Place], bool]:
 
 
 def is_returned(jaxpr: Any, place: Place) -> bool:
-    """Whether `jaxpr` returns a result of the op as it is."""
+    """Return whether a result of the op is also a result of `jaxpr`."""
     return any(_uses(jaxpr, place, number)[1] for number in range(len(place[-1].outvars)))
 
 
 def is_read_by(jaxpr: Any, place: Place, primitive: str) -> bool:
-    """Whether the op's first result goes straight into such a primitive."""
+    """Return whether the op's first result goes straight into an op of this primitive."""
     return any(name_of(reader[-1]) == primitive for reader in _uses(jaxpr, place, 0)[0])
 
 
 def is_residual(jaxpr: Any, place: Place, number: int) -> bool:
-    """Whether this result of an op is one that jax added for a gradient: only the backward pass reads it."""
+    """Return whether this result of an op was saved for a gradient, so that only the backward pass reads it."""
     readers, returned = _uses(jaxpr, place, number)
     return bool(readers) and not returned and not is_backward(place) and all(map(is_backward, readers))
 
 
 class Dependence:
-    """Marks what `is_source` picks, and all that is computed from it. `results` has a mark for each of the jaxpr's.
+    """Marks the results of the ops that `is_source` picks, and every value that is computed from them.
 
-    With `from_arguments`, the jaxpr's arguments are marked too: all, or those that a list picks.
+    `results` says for each result of the jaxpr whether it is marked. With `from_arguments`, the jaxpr's arguments are
+    marked too: all of them, or those that a list of booleans picks.
     """
 
     def __init__(self, jaxpr: Any, is_source: Callable[[Place], bool], from_arguments: bool | list[bool] = False):
@@ -49,6 +53,7 @@ class Dependence:
         self.results = self._through(jaxpr, marks, ())
 
     def operands_of(self, place: Place) -> list[bool]:
+        """Return for each operand of an op whether it is marked."""
         return self._operands.get(tuple(map(id, place)), [])
 
     def _through(self, jaxpr: Any, arguments: Sequence[bool], outside: Place) -> list[bool]:
@@ -63,6 +68,7 @@ class Dependence:
         return [id(variable) in marked for variable in inner.outvars]
 
     def through_equation(self, place: Place, operands: list[bool]) -> list[bool]:
+        """Return the marks of an op's results, given those of its operands. Subclasses override this."""
         equation = place[-1]
         if self._is_source(place):
             return [True] * len(equation.outvars)
@@ -71,12 +77,13 @@ class Dependence:
         if name_of(equation) == "scan":
             return self._scan(place, operands)
         is_marked = any(operands)
-        for _ in range(2):  # What one trip of a loop marks, the next one takes.
+        for _ in range(2):  # What one iteration of a loop marks is an input of the next.
             for jaxpr in inner_jaxprs(equation):
                 is_marked |= any(self._through(jaxpr, [is_marked] * len(opened(jaxpr).invars), place))
         return [is_marked] * len(equation.outvars)
 
     def _scan(self, place: Place, operands: list[bool]) -> list[bool]:
+        """Propagate marks through a scan's body until those of its carry stop changing."""
         constants, carry, rows = scan_parts(place[-1], operands)
         while True:
             results = self._through(place[-1].params["jaxpr"], [*constants, *carry, *rows], place)
@@ -87,15 +94,15 @@ class Dependence:
 
 
 def is_gradient_op(place: Place) -> bool:
-    """Whether this is an op of a backward pass, rather than a call or a loop around such ops."""
+    """Return whether this is an op of a backward pass, rather than a call or a loop around such ops."""
     return is_backward(place) and not inner_jaxprs(place[-1])
 
 
 def from_gradients(jaxpr: Any) -> Dependence:
-    """Marks what a backward pass feeds."""
+    """Mark the values that are computed from a backward pass."""
     return Dependence(jaxpr, is_gradient_op)
 
 
 def computed_results(jaxpr: Any) -> list[bool]:
-    """For each result, whether it depends on an argument. The others are constants."""
+    """Return for each result whether it depends on an argument. The other results are constants."""
     return Dependence(jaxpr, lambda place: False, from_arguments=True).results

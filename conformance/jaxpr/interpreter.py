@@ -11,12 +11,12 @@ from .reading import Equation, Place, inner_jaxprs, is_call, is_literal, name_of
 
 
 def context_of(equation: Equation) -> Any:
-    """The mesh and the options that it was traced under."""
+    """Return a context manager that restores the mesh and the options under which an equation was traced."""
     return getattr(getattr(equation, "ctx", None), "manager", contextlib.nullcontext())
 
 
 def bind(equation: Equation, operands: Sequence[Any], params: dict[str, Any] | None = None) -> list[Any]:
-    """Applies the primitive as it was traced, or with other `params` and outside its mesh context."""
+    """Apply an equation's primitive as it was traced, or with other `params` and outside its mesh context."""
     primitive = equation.primitive
     bound = primitive.get_bind_params(equation.params if params is None else params)
     functions, bound = bound if isinstance(bound, tuple) else ((), bound)
@@ -26,14 +26,21 @@ def bind(equation: Equation, operands: Sequence[Any], params: dict[str, Any] | N
 
 
 class Interpreter:
-    """Replays a jaxpr with calls inlined and control flow rebuilt. Subclasses change `apply`, which gets the rest."""
+    """Replays a jaxpr with calls inlined and control flow rebuilt.
+
+    Every other op goes to `apply`, which subclasses override. `place` is the equation that is being replayed.
+    """
 
     def __init__(self) -> None:
         self.place: Place = ()
         self._outermost: Equation = None
 
     def jitted(self, jaxpr: Any) -> Any:
-        """Where the jaxpr is one jitted call, its `out_shardings` are kept: a constraint propagates otherwise."""
+        """Return a jitted function that replays the jaxpr.
+
+        If the jaxpr is one jitted call, the new jit takes over its `out_shardings`, because a sharding constraint would
+        propagate differently.
+        """
         inner = opened(jaxpr)
         homes = {}
         if len(inner.eqns) == 1 and "out_shardings" in inner.eqns[0].params:
@@ -53,7 +60,7 @@ class Interpreter:
         return value
 
     def at_call_boundary(self, value: Any, sharding: Any) -> Any:
-        """What is left of a jitted call's `in_shardings` and `out_shardings`."""
+        """Apply one of the `in_shardings` or `out_shardings` of a jitted call that is being inlined."""
         return lax.with_sharding_constraint(value, sharding)
 
     def run(self, jaxpr: Any, arguments: Sequence[Any]) -> list[Any]:
@@ -68,6 +75,7 @@ class Interpreter:
         return list(map(read, inner.outvars))
 
     def evaluate(self, equation: Equation, operands: list[Any]) -> list[Any]:
+        """Replay any equation: inline a call, rebuild control flow, or pass a plain op to `apply`."""
         if is_call(equation):
             return self._call(equation, operands)
         rebuilders: dict[str, Callable] = {
@@ -113,6 +121,7 @@ class Interpreter:
         return lax.while_loop(lambda carry: goes_on(carry).any(), each_until_done, operands[carry_start:])
 
     def _cond(self, equation: Equation, operands: list[Any]) -> list[Any]:
+        """Rebuild a `cond`. If it chooses by platform, run only the branch for CPU."""
         branches = [lambda *values, jaxpr=jaxpr: self.run(jaxpr, values) for jaxpr in equation.params["branches"]]
         if platforms := equation.params.get("branches_platforms"):
             on_cpu = [number for number, names in enumerate(platforms) if names is None or "cpu" in names]

@@ -1,4 +1,4 @@
-"""The parameters of a `shard_map` equation, in one spelling."""
+"""Reads `shard_map` equations in the same way on every jax release. A *region* is one such equation."""
 
 import math
 import re
@@ -14,11 +14,11 @@ from .interpreter import context_of
 from .reading import Equation, Place, inner_jaxprs, is_call, is_key, name_of, opened, walk
 from .sources import lines_of
 
-Cuts = dict[int, tuple[str, ...]]  # For each dim of one value, the manual axes that cut it.
+Cuts = dict[int, tuple[str, ...]]  # For each dimension of one value, the manual axes that split it.
 
 
 def manual_axes(equation: Equation) -> dict[str, int]:
-    """With their sizes."""
+    """Return the axes that a `shard_map` makes manual, with their sizes."""
     params = equation.params
     sizes = dict(params["mesh"].shape)
     manual = params.get("newly_manual_axes", params.get("manual_axes", set(sizes) - set(params.get("auto", ()))))
@@ -26,7 +26,7 @@ def manual_axes(equation: Equation) -> dict[str, int]:
 
 
 def cuts_of(equation: Equation, side: str) -> list[Cuts]:
-    """For each argument (`in`) or result (`out`)."""
+    """Return how a `shard_map` splits each of its arguments (`side="in"`) or results (`side="out"`)."""
     params, manual = equation.params, manual_axes(equation)
     if f"{side}_names" in params:
         return list(params[f"{side}_names"])
@@ -37,6 +37,7 @@ def cuts_of(equation: Equation, side: str) -> list[Cuts]:
 
 
 def unreduced_of(equation: Equation, side: str) -> list[frozenset[str]]:
+    """Return the axes over which each argument (`side="in"`) or result (`side="out"`) is unreduced."""
     return list(map(unreduced_axes, _specs(equation, side)))
 
 
@@ -47,8 +48,9 @@ def _specs(equation: Equation, side: str) -> tuple[PartitionSpec, ...]:
 
 
 def with_other_body(equation: Equation, body: Callable[..., list[Any]], operands: Sequence[Any]) -> list[Any]:
+    """Run `body` in a `shard_map` with the mesh, specs and manual axes of this equation."""
     specs = _specs(equation, "in"), _specs(equation, "out")
-    # Where the check is the older rewrite of the body, it has been made already.
+    # The older `check_rep` rewrites the body, and has done so already.
     check = equation.params.get("check_vma", False)
     mapped = shard_map(
         lambda *blocks: tuple(body(*blocks)), equation.params["mesh"], *specs, manual_axes(equation), check
@@ -58,34 +60,34 @@ def with_other_body(equation: Equation, body: Callable[..., list[Any]], operands
 
 
 def is_fully_manual(equation: Equation) -> bool:
-    """A `shard_map` that leaves the partitioner no axis to split its body over."""
+    """Return whether this is a `shard_map` that leaves the partitioner no axis to split its body over."""
     return name_of(equation) == "shard_map" and set(manual_axes(equation)) == set(equation.params["mesh"].axis_names)
 
 
 def regions_in(jaxpr: Any) -> list[Place]:
-    """Each `shard_map` over several devices."""
+    """Return each `shard_map` whose manual axes span several devices."""
     places = [place for place in walk(jaxpr) if name_of(place[-1]) == "shard_map"]
     return [place for place in places if math.prod(manual_axes(place[-1]).values()) > 1]
 
 
 def split_axes(regions: Sequence[Place]) -> dict[str, int]:
-    """The manual axes of these regions that have several devices, with their sizes."""
+    """Return the manual axes of these regions that have several devices, with their sizes."""
     return {axis: size for *_, region in regions for axis, size in manual_axes(region).items() if size > 1}
 
 
 def _is_from_pmap(equation: Equation) -> bool:
-    """jax describes its body by a function of its own."""
+    """Return whether jax made this `shard_map` for a pmap. Its body's debug info then names a function of jax's."""
     source = getattr(opened(equation.params["jaxpr"]).debug_info, "func_src_info", None) or ""
     return bool(re.search(r"jax[/\\]_src[/\\](pmap|linear_util)\.py:\d+$", source))
 
 
 def manual_regions(jaxpr: Any) -> list[Place]:
-    """Less those with which jax runs a pmap."""
+    """Return `regions_in(jaxpr)` without the regions that jax made for a pmap."""
     return [place for place in regions_in(jaxpr) if not _is_from_pmap(place[-1])]
 
 
 def outermost_region(jaxpr: Any) -> Equation | None:
-    """The `shard_map` that is all that a jaxpr does, and takes each of its arguments."""
+    """Return the `shard_map` that makes up the whole jaxpr and takes all of its arguments, or else None."""
     inner = opened(jaxpr)
     if len(inner.eqns) != 1 or not set(map(id, inner.invars)) <= set(map(id, inner.eqns[0].invars)):
         return None
@@ -96,15 +98,16 @@ def outermost_region(jaxpr: Any) -> Equation | None:
 
 
 def pmap_region(jaxpr: Any) -> Equation | None:
-    """Where the jaxpr is that of a pmap over several devices."""
+    """Return the jaxpr's `shard_map` if the jaxpr is that of a pmap over several devices, or else None."""
     region = outermost_region(jaxpr)
     return region if region and region.params["mesh"].size > 1 and _is_from_pmap(region) else None
 
 
 def first_rows_taken(on_one_device: Any, on_its_mesh: Any) -> list[str]:
-    """The lines at which a body takes `block[0]` for the whole of a block that is one row on its own mesh.
+    """Return the source lines at which a body uses only `block[0]` of a block that has one row on its own mesh.
 
-    Such a step, like a pipeline with one stage for each device, means nothing on another mesh.
+    The arguments are two jaxprs of the same step. Such a step, like a pipeline with one stage for each device, means
+    nothing on another mesh.
     """
     regions = [[place for place in walk(j) if name_of(place[-1]) == "shard_map"] for j in (on_one_device, on_its_mesh)]
     lines = []
@@ -123,7 +126,7 @@ def first_rows_taken(on_one_device: Any, on_its_mesh: Any) -> list[str]:
 
 
 def has_a_row_for_each_device(jaxpr: Any) -> bool:
-    """Whether a `shard_map` deals out an array as a pipeline does its stages. Keys do not count."""
+    """Return whether a `shard_map` gives each device one row of an array other than keys, as a pipeline does."""
     for *_, region in regions_in(jaxpr):
         for block, cuts in zip(opened(region.params["jaxpr"]).invars, cuts_of(region, "in")):
             if cuts.get(0) and block.aval.shape[0] == 1 and not is_keys(block.aval):
@@ -132,11 +135,12 @@ def has_a_row_for_each_device(jaxpr: Any) -> bool:
 
 
 def places_beyond_the_mesh(on_one_device: Any) -> list[str]:
-    """The lines at which a permutation names a second device."""
+    """Return the source lines at which a `ppermute` names a second device, although the mesh has only one."""
     permutations = [place for place in walk(on_one_device) if name_of(place[-1]) == "ppermute"]
     return [lines_of(place)[0] for place in permutations if any(map(any, place[-1].params["perm"]))]
 
 
 def is_keys(aval: Any) -> bool:
+    """Return whether a value holds typed random keys, or has the dtype and shape of raw ones."""
     is_raw = aval.dtype == "uint32" and aval.shape[-1:] == (2,)
     return is_raw or is_key(aval)

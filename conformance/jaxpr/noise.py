@@ -1,4 +1,4 @@
-"""Finds the random draws that a manual region makes for each device, and holds them still."""
+"""Finds the random draws that differ between the devices of a `shard_map`, and holds them constant."""
 
 import itertools
 from collections.abc import Collection
@@ -19,7 +19,7 @@ _CHOOSING = ("gather", "dynamic_slice", "sort", "scatter", "dynamic_update_slice
 
 
 class OnThePlace(Dependence):
-    """What depends on a device's index, or on keys that are dealt out to the devices."""
+    """Marks the values that depend on a device's index, or on keys that are split among the devices."""
 
     def __init__(self, jaxpr: Any):
         self._axes = set(split_axes(regions_in(jaxpr)))
@@ -38,7 +38,12 @@ class OnThePlace(Dependence):
 
 
 class PerDeviceNoise:
-    """`results` marks those that it reaches, and `sites` are its draws."""
+    """Finds the random draws whose key differs between devices.
+
+    Attributes:
+        results: For each result of the jaxpr, whether such a draw affects it.
+        sites: The source lines of those draws.
+    """
 
     def __init__(self, jaxpr: Any):
         on_the_place = OnThePlace(jaxpr)
@@ -51,7 +56,10 @@ class PerDeviceNoise:
         self.sites = {tuple(lines_of(place)) for place in walk(jaxpr) if is_draw(place)}
 
     def picks_rows(self, on_one_device: Any) -> bool:
-        """Whether it indexes or shuffles a block, and not an array that is as large on one device."""
+        """Return whether the noise indexes or shuffles a block, rather than an array that is the same on one device.
+
+        `on_one_device` is the jaxpr of the same step for a mesh of one device. The arrays are compared by shape.
+        """
 
         def choice(place: Place) -> tuple:
             return *lines_of(place), place[-1].invars[0].aval.shape
@@ -69,11 +77,15 @@ class PerDeviceNoise:
 
 
 def all_draws(jaxpr: Any) -> set[Site]:
+    """Return the site of every random draw in a jaxpr."""
     return {tuple(lines_of(place)) for place in walk(jaxpr) if name_of(place[-1]) in _DRAWS}
 
 
 def held_still(draw: Any, share: float) -> Any:
-    """In place of random bits, those of a uniform draw just under `share`. It keeps the axes over which it varies."""
+    """Replace a random draw with a constant. Random bits become those of a uniform draw just under `share`.
+
+    The constant is computed from the draw, so that it varies over the same manual axes.
+    """
     is_bits = jnp.issubdtype(draw.dtype, jnp.integer)
     return jnp.where(
         draw == draw, draw.dtype.type(int(share * 2 ** (8 * draw.dtype.itemsize)) - 1 if is_bits else share), draw
@@ -85,7 +97,10 @@ def is_held(place: Place, sites: Collection[Site]) -> bool:
 
 
 class HoldingStill(IntoManualRegions):
-    """Holds the draws at these sites constant. At one half, dropout keeps its units, and normal noise is about zero."""
+    """Replays a jaxpr with the random draws at these sites held constant.
+
+    With a `share` of one half, dropout keeps its units, and normal noise is about zero.
+    """
 
     def __init__(self, sites: Collection[Site], share: float):
         super().__init__()

@@ -1,4 +1,4 @@
-"""Reads and replays jaxprs. Their structure is public, but the parameters of their primitives are not."""
+"""Reads jaxprs. Their structure is public jax API, but the parameters of their primitives are not."""
 
 import math
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 Equation = Any
-# An equation, after those of the calls and loops that it is inside.
+# The path to an equation: the calls and loops that enclose it, outermost first, and then the equation itself.
 Place = tuple[Equation, ...]
 
 CONSTRAINTS = ("sharding_constraint", "reshard")
@@ -24,12 +24,12 @@ _CALLS = (
 
 
 def jaxpr_of(traced: Any) -> Any:
-    """With every primitive in the form that is compiled."""
+    """Return the jaxpr of a traced function, with every primitive in the form that is compiled."""
     return getattr(traced, "lojax", traced).jaxpr
 
 
 def result_specs(traced: Any) -> list[tuple]:
-    """What the results' types say about Explicit axes."""
+    """Return the spec in each result's type, which says how the result is split over Explicit axes."""
     return [tuple(aval.sharding.spec) for aval in traced.jaxpr.out_avals]
 
 
@@ -42,7 +42,7 @@ def is_call(equation: Equation) -> bool:
 
 
 def is_key(value: Any) -> bool:
-    """Whether an array, a shape or an abstract value holds typed random keys."""
+    """Return whether an array, a shape or an abstract value holds typed random keys."""
     return hasattr(value, "dtype") and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
 
 
@@ -51,7 +51,10 @@ def is_literal(variable: Any) -> bool:
 
 
 def is_backward(place: Place) -> bool:
-    """Whether a gradient's backward pass made it. Older releases leave that out of a name stack's text."""
+    """Return whether an op belongs to the backward pass of a gradient.
+
+    This reads the entries of the name stack, because older releases leave the transpose out of its text.
+    """
     entries = [entry for equation in place for entry in equation.source_info.name_stack.stack]
     return any(type(entry).__name__ == "Transform" and entry.name == "transpose" for entry in entries)
 
@@ -66,12 +69,12 @@ def collective_axes(equation: Equation) -> tuple[str, ...]:
 
 
 def is_plain_jit(function: Any) -> bool:
-    """Made by `jax.jit` itself, and not by a library's wrapper that looks like it."""
+    """Return whether `jax.jit` itself made this function, and not a library's wrapper that looks like it."""
     return hasattr(function, "_cache_size")
 
 
 def varying_axes(variable: Any) -> frozenset[str]:
-    """The manual axes over which a value may differ, where the replication check is on."""
+    """Return the manual axes over which a value may differ. jax tracks them only when `check_vma` is on."""
     aval = variable.aval
     return aval.manual_axis_type.varying if hasattr(aval, "manual_axis_type") else getattr(aval, "vma", frozenset())
 
@@ -82,12 +85,12 @@ def inner_jaxprs(equation: Equation) -> list[Any]:
 
 
 def opened(jaxpr: Any) -> Any:
-    """Without its constants, on releases that keep those apart."""
+    """Return a jaxpr without its constants, on releases that wrap the two in a `ClosedJaxpr`."""
     return getattr(jaxpr, "jaxpr", jaxpr)
 
 
 def walk(jaxpr: Any, enclosing: Place = ()) -> Iterator[Place]:
-    """Every equation, at any depth of calls, loops and branches."""
+    """Yield the place of every equation, at any depth of calls, loops and branches."""
     for equation in jaxpr.eqns:
         yield (*enclosing, equation)
         for inner in inner_jaxprs(equation):
@@ -95,7 +98,7 @@ def walk(jaxpr: Any, enclosing: Place = ()) -> Iterator[Place]:
 
 
 def meshes_in(jaxpr: Any) -> list[Any]:
-    """Those that its constraints, jitted calls and `shard_map`s name. They may be abstract."""
+    """Return the meshes that a jaxpr's constraints, jitted calls and `shard_map`s name. They may be abstract."""
     meshes = []
     for *_, equation in walk(jaxpr):
         if name_of(equation) == "shard_map":
@@ -107,13 +110,13 @@ def meshes_in(jaxpr: Any) -> list[Any]:
 
 
 def constants_in(jaxpr: Any) -> list[Any]:
-    """The arrays that it closes over, at any depth."""
+    """Return the arrays that a jaxpr closes over, at any depth."""
     jaxprs = [jaxpr, *(inner for *_, equation in walk(jaxpr) for inner in inner_jaxprs(equation))]
     return [constant for inner in jaxprs for constant in getattr(inner, "consts", ())]
 
 
 def dtypes_in(jaxpr: Any) -> set[Any]:
-    """Those of the values that its ops make, at any depth."""
+    """Return the dtypes of the values that a jaxpr's ops compute, at any depth."""
     avals = [variable.aval for *_, equation in walk(jaxpr) for variable in equation.outvars]
     return {aval.dtype for aval in avals if hasattr(aval, "dtype")}
 
@@ -124,7 +127,7 @@ def size_in_bytes(variable: Any) -> int:
 
 
 def donated_arguments(jaxpr: Any) -> set[int]:
-    """The positions of the arguments that go straight to a jitted call that donates them."""
+    """Return the positions of the arguments that go straight to a jitted call that donates them."""
     donated = {
         id(variable)
         for equation in jaxpr.eqns
@@ -135,7 +138,7 @@ def donated_arguments(jaxpr: Any) -> set[int]:
 
 
 def scan_parts(equation: Equation, operands: list[Any]) -> list[list[Any]]:
-    """Its constants, its carry, and what it scans over."""
+    """Split a scan's operands into its constants, its carry, and the arrays that it scans over."""
     params = equation.params
     if "ft_in" in params:
         return [list(part) for part in params["ft_in"].update(operands).unpack()]

@@ -1,4 +1,4 @@
-"""Replays a jaxpr with some ops computed whole on every device. A fault of the partitioner in those then goes away."""
+"""Replays a jaxpr with some ops replicated on every device, which removes any partitioner fault in those ops."""
 
 from collections.abc import Callable
 from typing import Any
@@ -14,7 +14,10 @@ from .unsharding import Unsharded
 
 
 def _with_start_in_range(equation: Equation, operands: list[Any]) -> list[Any]:
-    """The compiler merges even a replicated slice with the cut of its result into shards, and then clamps wrongly."""
+    """Clamp the start indices of a `dynamic_slice` in advance. The operands of other ops are returned unchanged.
+
+    The compiler merges even a replicated slice with the split of its result into shards, and then clamps wrongly.
+    """
     if name_of(equation) != "dynamic_slice":
         return operands
     array, *starts = operands
@@ -23,7 +26,10 @@ def _with_start_in_range(equation: Equation, operands: list[Any]) -> list[Any]:
 
 
 class Replicating(Interpreter):
-    """A chosen `shard_map` is simulated on each device. Ops on refs stay as they are."""
+    """Replays a jaxpr, and computes the ops that `is_chosen` picks in full on every device.
+
+    A chosen `shard_map` is simulated on each device. Ops on refs stay as they are.
+    """
 
     def __init__(self, is_chosen: Callable[[Place], bool], mesh: Any):
         super().__init__()

@@ -1,4 +1,4 @@
-"""Finds the user's source line behind a jaxpr equation or an HLO instruction."""
+"""Finds the user's source lines behind a jaxpr equation."""
 
 from collections.abc import Sequence
 
@@ -8,7 +8,10 @@ from .tracebacks import starts_a_trace
 
 
 def _frames(place: Place) -> list[tuple[str, int]]:
-    """jax traces a jitted function once for all its callers, so each level's frames end where its trace began."""
+    """Return the file and line of each stack frame that led to an equation, innermost first.
+
+    jax traces a jitted function once for all its callers, so each level's frames end where its trace began.
+    """
     frames = []
     for equation in reversed(place):
         for frame in getattr(equation.source_info.traceback, "frames", ()):
@@ -19,7 +22,7 @@ def _frames(place: Place) -> list[tuple[str, int]]:
 
 
 def lines_of(place: Place) -> list[str]:
-    """The user's line that makes an equation, then the lines that call it."""
+    """Return the user's line that makes an equation, and then the lines that call it. The list is never empty."""
     frames = _frames(place)
     own = list(dict.fromkeys(short_line(*frame) for frame in frames if is_users(frame[0])))
     if own:

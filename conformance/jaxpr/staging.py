@@ -1,4 +1,4 @@
-"""A traced `jax.jit` as the parameters of its primitive: the jaxpr, with its shardings, formats and donations."""
+"""Handles a traced `jax.jit` as the parameters of its primitive: the jaxpr, shardings, formats and donations."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -22,14 +22,17 @@ _KEY = re.compile(r"\[(?:'[^']*'|[^\]])*\]|\.?[^.\[]+")
 
 
 def params_of(traced: Any) -> Params:
-    """Of what `jax.jit(...).trace` returns, with every primitive in the form that is compiled."""
+    """Return the parameters of what `jax.jit(...).trace` returns, with every primitive in its compiled form."""
     traced = getattr(traced, "lojax", traced)
     params = getattr(traced, "_params", None) or traced._lower_callable.keywords
     return {name: value for name, value in params.items() if name != "pgle_profiler"}
 
 
 def as_compiled(value: Any, aval: Any) -> Any:
-    """An argument in the form of its `aval` in the parameters. Newer releases stack an unreduced array's parts."""
+    """Convert an argument to the form of its `aval` in the compiled jaxpr.
+
+    The two differ on newer releases, which stack the parts of an unreduced array.
+    """
     if np.shape(value) == aval.shape or not is_unreduced(value):
         return value
     if isinstance(value, jax.ShapeDtypeStruct):
@@ -39,12 +42,15 @@ def as_compiled(value: Any, aval: Any) -> Any:
 
 
 def hoisted_constants(traced: Any) -> list[Any]:
-    """What some releases pass ahead of a jitted function's own arguments, such as the refs that it closes over."""
+    """Return the values that some releases pass before a jitted function's arguments, such as closed-over refs."""
     return list(getattr(traced, "_consts", ()))
 
 
 def without_static_arguments(jitted: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
-    """None stands in the place of each, so the others keep their paths."""
+    """Return `args` and `kwargs` without the static arguments of a jitted function.
+
+    A static positional argument becomes None, so that the others keep their pytree paths.
+    """
     state = jitted.__getstate__()
     positions = {number % len(args) for number in state["static_argnums"] if -len(args) <= number < len(args)}
     return (
@@ -54,12 +60,12 @@ def without_static_arguments(jitted: Any, args: tuple, kwargs: dict[str, Any]) -
 
 
 def call_jit(params: Params, arguments: Sequence[Any]) -> list[Any]:
-    """Just as the jitted function would be called."""
+    """Run a jit from its parameters, exactly as a call of the jitted function would."""
     return list(_JIT.bind(*arguments, **params))
 
 
 def call_inside_trace(params: Params, arguments: Sequence[Any]) -> list[Any]:
-    """As one equation of the trace that is under way, less what only an outermost jit may have."""
+    """Add a jit to the current trace as one equation, without the options that only an outermost jit may have."""
     inner = {**params, "in_layouts": (None,) * len(arguments), "out_layouts": (None,) * len(params["out_layouts"])}
     inner["inline"] = getattr(type(params["inline"]), "AUTO", False)
     if "compiler_options_kvs" in params:
@@ -68,7 +74,7 @@ def call_inside_trace(params: Params, arguments: Sequence[Any]) -> list[Any]:
 
 
 def as_jitted(params: Params) -> Any:
-    """A function of flat arguments that lowers as the jitted one did."""
+    """Return a jitted function of flat arguments that lowers as the original did."""
     make_format = find("jax.experimental.layout.Format", "jax.experimental.layout.Layout")
 
     def homes(side: str) -> list[Any]:
@@ -89,7 +95,11 @@ def as_jitted(params: Params) -> Any:
 
 
 def as_one_call(arguments: Sequence[Any], steps: Sequence[tuple[Params, Any, Any]], results: Sequence[Any]) -> Params:
-    """One jit for several that ran in turn, each given with its arguments and results. What they share is linked."""
+    """Return the parameters of one jit that does the work of several that ran in turn.
+
+    Each of the `steps` has the parameters, the arguments and the results of one jit. They are connected by the identity
+    of the arrays that they share.
+    """
 
     def all_steps(*traced: Any) -> list[Any]:
         known = dict(zip(map(id, arguments), traced))
@@ -103,14 +113,15 @@ def as_one_call(arguments: Sequence[Any], steps: Sequence[tuple[Params, Any, Any
 
 
 def refs_of(params: Params, arguments: Sequence[Any]) -> list[Any]:
-    """Those that a call takes, and then those that it closes over."""
+    """Return the refs that a call takes as arguments, and then those that it closes over."""
     return [value for value in (*arguments, *params["jaxpr"].consts) if is_ref(value)]
 
 
 def without_refs(params: Params, arguments: Sequence[Any]) -> Callable[..., list[Any]]:
-    """The call as a function of arrays: its arguments, and then the contents of the refs that it closes over.
+    """Turn a call that uses refs into a pure function of arrays.
 
-    It returns the call's results, and then the new contents of `refs_of`.
+    The function takes the call's arguments, and then the contents of the refs that the call closes over. It returns the
+    call's results, and then the new contents of `refs_of`.
     """
     jaxpr = params["jaxpr"]
 
@@ -129,14 +140,14 @@ def without_refs(params: Params, arguments: Sequence[Any]) -> Callable[..., list
 
 
 def shardings_of(params: Params) -> list[Any]:
-    """Those that a jit was given, and those of the arrays that it closes over."""
+    """Return the shardings that a jit was given, and those of the arrays that it closes over."""
     constants = [getattr(constant, "sharding", None) for constant in params["jaxpr"].consts]
     given = [*params["in_shardings"], *params["out_shardings"], *constants]
     return [sharding for sharding in given if isinstance(sharding, Sharding)]
 
 
 def names_several_devices(params: Params) -> bool:
-    """In its own shardings, in what it closes over, or in its body."""
+    """Return whether a jit's shardings, the arrays that it closes over or its body involve several devices."""
     equations = [place[-1] for place in walk(params["jaxpr"])]
     constraints = [constraint_sharding(equation) for equation in equations if name_of(equation) in CONSTRAINTS]
     if any(device_count_of(sharding) > 1 for sharding in (*shardings_of(params), *constraints)):
@@ -147,7 +158,7 @@ def names_several_devices(params: Params) -> bool:
 
 
 def device_count_of(sharding: Any) -> int:
-    """Its mesh may be abstract, and have no devices to list."""
+    """Return a sharding's number of devices, even if its mesh is abstract and cannot list them."""
     return sharding.mesh.size if hasattr(sharding, "mesh") else len(sharding.device_set)
 
 
@@ -156,7 +167,10 @@ def debug_info_of(params: Params) -> Any:
 
 
 def argument_names(params: Params) -> list[tuple[str, ...]]:
-    """Each as the parts of its path, such as `("params", "['w']")`. Where a transform has lost them, by position."""
+    """Return the path of each flat argument in parts, such as `("params", "['w']")`.
+
+    If a transform has lost the names, the arguments are named by position.
+    """
     count = len(params["in_shardings"])
     names = getattr(debug_info_of(params), "arg_names", None) or ()
     if len(names) != count or not all(names):
@@ -165,7 +179,7 @@ def argument_names(params: Params) -> list[tuple[str, ...]]:
 
 
 def result_names(params: Params) -> list[tuple[str, ...]]:
-    """Like `argument_names`, and each starts with `out`."""
+    """Return the path of each flat result in parts, as `argument_names` does. Each path starts with `out`."""
     count = len(params["out_shardings"])
     paths = getattr(debug_info_of(params), "result_paths", None)
     if not isinstance(paths, tuple) or len(set(paths)) != count:

@@ -1,13 +1,13 @@
-"""The unsharded reference: replays a jaxpr on one device, so that no partitioner has a hand in its result.
+"""The unsharded reference: replays a jaxpr on one device, so that no partitioner affects its result.
 
-An op that only places a value becomes the identity, and any other loses its sharding parameters. A
+An op that only places a value becomes the identity, and any other op loses its sharding parameters. A
 `custom_partitioning` becomes its plain body. A `shard_map` is simulated by one `vmap` for each manual axis: every
 simulated device slices its own blocks out of the whole operands and runs the body, and the stacked results are joined
 as `out_specs` says. A collective gathers its operand over the `vmap`, and is then computed from that stack by plain
-array ops, since vmap's own rules for collectives are not all right.
+array ops, since some of vmap's own rules for collectives are wrong.
 
 The invariant is that the body sees the same blocks as on real devices. So the reference shares any mistake in the body,
-and only another mesh can show that (checks/steps/across.py).
+and only another mesh can reveal such a mistake (checks/steps/across.py).
 """
 
 import math
@@ -50,16 +50,17 @@ def _needs_a_loop(equation: Equation) -> bool:
 
 
 def _apply_unplaced(equation: Equation, operands: Sequence[Any]) -> list[Any]:
+    """Apply an op with its sharding parameters set to None."""
     params = equation.params
     if name_of(equation) != "io_callback":
         return bind(equation, operands, {key: None if key.endswith("sharding") else params[key] for key in params})
-    # It has a stand-in by now, whose calls need no order.
+    # The callback has been replaced by a stand-in, whose calls need no order.
     shapes = [jax.ShapeDtypeStruct(result.aval.shape, result.aval.dtype) for result in equation.outvars]
     return jax.pure_callback(params["callback"], shapes, *operands)
 
 
 def stays_sharded(equation: Equation) -> bool:
-    """A primitive that `Unsharded` cannot look into, with something inside that asks for a layout."""
+    """Return whether `Unsharded` cannot look into this primitive, although an op inside it asks for a layout."""
     if is_call(equation) or name_of(equation) in (*CONTROL_FLOW, *HAND_PARTITIONED):
         return False
     inside = [place[-1] for jaxpr in inner_jaxprs(equation) for place in walk(jaxpr)]
@@ -67,9 +68,10 @@ def stays_sharded(equation: Equation) -> bool:
 
 
 def takes_parts_of_a_sum(equation: Equation) -> bool:
-    """Unchecked, its body may depend on how the sum was shared out, which one device does not know.
+    """Return whether this is a `shard_map` with unreduced values that one device cannot simulate reliably.
 
-    The parts of a maximum or a minimum are not simulated either.
+    With an unreduced operand, an unchecked body may depend on how the sum was split among the devices, which one device
+    does not know. Results that are the parts of a maximum or a minimum are not simulated either.
     """
     if name_of(equation) != "shard_map":
         return False
@@ -78,7 +80,10 @@ def takes_parts_of_a_sum(equation: Equation) -> bool:
 
 
 def _joined(stacked: Any, cuts: Cuts, summed: Any, manual: Sequence[str]) -> Any:
-    """From a result with one leading dim for each manual axis. Of replicas, the first is taken."""
+    """Assemble a `shard_map`'s result from its blocks, which are stacked with one leading dimension per manual axis.
+
+    The blocks are added up over the axes in `summed`. Where they are replicas, the first is taken.
+    """
     used, labels = {axis for axes in cuts.values() for axis in axes}, list[Any](manual)
     for axis in manual:
         if axis not in used:
@@ -95,9 +100,11 @@ def _joined(stacked: Any, cuts: Cuts, summed: Any, manual: Sequence[str]) -> Any
 
 
 class Unsharded(Interpreter):
+    """Replays a jaxpr on one device, with its sharding removed and each `shard_map` simulated."""
+
     def __init__(self) -> None:
         super().__init__()
-        self._manual: dict[str, tuple[int, Any]] = {}  # Inside shard_map: each axis's size, and this device's place.
+        self._manual: dict[str, tuple[int, Any]] = {}  # Inside shard_map: each axis's size, and this device's index.
 
     def literal(self, variable: Any) -> Any:
         return np.asarray(variable.val, variable.aval.dtype)  # jax's own remembers the mesh that it was made on.
@@ -127,12 +134,14 @@ class Unsharded(Interpreter):
         return _apply_unplaced(equation, operands)
 
     def _rank(self, axes: Sequence[str]) -> Any:
+        """Return the simulated device's index along these axes, as `lax.axis_index` does."""
         rank = jnp.int32(0)
         for axis in axes:
             rank = rank * self._manual[axis][0] + self._manual[axis][1]
         return rank
 
     def block(self, value: Any, cuts: Cuts) -> Any:
+        """Slice the simulated device's block out of a whole operand."""
         for dim, axes in cuts.items():
             if axes:
                 size = value.shape[dim] // math.prod(self._manual[axis][0] for axis in axes)
@@ -140,16 +149,16 @@ class Unsharded(Interpreter):
         return value
 
     def _part_of_sum(self, value: Any, unreduced: frozenset[str]) -> Any:
-        """One of many ways to share it out: the first device has it all."""
+        """Return this device's part of an unreduced value. Any split is valid, so the first device gets all of it."""
         axes = [axis for axis in self._manual if axis in unreduced]
         return jnp.where(self._rank(axes) == 0, value, jnp.zeros_like(value)) if axes else value
 
     def body(self, equation: Equation, blocks: list[Any]) -> list[Any]:
-        """What one device does in a `shard_map`."""
+        """Run the body of a `shard_map` on one device's blocks."""
         return self.run(equation.params["jaxpr"], blocks)
 
     def on_every_device(self, equation: Equation, operands: list[Any]) -> list[Any]:
-        """What `body` returns, with one leading dim for each manual axis."""
+        """Run `body` for every simulated device. Each result has one leading dimension for each manual axis."""
         manual, outside = manual_axes(equation), self._manual
 
         def over(axes: list[str]) -> list[Any]:
@@ -176,10 +185,10 @@ class Unsharded(Interpreter):
         return [_joined(*parts, manual) for parts in zip(stacked, cuts_of(equation, "out"), summed)]
 
     def _group(self, equation: Equation, value: Any) -> tuple[Any, Any]:
-        """The value on every device of this one's group, and this one's place among them."""
+        """Return the stacked values of all devices in this device's group, and this device's index in the group."""
         axes = collective_axes(equation)
         rank = self._rank(axes)
-        stack = jnp.where(rank >= 0, value, value)  # vmap's collectives are not all right for an unbatched operand.
+        stack = jnp.where(rank >= 0, value, value)  # Some of vmap's collectives are wrong for an unbatched operand.
         for axis in reversed(axes):
             stack = lax.all_gather(stack, axis) if self._manual[axis][0] > 1 else stack[None]
         stack = stack.reshape(math.prod(stack.shape[: len(axes)]), *np.shape(value))
@@ -189,6 +198,7 @@ class Unsharded(Interpreter):
         return stack, rank
 
     def _collective(self, equation: Equation, value: Any) -> Any:
+        """Compute this device's result of a collective with plain array ops."""
         name, params = name_of(equation), equation.params
         stack, rank = self._group(equation, value)
         my_part = lambda array, dim: jnp.stack(jnp.split(array, len(stack), dim))[rank]

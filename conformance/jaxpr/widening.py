@@ -1,4 +1,4 @@
-"""Replays a jaxpr with the same sharding and with wider floats, so that rounding no longer hides anything."""
+"""Replays a jaxpr with the same sharding in higher precision, so that rounding no longer hides a mistake."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -19,7 +19,10 @@ _KEEPING_DTYPES = ("bitcast_convert_type", "nextafter", "select_and_gather_add",
 
 
 def wider(dtype: Any, least: str) -> Any:
-    """`least` is float32 or float64. Complex numbers get parts of that size."""
+    """Return `least`, which is float32 or float64, in place of a narrower float, and any other dtype unchanged.
+
+    A complex dtype gets parts of at least that size.
+    """
     if jax.dtypes.issubdtype(dtype, jax.dtypes.extended) or not jnp.issubdtype(dtype, jnp.inexact):
         return dtype
     if jnp.finfo(dtype).bits >= jnp.finfo(least).bits:
@@ -32,7 +35,7 @@ def _cast(value: Any, dtype: Any) -> Any:
 
 
 class IntoManualRegions(Interpreter):
-    """Its `apply` also gets the ops in the body of each `shard_map`, which stays one."""
+    """An interpreter whose `apply` also gets the ops inside each `shard_map`. The `shard_map` itself is kept."""
 
     def evaluate(self, equation: Equation, operands: list[Any]) -> list[Any]:
         if name_of(equation) != "shard_map":
@@ -41,7 +44,10 @@ class IntoManualRegions(Interpreter):
 
 
 class Widening(IntoManualRegions):
-    """An op that cannot be widened, such as a callback or a `custom_partitioning`, keeps its dtypes."""
+    """Replays a jaxpr with floats that are at least as wide as `least`.
+
+    An op that cannot run in higher precision, such as a callback or a `custom_partitioning`, keeps its dtypes.
+    """
 
     def __init__(self, least: str):
         super().__init__()
@@ -70,7 +76,7 @@ class Widening(IntoManualRegions):
 
     @staticmethod
     def _scatter(equation: Equation, operands: Sequence[Any]) -> Any:
-        """Its parameters hold a jaxpr for the old dtype, which its public function makes anew."""
+        """Apply a scatter through its public function, because its parameters hold a jaxpr for the old dtype."""
         options = {key: equation.params[key] for key in ("indices_are_sorted", "unique_indices", "mode")}
         scatter = getattr(lax, name_of(equation).replace("-", "_"))
         with context_of(equation):

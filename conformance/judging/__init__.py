@@ -1,1 +1,4 @@
-"""Says whether devices hold what they should: judge.py decides, allowances.py says by how much, shards.py words it."""
+"""Checks that devices hold the values and shards that they should.
+
+judge.py makes the comparisons, allowances.py defines their tolerances, and shards.py writes the error messages.
+"""

@@ -1,4 +1,4 @@
-"""The errors of a failed check. Known faults match their facts, so their words are free to change."""
+"""The errors of a failed check. Known faults match an error's `facts` rather than its message."""
 
 from typing import Literal
 
@@ -17,12 +17,19 @@ Fact = Literal[
     "memory-kind",
     "state-moved",
     "not-refused",
-    "wording",  # A refusal does not name what it should.
+    "wording",  # An expected error does not name what it should.
 ]
 
 
 class Picture(msgspec.Struct, omit_defaults=True):
-    """Which device holds which block, and which it should. `wrong_parts` bounds the wrong values on each."""
+    """The data for a drawing of which device holds which shard of an array.
+
+    Attributes:
+        held: Each device id, with the `(start, stop)` of its shard in each dimension.
+        due: The same for the shards that the devices should hold.
+        wrong: The ids of the devices that are wrong.
+        wrong_parts: For each device with wrong values, the bounding box of those values.
+    """
 
     shape: list[int]
     held: Blocks
@@ -40,7 +47,7 @@ class ShardingError(AssertionError):
 
 
 class Misplaced(ShardingError):
-    """A device holds another block than the spec gives it."""
+    """A device holds a different shard than the spec gives it, or holds it in the wrong kind of memory."""
 
 
 class WrongValue(ShardingError):

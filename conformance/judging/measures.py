@@ -1,4 +1,4 @@
-"""Sizes of values and of their differences. allowances.py makes bounds of them."""
+"""Measures the size of values and of their differences. allowances.py builds its tolerances from these."""
 
 from typing import Any
 
@@ -12,33 +12,34 @@ def is_float(dtype: Any) -> bool:
 
 
 def is_narrow(dtype: Any) -> bool:
-    """A float of fewer than 32 bits."""
+    """Return whether this is a float of fewer than 32 bits."""
     return is_float(dtype) and jnp.finfo(dtype).bits < 32
 
 
 def widen(values: Any) -> np.ndarray:
+    """Convert to a NumPy array of float64, or of complex128."""
     return np.asarray(values).astype(np.complex128 if np.iscomplexobj(values) else np.float64)
 
 
 def magnitudes(values: Any) -> np.ndarray:
-    """Each element's own, with 0 for a NaN or an infinity."""
+    """Return each element's absolute value, with 0 for a NaN or an infinity."""
     return np.nan_to_num(abs(np.asarray(values).astype(complex if np.iscomplexobj(values) else float)), posinf=0)
 
 
 def largest(values: Any) -> float:
-    """The largest finite magnitude."""
+    """Return the largest finite magnitude."""
     return float(magnitudes(values).max(initial=0))
 
 
 def typical(values: Any) -> float:
-    """About the usual magnitude. It goes by the small values, so that masks and outliers do not count."""
+    """Estimate the usual magnitude of the values from the small ones, so that masks and outliers do not count."""
     distinct = np.unique(magnitudes(np.ravel(values)[:: 1 + np.size(values) // 4096]))
     distinct = distinct[distinct > 0]
     return float(min(8 * distinct[distinct.size // 10], distinct[-1])) if distinct.size else 0.0
 
 
 def norm(values: Any) -> float:
-    """Of the finite values that are no masks: a constant far above the others must not dwarf them."""
+    """Return the Euclidean norm of the finite values, leaving out masks, which are constants far above the rest."""
     sizes = magnitudes(values)
     others = sizes[sizes < 0.99 * sizes.max(initial=0)]
     has_masks = sizes.size > others.size + 1 and 0 < 1e3 * others.max(initial=0) < sizes.max()
@@ -46,7 +47,7 @@ def norm(values: Any) -> float:
 
 
 def distance(got: Any, want: Any) -> np.ndarray:
-    """For each element. It is zero between NaNs, and infinite between a NaN and a number."""
+    """Return `|got - want|` for each element. It is zero between two NaNs, and infinite between a NaN and a number."""
     if not is_float(np.asarray(want).dtype) and not is_float(np.asarray(got).dtype):
         return np.where(got == want, 0.0, np.maximum(1.0, np.abs(widen(got) - widen(want))))
     got, want = widen(got), widen(want)
@@ -56,7 +57,7 @@ def distance(got: Any, want: Any) -> np.ndarray:
 
 
 def roughly_equal(got: Any, want: Any, dtype: Any) -> bool:
-    """For telling how a wrong value is wrong, and never for a verdict."""
+    """Compare two arrays with a loose tolerance. This is for recognising how a value is wrong, not whether it is."""
     if np.shape(got) != np.shape(want):
         return False
     share = (0.06 if is_narrow(dtype) else 1e-3) if is_float(dtype) else 1e-9
@@ -64,6 +65,6 @@ def roughly_equal(got: Any, want: Any, dtype: Any) -> bool:
 
 
 def is_whole(values: np.ndarray, dtype: Any) -> bool:
-    """Whether all are whole numbers, and so small that rounding in `dtype` would have left a fraction."""
+    """Return whether all values are integers, and so small that rounding in `dtype` would have left a fraction."""
     wide = values.astype(complex)
     return largest(values) < 2.0 ** jnp.finfo(dtype).nmant and np.array_equal(wide, wide.round(), equal_nan=True)

@@ -1,6 +1,6 @@
-"""Tells the errors with which jax declines a program on purpose from its internal ones.
+"""Tells a refusal, which is a clear error with which jax rejects a program on purpose, from an internal error.
 
-Each kind of refusal is a pattern for `Type: message`, so that a reproducer can hold it too.
+Each kind of refusal is a regular expression for `Type: message`, so that a reproducer can contain it too.
 """
 
 import contextlib
@@ -27,19 +27,22 @@ UNEVEN_BLOCKS = "shard_map.*not evenly divisible"
 
 
 def is_refusal(error: BaseException | str, pattern: str) -> bool:
-    """`error` may be its `Type: message`. An empty pattern allows none."""
+    """Return whether an error, or its `Type: message` text, matches `pattern`. An empty pattern matches nothing."""
     text = error if isinstance(error, str) else f"{type(error).__name__}: {error}"
     return bool(pattern and re.search(pattern, text, re.DOTALL))
 
 
 def refusal_text(error: BaseException) -> str:
-    """Without the addresses and paths that differ from run to run."""
+    """Return the start of an error's `Type: message`, without the addresses and paths that differ between runs."""
     return re.sub(r"0x[0-9a-f]+|(/[\w.+-]+){2,}(:\d+)*", "_", f"{type(error).__name__}: {error}")[:400]
 
 
 @contextlib.contextmanager
 def assert_refused(kind: type[Exception] | str, *culprits: str, where: str = "") -> Iterator[list[Exception]]:
-    """The block raises `kind`, a class or its name, with words that match each pattern. The list gets that error."""
+    """Assert that the `with` body raises an error of this kind, whose message matches each pattern in `culprits`.
+
+    `kind` is a class or its name. The error is appended to the list that is yielded.
+    """
     name, caught = getattr(kind, "__name__", kind), list[Exception]()
     try:
         yield caught

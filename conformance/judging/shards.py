@@ -1,4 +1,4 @@
-"""The judge's verdicts in full words: which device is wrong, where, and what it should hold."""
+"""Assertions on sharded arrays, whose messages say which device is wrong, where, and what it should hold."""
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
@@ -24,7 +24,7 @@ from .measures import is_float
 
 
 def passes(check: Callable[..., None], *arguments: Any) -> bool:
-    """Whether one of the judge's checks does."""
+    """Return whether one of the checks in judge.py passes for these arguments."""
     try:
         with np.errstate(all="ignore"):
             check(*arguments)
@@ -55,12 +55,14 @@ def _misplaced(held: dict[int, Block], shape: Sequence[int], mesh: MeshSpec, spe
 
 
 def assert_placed(sharding: Any, shape: Sequence[int], mesh: MeshSpec, spec: Iterable, label: str = "") -> None:
-    placement(mesh, shape, spec)  # It refuses a spec that does not fit.
+    """Raise `Misplaced` unless `sharding` gives each device the shard that `spec` does. `label` starts the message."""
+    placement(mesh, shape, spec)  # This raises for a spec that does not fit.
     if not passes(check_placement, sharding, shape, mesh, spec):
         raise _misplaced(blocks_of(sharding, shape), shape, mesh, spec, label)
 
 
 def assert_collectives(compiled_text: str, mesh: MeshSpec, some: bool = False, may_vote: bool = False) -> None:
+    """Run `check_collectives`, and raise a `WrongCommunication` that lists the collectives if it fails."""
     if not passes(check_collectives, compiled_text, some, may_vote):
         found = read_collectives(compiled_text, mesh)
         has = ", ".join(collective.describe() for collective in found) or "no collective"
@@ -69,7 +71,7 @@ def assert_collectives(compiled_text: str, mesh: MeshSpec, some: bool = False, m
 
 
 def disagreeing_replicas(array: Any) -> WrongValue | None:
-    """The error for two devices that hold one block and differ, if there are any. No rounding excuses that."""
+    """Return an error if two devices hold the same shard with different values, or else None. There is no tolerance."""
     first: dict[Block, tuple[int, np.ndarray]] = {}
     for shard in array.addressable_shards:
         block, held = block_of(shard.index, array.shape), np.asarray(shard.data)
@@ -84,7 +86,7 @@ def disagreeing_replicas(array: Any) -> WrongValue | None:
 
 
 def wrong_type(array: Any, want: np.ndarray, dtype: Any, label: str = "", where: str = "") -> WrongValue | None:
-    """The error for an array, or a shard of it, that has another shape than `want` or another dtype, if any."""
+    """Return an error if an array or one of its shards lacks the shape of `want` or this dtype, or else None."""
     if array.shape != want.shape:
         return WrongValue(f"{label}the shape is {array.shape}, but should be {want.shape}{where}", "shape")
     for shard in array.addressable_shards:
@@ -96,7 +98,10 @@ def wrong_type(array: Any, want: np.ndarray, dtype: Any, label: str = "", where:
 
 
 def wrong_values(array: Any, want: np.ndarray, allowed: Any, label: str = "", where: str = "") -> WrongValue | None:
-    """The error for the elements that are further from `want` than is `allowed`, if any. The types must be right."""
+    """Return an error if some elements are further from `want` than is `allowed`, or else None.
+
+    The shapes and dtypes must already be correct.
+    """
     allowed = np.broadcast_to(allowed if is_float(array.dtype) else 0, want.shape)
     blocks, wrong_parts, headline = {}, {}, ""
     for shard in array.addressable_shards:
@@ -116,7 +121,11 @@ def wrong_values(array: Any, want: np.ndarray, allowed: Any, label: str = "", wh
 
 
 def assert_array_values(array: Any, want: Any, allowance: Allowance, label: str = "", where: str = "") -> None:
-    """Where programs are only compiled, `array` is a shape, and there are no values to judge."""
+    """Raise `WrongValue` unless every shard of one array has the shape, dtype and values of its part of `want`.
+
+    On a target that only compiles, `array` is a shape, and no values are checked. `label` starts the message, and
+    `where` ends it.
+    """
     if not isinstance(array, jax.Array) and not (compiles_only() and hasattr(array, "sharding")):
         raise WrongValue(f"{label}the value is a {type(array).__name__}, but should be a jax.Array", "dtype")
     if is_key(array) != is_key(want):
@@ -126,14 +135,14 @@ def assert_array_values(array: Any, want: Any, allowance: Allowance, label: str 
     if not isinstance(array, jax.Array):
         return
     array, want = bits_of(array), np.asarray(bits_of(want))
-    # Most results are exact, and then no allowance has to be worked out.
+    # Most results are exact, and then no tolerance has to be computed.
     if not passes(check_values, array, want) and not passes(check_values, array, want, allowed := allowance(want)):
         error = wrong_type(array, want, jax.dtypes.canonicalize_dtype(want.dtype), label, where)
         raise error or wrong_values(array, want, allowed, label, where) or ShardingError(f"{label}wrong values{where}")
 
 
 def assert_array(array: Any, want: Any, allowance: Allowance, mesh: MeshSpec, spec: Iterable, label: str = "") -> None:
-    """Its values first, and then its placement."""
+    """Check an array's values first, and then its placement."""
     assert_array_values(array, want, allowance, label, f"; mesh {mesh.sizes}, spec {show_spec(spec)}")
     assert_placed(array.sharding, array.shape, mesh, spec, label)
     if not isinstance(array, jax.Array):
@@ -147,11 +156,12 @@ def assert_array(array: Any, want: Any, allowance: Allowance, mesh: MeshSpec, sp
 
 
 def subtrees(prefix: Any, tree: Any) -> list[Any]:
-    """The part of `tree` at each leaf of the tree structure `prefix`. Raises `ValueError` if it is no prefix."""
+    """Return the part of `tree` at each leaf of the tree structure `prefix`. Raise `ValueError` if it is no prefix."""
     return prefix.flatten_up_to(tree)
 
 
 def _paired_leaves(tree: Any, values: Any) -> list[tuple[str, Any, Any]]:
+    """Return a label, the array and the expected value for each leaf of `tree`."""
     leaves, structure = jax.tree_util.tree_flatten_with_path(tree)
     try:
         wanted = subtrees(structure, values)
@@ -163,13 +173,16 @@ def _paired_leaves(tree: Any, values: Any) -> list[tuple[str, Any, Any]]:
 
 
 def assert_values(tree: Any, values: Any, allowance: Allowance = exactly, where: str = "") -> None:
-    """Every shard of every leaf is right, wherever it is."""
+    """Assert that every shard of every leaf has the correct values, whatever its placement."""
     for label, array, want in _paired_leaves(tree, values):
         assert_array_values(array, want, allowance, label, where)
 
 
 def _mesh_meant(given: Any, spec: Any, array: Any) -> Any:
-    """An abstract mesh has no order of devices, so the array's own stands for it where their axes agree."""
+    """Return the mesh to check against: the given one, or else the spec's, or else the array's.
+
+    An abstract mesh has no device order, so the array's own mesh replaces it if their axes agree.
+    """
     own: Any = getattr(getattr(array, "sharding", None), "mesh", None)
     mesh: Any = getattr(spec, "mesh", own) if given is None else given
     return own if type(mesh).__name__ == "AbstractMesh" and mesh.shape == getattr(own, "shape", None) else mesh
@@ -186,20 +199,23 @@ def _assert_memory(array: Any, due: NamedSharding, label: str) -> None:
 def assert_sharded(
     tree: Any, values: Any, specs: Any, mesh: Any = None, *, exact: bool = False, tolerance: float | None = None
 ) -> None:
-    """Asserts that every shard of every leaf holds the block of `values` that `specs` gives its device.
+    """Assert that every device holds the part of `values` that `specs` assigns to it.
+
+    Every shard of every leaf is checked, including each replica.
 
     Args:
         tree: A jax array, or a pytree of them.
-        values: The right values, in the same structure.
-        specs: A `PartitionSpec` or `NamedSharding`, or a prefix tree of them. The memory kind of a `NamedSharding`
-            counts too.
-        mesh: A `Mesh`, a `MeshSpec` or a text such as `"x=2,y=3"`. By default it is the spec's own, else the array's.
-        exact: Allows no rounding. By default each element may be off by 128 ULPs (2 in 16-bit floats) of itself, or
-            of the ordinary values beside it, and whole numbers must be equal.
-        tolerance: A share of the largest value, in place of that default.
+        values: The expected values of the whole arrays, in the same structure.
+        specs: A `PartitionSpec` or `NamedSharding`, or a prefix tree of them. The memory kind of a `NamedSharding` is
+            checked too.
+        mesh: A `Mesh`, a `MeshSpec` or a string such as `"x=2,y=3"`. The default is the mesh of the `NamedSharding` in
+            `specs`, or else the array's own mesh.
+        exact: Set this to allow no rounding error. By default, each element may be off by 128 ULPs (2 in 16-bit floats)
+            of itself or of the ordinary values in its array, and integer values must be equal.
+        tolerance: The allowed error as a fraction of the largest value, in place of that default.
 
     Raises:
-        AssertionError: A device holds another block, dtype or value. The message names the leaf and the device.
+        AssertionError: A device holds the wrong shard, dtype or values. The message names the leaf and the device.
         Inconclusive: The tree is empty.
         TypeError, ValueError: The arguments do not fit each other.
 
@@ -231,7 +247,7 @@ def assert_sharded(
 
 
 def show_layout(sharding: Any, shape: Sequence[int], mesh: MeshSpec) -> str:
-    """The same text for the same placement, however a release spells the sharding."""
+    """Describe a sharding with a text that depends only on the placement, and not on how a release spells it."""
     blocks = blocks_of(sharding, shape)
     spec = spec_of(mesh, shape, blocks)
     if spec is not None:

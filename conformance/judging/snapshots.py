@@ -13,7 +13,7 @@ UPDATE = "SHARDCHECK_UPDATE_SNAPSHOTS"
 
 
 class SnapshotChanged(AssertionError):
-    """What was measured is not what the snapshot holds."""
+    """What was measured differs from the snapshot, or the snapshot is missing."""
 
 
 class _SnapshotFile(msgspec.Struct):
@@ -21,7 +21,10 @@ class _SnapshotFile(msgspec.Struct):
 
 
 def read_snapshot(path: str | Path) -> Entries | None:
-    """None if there is none yet. A file that is no snapshot is refused, so that updating cannot destroy it."""
+    """Return the entries of a snapshot file, or None if the file does not exist yet.
+
+    A file that is not a snapshot raises an error, so that an update cannot overwrite it.
+    """
     if not Path(path).exists():
         return None
     complaint = f"{path} is not a shardcheck snapshot; name another file, or delete this one"
@@ -29,6 +32,10 @@ def read_snapshot(path: str | Path) -> Entries | None:
 
 
 def assert_snapshot(path: str | Path, entries: Entries) -> None:
+    """Raise `SnapshotChanged` unless the file holds these entries.
+
+    The file is written instead if `SHARDCHECK_UPDATE_SNAPSHOTS` is set, or if it is missing and `CI` is not set.
+    """
     __tracebackhide__ = True
     stored = read_snapshot(path)
     if stored == entries:

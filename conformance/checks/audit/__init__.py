@@ -1,1 +1,1 @@
-"""What a compiled step's layout says, without running it."""
+"""Audits the sharding of a compiled step, without running it."""

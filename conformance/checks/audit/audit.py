@@ -42,23 +42,24 @@ _NO_DUMP = AuditFinding(
 
 
 def audit(step: Callable, /, *args: Any, large: Any = None, target: Any = None, **kwargs: Any) -> Audit:
-    """Compiles `step(*args, **kwargs)` without running it, and reports where its sharding may not be as meant.
+    """Compile `step(*args, **kwargs)` without running it, and report where its sharding may not be what you meant.
 
     Args:
-        step: If it is jitted, its own shardings, donations and static arguments count.
-        *args, **kwargs: Pytrees of arrays, of refs or of `jax.ShapeDtypeStruct`s with shardings, or NNX objects.
-            Other leaves are passed as they are. What the step changes in place counts as a result. If the step
-            requires a keyword `large` or `target`, or the value does not fit the option, that goes to the step too.
-        large: An array of at least this many bytes is expected to use every mesh axis. Default: 1 MiB.
-        target: `"cpu"`, or a TPU generation such as `"tpu:v5e"`, which needs no TPU. The compile then runs in a
-            worker process. By default it runs here, for the arguments' own devices.
+        step: The function to audit. If it is jitted, its own shardings, donations and static arguments are used.
+        *args, **kwargs: The step's arguments. They may be NNX objects, or pytrees of arrays, of refs or of
+            `jax.ShapeDtypeStruct` with shardings. Other leaves are passed as they are. An argument that the step
+            changes in place counts as a result too. A keyword `large` or `target` goes to the step if the step requires
+            it, or if its value does not suit the option below.
+        large: The size in bytes from which an array is expected to use every mesh axis. The default is 1 MiB.
+        target: `"cpu"`, or a TPU generation such as `"tpu:v5e"`, for which you need no TPU. With a target, the step is
+            compiled in a worker process. By default it is compiled for the arguments' own devices.
 
     Returns:
         An `Audit`. Print it, or call its `assert_clean`, `assert_fits` or `assert_snapshot`.
 
     Raises:
-        Inconclusive: Nothing in the step is on a mesh.
-        TypeError, ValueError: It cannot be sent to or compiled for the target.
+        Inconclusive: Nothing in the step is on a mesh of several devices.
+        TypeError, ValueError: The step cannot be sent to the worker process, or compiled for the target.
         RuntimeError: The TPU compiler is not installed.
 
     Example:
@@ -83,7 +84,7 @@ def audit(step: Callable, /, *args: Any, large: Any = None, target: Any = None, 
 def audit_in_worker(
     step: Call | Packed, target: Target, work: Callable, *arguments: Any, by_value: bool = False
 ) -> Audit:
-    """`work` finds the step in `received`."""
+    """Send the step to a new worker, and return `work(*arguments)` from there. `work` finds it in `received`."""
     with Worker(target, flags=(), preload=[__name__], recycle_bytes=math.inf, runaway_bytes=math.inf) as worker:
         send(worker, step, "the step", by_value=by_value)
         try:
@@ -93,7 +94,8 @@ def audit_in_worker(
 
 
 def audit_in(worker: Worker, trace: Packed) -> Audit:
-    worker.restart(flags=())  # Ours change what is compiled.
+    """Audit a trace in an existing worker, which is restarted for that."""
+    worker.restart(flags=())  # shardcheck's XLA flags would change what is compiled.
     send(worker, trace, "the step")
     return worker.call(_audit_trace, LARGE, timeout=COMPILE_SECONDS)
 
@@ -126,6 +128,7 @@ def _platform_note(mesh: jax.sharding.Mesh) -> str:
 
 
 def audit_here(trace: Trace, large: int | None) -> Audit:
+    """Compile a trace in this process, and collect all the findings on it."""
     step, large = compile_step(trace), LARGE if large is None else large
     in_paths = [value.path for value in step.inputs] if len(step.inputs) == len(step.jaxpr.invars) else []
     out_paths = [value.path for value in step.outputs]

@@ -1,4 +1,4 @@
-"""What a step's arguments and results say: layouts, waste, and state that moves."""
+"""Audits a step's arguments and results: their layouts, wasted memory, and state whose sharding changes."""
 
 import functools
 import math
@@ -16,7 +16,7 @@ from .report import AuditFinding, Placed
 
 
 class Layouts:
-    """A model has thousands of leaves but few distinct layouts, so each is worked out once."""
+    """Describes how values are sharded. It has a cache, since a model has many leaves but few distinct layouts."""
 
     def __init__(self, mesh: MeshSpec):
         self.mesh = mesh
@@ -48,6 +48,7 @@ class Layouts:
         return totals
 
     def waste(self, value: Value, large: int) -> AuditFinding | None:
+        """Return a finding if a large value is on one device, is replicated, or leaves a mesh axis unused."""
         if value.bytes < large or math.prod(value.shape) <= 1 or value.is_whole_by_type:
             return None
         blocks, size = self.blocks(value), show_bytes(value.bytes)
@@ -63,7 +64,10 @@ class Layouts:
 
 
 def moved_state(state: Pairs, layouts: Layouts, lines: dict[str, str]) -> Iterator[AuditFinding]:
-    """`lines` gives the source line that makes a result, by its path."""
+    """Yield a finding for each piece of state that comes out with another sharding or memory kind than it went in.
+
+    `lines` maps each result's path to the source line that computes it.
+    """
     for candidates, after in state:
         known = [before for before in candidates if before.sharding is not None]
         if not known or math.prod(after.shape) <= 1:
@@ -81,6 +85,7 @@ def moved_state(state: Pairs, layouts: Layouts, lines: dict[str, str]) -> Iterat
 
 
 def donation_notes(state: Pairs, large: int) -> list[str]:
+    """Return a note if at least `large` bytes of state are not donated."""
     kept = [candidates[0] for candidates, _ in state if not any(before.donated for before in candidates)]
     size = sum(value.bytes for value in kept)
     if not kept or size < large:

@@ -1,4 +1,4 @@
-"""Compiles a step without running it, and keeps what the compiler said."""
+"""Compiles a step without running it, and keeps the compiler's log and dump."""
 
 import math
 import tempfile
@@ -21,7 +21,10 @@ from ..engine.trace import Trace
 
 @dataclass(frozen=True)
 class Value:
-    """An argument or a result. One that is reduced or unreduced over an axis `is_whole_by_type` along it."""
+    """One array among a step's arguments or results.
+
+    `is_whole_by_type` says that its type is reduced or unreduced over an axis, so it cannot be split along that axis.
+    """
 
     position: int
     keys: Keys
@@ -42,7 +45,7 @@ class Value:
 
 @dataclass(frozen=True)
 class Compiled:
-    """`dump` is the module with every value's layout, as the partitioner got it."""
+    """A compiled step. `dump` is the HLO module with every value's layout, as the partitioner received it."""
 
     inputs: list[Value]
     outputs: list[Value]
@@ -53,18 +56,22 @@ class Compiled:
 
 
 def _as_blocks(sharding: Any) -> Any:
-    """jax gives no blocks for the parts of a sum. Each is as large as a replica would be."""
+    """Drop the unreduced axes from a sharding, because jax gives no shard bounds for the parts of a sum.
+
+    Each part is as large as a replica would be.
+    """
     spec = getattr(sharding, "spec", None)
     return sharding.update(spec=PartitionSpec(*entries_of(spec))) if unreduced_axes(spec) else sharding
 
 
 def _is_typed_so(value: Any) -> bool:
+    """Return whether a value's spec has reduced or unreduced axes."""
     spec = getattr(getattr(value, "sharding", None), "spec", None)
     return bool(unreduced_axes(spec) or getattr(spec, "reduced", None))
 
 
 def _inputs(trace: Trace, lowered: Any, executable: Any) -> list[Value]:
-    """A jitted function also traces Python numbers, which are passed over."""
+    """Describe the step's array arguments. The Python numbers that a jitted function also traces are skipped."""
     if trace.has_own_jit:
         donated = {position for position, given_up in enumerate(trace.params["donated_invars"]) if given_up}
     else:

@@ -16,7 +16,14 @@ from ...jaxpr.sources import lines_of
 
 @dataclass(frozen=True)
 class Constraint:
-    """`path` is set where the constrained value is an argument or a result. `problem` is empty if it divides evenly."""
+    """One sharding constraint in a step.
+
+    Attributes:
+        source: The source line of the constraint.
+        path: The pytree path of the constrained value if it is an argument or a result, or else empty.
+        problem: Says which dimension the spec does not divide evenly. It is empty if the spec divides all.
+        callers: The source lines that call `source`.
+    """
 
     source: str
     path: str
@@ -49,7 +56,7 @@ def _shown(spec: Any) -> str:
 def find_constraints(
     jaxpr: Any, in_paths: Sequence[str] = (), out_paths: Sequence[str] = (), enclosing: Place = ()
 ) -> Iterator[tuple[Constraint, Any]]:
-    """Yields each with its sharding, at any depth of calls, loops and branches."""
+    """Yield each constraint with its sharding, at any depth of calls, loops and branches."""
     paths = {
         id(variable): path for variable, path in [*zip(jaxpr.invars, in_paths), *zip(jaxpr.outvars, out_paths)] if path
     }
@@ -69,7 +76,7 @@ def find_constraints(
 
 
 def result_lines(jaxpr: Any, enclosing: Place = ()) -> list[str]:
-    """For each result, the source line that makes it. It is empty for an argument that is passed through."""
+    """Return the source line that computes each result. It is empty for an argument that is passed through."""
     lines: dict[int, str] = {}
     results = set(map(id, jaxpr.outvars))
     for equation in jaxpr.eqns:

@@ -1,8 +1,8 @@
 """Finds the sharding constraints that the compiled program does not honour.
 
-The compiler's dump has each value's layout as the partitioner gets it. A constraint is honoured if the instruction that
-stands for it cuts each dim into as many pieces as its spec does. The compiler merges equal instructions, so where none
-has the constraint's line, any value of its shape will do.
+The compiler's dump has each value's layout as the partitioner gets it. A constraint is honoured if its instruction
+splits each dimension into as many pieces as its spec does. The compiler merges equal instructions, so if none has the
+constraint's source line, any value of the same shape is accepted.
 """
 
 import math
@@ -26,7 +26,10 @@ from .report import AuditFinding
 
 
 def _pieces_due(equation: Equation) -> dict[int, int]:
-    """For each dim that it decides. The Explicit axes of the value's type stay, whatever the spec adds."""
+    """Return how many pieces each dimension should have, for the dimensions that a constraint decides.
+
+    The Explicit axes of the value's type stay, whatever the spec adds.
+    """
     sharding, aval = equation.params["sharding"], equation.outvars[0].aval
     typed = entries_of(getattr(getattr(aval, "sharding", None), "spec", ()))
     entries, due = entries_of(sharding.spec), {}
@@ -50,12 +53,15 @@ def _is_used(jaxpr: Any, equation: Equation) -> bool:
 
 
 def _fits(spec: Spec | None, due: dict[int, int], mesh: MeshSpec) -> bool:
-    """A layout that we cannot read is no finding."""
+    """Return whether a spec splits the dimensions as is `due`. A layout that could not be read counts as fitting."""
     return spec is None or all(pieces_of(mesh, spec[dim]) == pieces for dim, pieces in due.items())
 
 
 def ignored_constraints(step: Compiled, inside: Intermediates) -> Iterator[AuditFinding]:
-    """One that does not divide its dim has a finding of its own."""
+    """Yield a finding for each constraint that affects a result, and that the compiled program does not honour.
+
+    A constraint that does not divide its dimension is skipped, because it has a finding of its own.
+    """
     by_line: dict[str, list[Laid]] = defaultdict(list)
     for instruction in inside.instructions:
         if "sharding_constraint" in instruction.metadata:
@@ -64,7 +70,7 @@ def ignored_constraints(step: Compiled, inside: Intermediates) -> Iterator[Audit
     is_on_one_device = all(len(value.sharding.device_set) == 1 for value in step.outputs if value.sharding)
 
     def how_it_is_held(line: str, shape: Shape, due: dict[int, int]) -> str:
-        """Empty if that is as it should be."""
+        """Describe how the compiled program departs from the constraint, or return an empty string."""
         splits = max(due.values(), default=1) > 1
         if is_on_one_device:
             return "runs on one device" if splits else ""

@@ -1,4 +1,4 @@
-"""What happens between a step's arguments and its results: values held whole, and gathers that need not be."""
+"""Audits the values inside a step: those that every device holds in full, and gathers that are too large."""
 
 import functools
 import math
@@ -23,11 +23,12 @@ _PARTS = ("dynamic-slice", "slice", "get-tuple-element")
 
 
 def _forms(shapes: Iterable[Shape]) -> set[Shape]:
-    """What stays of a shape through transposes, also for one layer of a stack."""
+    """Return the `_form` of each shape, and that of one layer of it if it is a stack of layers."""
     return {_form(part) for shape in shapes for part in (shape, shape[1:])}
 
 
 def _form(shape: Shape) -> Shape:
+    """Return what a transpose preserves of a shape: its sorted sizes above 1."""
     return tuple(sorted(size for size in shape if size > 1))
 
 
@@ -36,6 +37,8 @@ def _shown(spec: Spec | None) -> str:
 
 
 class Intermediates:
+    """Searches the compiler's dump for intermediate values of at least `large` bytes that waste memory or traffic."""
+
     def __init__(self, dump: str, mesh: MeshSpec, large: int):
         self.mesh, self.large, self.sources = mesh, large, HloSources(dump)
         self.instructions = [found for found in read_instructions(dump, mesh) if not found.manual]
@@ -55,7 +58,10 @@ class Intermediates:
         return laid[1] is None or self._shard_size(laid) < math.prod(laid[0])
 
     def _becomes_whole(self, instruction: Instruction) -> bool:
-        """Only the first of a chain of whole values counts. Masks and constants are made where they are read."""
+        """Return whether this instruction starts a chain of large replicated values.
+
+        Broadcasts do not count, because masks and constants are made where they are read.
+        """
         if len(instruction.results) != 1 or instruction.bytes < self.large or self._is_split(instruction.results[0]):
             return False
         if instruction.opcode in ("broadcast", "tuple", "get-tuple-element", "while", "conditional", "call"):
@@ -65,7 +71,10 @@ class Intermediates:
         return grows or any(map(self._is_split, instruction.taken))
 
     def _is_for_a_matmul(self, instruction: Instruction) -> bool:
-        """An argument gathered for the ops that read weights, or the gradient of such a gather."""
+        """Return whether this is an argument gathered for an op that reads weights, or an op of the backward pass.
+
+        The latter is taken to be the gradient of such a gather.
+        """
         if "transpose(" in instruction.metadata:
             return True
         source = instruction
@@ -76,13 +85,18 @@ class Intermediates:
         )
 
     def _readers(self, instruction: Instruction) -> Iterator[Instruction]:
+        """Yield the instructions that read this one's result, directly or through copies."""
         for user in self._users[instruction]:
             yield user
             if user.opcode in _COPIES:
                 yield from self._readers(user)
 
     def held_whole(self, arguments: Sequence[Shape], whole_at_boundary: Sequence[Shape]) -> Iterator[AuditFinding]:
-        """Values shaped like a replicated argument or result are its gradient or update, and it has its own finding."""
+        """Yield a finding for each large intermediate that every device holds in full.
+
+        A value with the shape of a replicated argument or result is skipped. It is taken to be the gradient or the
+        update of that array, which has a finding of its own.
+        """
         weights, reported = _forms(arguments), _forms(whole_at_boundary)
         for instruction in filter(self._becomes_whole, self.instructions):
             shape = instruction.results[0][0]
@@ -94,7 +108,7 @@ class Intermediates:
             yield AuditFinding("whole-intermediate", self._line(instruction), detail)
 
     def _makers(self, gather: Collective, sources: HloSources) -> list[Instruction]:
-        """The ops that a gather was made for. One that XLA has moved has lost its origin, and goes by its shape."""
+        """Return the ops that a gather was made for. One that XLA has moved has no origin, so its shape is used."""
         if gather.metadata:
             origin = sources.origin(gather.metadata)
             return self._by_origin.get(origin, [])
@@ -111,7 +125,10 @@ class Intermediates:
     def large_gathers(
         self, collectives: Iterable[Collective], sources: HloSources, arguments: Sequence[Shape]
     ) -> Iterator[AuditFinding]:
-        """A gather is needed as far as the ops on either side of it hold that much on a device themselves."""
+        """Yield a finding for each large all-gather that collects far more than is needed.
+
+        A gather is needed to the extent that the ops on either side of it hold that much on one device themselves.
+        """
         largest_argument = max(map(math.prod, arguments), default=0)
         gathers = [found for found in collectives if found.kind == "all-gather" and found.bytes >= self.large]
         by_size = sorted(gathers, key=lambda gather: gather.bytes)
@@ -136,6 +153,7 @@ class Intermediates:
                 yield AuditFinding("large-gather", line, detail + see_also)
 
     def rematerialization(self, warning: str, sources: HloSources) -> AuditFinding:
+        """Turn one of XLA's warnings of involuntary rematerialization into a finding."""
         line, move = sources.line(warning), read_rematerialization(warning, self.mesh)
         if move is None:
             return AuditFinding("rematerialization", line or UNKNOWN_LINE, "XLA gathers a whole value to reshard it")

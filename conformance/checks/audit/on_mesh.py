@@ -24,6 +24,7 @@ from .report import Audit
 
 
 def _require_fit(call: Call, mesh: MeshSpec) -> None:
+    """Raise a usage error unless the mesh has the arguments' axis names, and divides their dimensions evenly."""
     for keys, leaf in call.inputs:
         sharding = getattr(leaf, "sharding", None)
         if not isinstance(sharding, NamedSharding) or not sharding.mesh.axis_names:
@@ -44,7 +45,7 @@ def _require_fit(call: Call, mesh: MeshSpec) -> None:
 
 
 def _on_devices(leaf: Any) -> Any:
-    """A shape may be on an abstract mesh, for which nothing can be compiled."""
+    """Move a shape from an abstract mesh, for which nothing can be compiled, to a mesh of real devices."""
     sharding = leaf.sharding
     if not isinstance(sharding, NamedSharding) or isinstance(sharding.mesh, jax.sharding.Mesh):
         return leaf
@@ -66,20 +67,23 @@ def _audit_moved(large: int, mesh: MeshSpec) -> Audit:
 def audit_on_mesh(
     mesh: Any, step: Callable, /, *args: Any, large: Any = None, target: Any = None, **kwargs: Any
 ) -> Audit:
-    """Audits the step on the mesh that it will really run on, however few devices this process has. Nothing is run.
+    """Audit a step on the mesh that it will really run on, however few devices this process has.
 
-    The step is moved onto that mesh in a worker process, with its closures, its arguments' specs and its mesh in
-    context. The shapes stay, so give the real ones as `jax.ShapeDtypeStruct`s.
+    The step is moved onto that mesh in a worker process, together with its closures, its arguments' specs and the mesh
+    in its context. It is compiled there, and never run. The arguments keep their shapes, so pass each one as a
+    `jax.ShapeDtypeStruct` of its real size.
 
     Args:
-        mesh: Such as `"data=64,model=4"`, with the step's own axis names and at most 256 devices.
-        step, *args, **kwargs, large, target: As for `audit`.
+        mesh: The mesh to audit on, such as `"data=64,model=4"`. It must have the step's own axis names, and at most 256
+            devices.
+        step, *args, **kwargs, large, target: These mean the same as in `audit`.
 
     Returns:
-        An `Audit`. `device_bytes` has the bytes for each device.
+        An `Audit`. Its `device_bytes` says how much memory the arguments and results take on each device.
 
     Raises:
-        TypeError, ValueError: The mesh is too large, has other axes or does not divide an argument, or as for `audit`.
+        TypeError, ValueError: The mesh is too large, has other axis names or does not divide an argument, or the step
+            builds a mesh of its own. The errors of `audit` can occur too.
 
     Example:
         >>> shardcheck.audit_on_mesh("data=64,model=4", train_step, params, batch).assert_fits(16 * 2**30)

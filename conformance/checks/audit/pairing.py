@@ -11,7 +11,7 @@ from ..engine.paths import UPDATED, Keys
 from .compiling import Compiled, Value
 
 _LAYERS = ("dot_general", "conv_general_dilated", "ragged_dot_general")
-# A result, after the arguments whose new value it may be.
+# Each pair has the arguments that a result may be the new value of, and then that result.
 Pairs = Sequence[tuple[list[Value], Value]]
 
 
@@ -44,6 +44,7 @@ class _Lineage:
         return Dependence(self._jaxpr, is_layer).results[after.position]
 
     def may_succeed(self, before: Value, after: Value) -> bool:
+        """Return whether the result `after` can be the new value of the argument `before`."""
         has_its_name = before.keys[-1] == after.keys[-1] and not after.keys[-1].strip("[]").isdigit()
         if has_its_name or before.donated or self._from_gradient[after.position]:
             return True
@@ -51,7 +52,10 @@ class _Lineage:
 
 
 def carried_state(step: Compiled, jaxpr: Any) -> Pairs:
-    """What was changed in place is known. The rest is guessed, from the trees and from the `jaxpr`."""
+    """Pair each result that is state with the arguments that it may be the new value of.
+
+    The pairs are known for arguments that were changed in place. The rest are guessed from the pytrees and the `jaxpr`.
+    """
     inputs, outputs, lineage = step.inputs, step.outputs, _Lineage(jaxpr)
     updated = {value.keys[:-1]: value for value in outputs if value.keys[-1] == UPDATED}
     pairs = [
@@ -65,9 +69,9 @@ def carried_state(step: Compiled, jaxpr: Any) -> Pairs:
 
 
 def _guessed(inputs: Sequence[Value], outputs: Sequence[Value]) -> Iterator[tuple[list[Value], Value]]:
-    """Pairs subtrees of the same structure, shapes and dtypes, the outermost first and otherwise in order.
+    """Pair subtrees of the same structure, shapes and dtypes, the outermost first and otherwise in order.
 
-    A bare array could be the successor of any argument of its shape, so it comes with all that are left.
+    A bare array could be the new value of any argument of its shape, so it is paired with all remaining candidates.
     """
     by_form: dict[tuple, list[list[Value]]] = defaultdict(list)
     for root, leaves in _subtrees(inputs).items():

@@ -23,12 +23,12 @@ of bfloat16 collectives (converted to float32), and anything about speed."""
 
 @dataclass(frozen=True)
 class AuditFinding:
-    """One line of an audit's findings.
+    """One place where an audit found that a step's sharding may not be what you meant.
 
     Attributes:
-        kind: Such as `replicated`. docs/audit.md lists them.
-        where: A pytree path or a source line.
-        detail: What was found there.
+        kind: The kind of finding, such as `replicated`. docs/audit.md lists all kinds.
+        where: The pytree path of an argument or a result, or a source line.
+        detail: A description of what was found there.
     """
 
     kind: str
@@ -38,6 +38,8 @@ class AuditFinding:
 
 @dataclass(frozen=True)
 class Placed:
+    """One argument or result, as the report lists it."""
+
     path: str
     type: str
     layout: str
@@ -46,14 +48,15 @@ class Placed:
 
 @dataclass(frozen=True, repr=False)
 class Audit:
-    """What `audit` and `audit_on_mesh` return. Print it for the whole report.
+    """The report that `audit` and `audit_on_mesh` return. Print it to see all of it.
 
     Attributes:
-        mesh: The `MeshSpec` that it was compiled for.
+        mesh: The `MeshSpec` that the step was compiled for.
         findings: A list of `AuditFinding`.
-        collectives: Each `Collective`, with its source line.
-        device_bytes: By device id, its bytes of arguments and of results. Results reuse `donated_bytes`.
-        temporary_bytes: For each device, or None if the compiler does not say.
+        collectives: A list of pairs, each with a `Collective` and its source line.
+        device_bytes: A dict from each device id to the bytes of arguments and the bytes of results on that device.
+        temporary_bytes: The temporary memory that each device needs, or None if the compiler does not say.
+        donated_bytes: The bytes of results on each device that reuse the memory of donated arguments.
     """
 
     mesh: MeshSpec
@@ -67,9 +70,12 @@ class Audit:
     donated_bytes: int = 0
 
     def assert_clean(self, allow: Allow = ()) -> None:
-        """Raises on any finding. `allow` lists paths or source lines, alone or as `PATH=KIND`, or maps them to kinds.
+        """Raise an `AssertionError` if the audit has a finding that is not allowed.
 
-        A path covers everything below it, and `*` matches anything.
+        Args:
+            allow: The pytree paths or source lines at which findings are intended. To allow only one kind of finding,
+                write `PATH=KIND`, or pass a dict from paths to kinds. A path covers everything below it, and `*`
+                matches anything.
         """
         __tracebackhide__ = True
         allowed = Allowed.of(allow)
@@ -80,7 +86,11 @@ class Audit:
             )
 
     def assert_fits(self, bytes_per_device: float) -> None:
-        """Raises if the arguments, results and temporaries on some device take more than this together."""
+        """Raise an `AssertionError` if some device needs more than this many bytes of memory.
+
+        The arguments, the results and the temporaries are added up, and donated memory counts once. If the compiler
+        does not say how much temporary memory it needs, this raises `ValueError`.
+        """
         __tracebackhide__ = True
         device, (arguments, results) = max(self.device_bytes.items(), key=lambda item: sum(item[1]))
         parts = {"arguments": arguments, "results": results - self.donated_bytes, "temporaries": self.temporary_bytes}
@@ -94,7 +104,11 @@ class Audit:
             )
 
     def assert_snapshot(self, path: str | os.PathLike[str]) -> None:
-        """Raises if a layout, a constraint or a collective differs from the file. Source lines are left out."""
+        """Raise an `AssertionError` if the mesh, a layout, a constraint or a collective differs from the file.
+
+        Source lines are not stored. A missing file is written, unless the environment variable `CI` is set. To accept a
+        change, run once with `SHARDCHECK_UPDATE_SNAPSHOTS=1`.
+        """
         __tracebackhide__ = True
         entries = {
             "mesh": [self.mesh.name],
@@ -145,7 +159,7 @@ def _row_of(constraint: Constraint) -> tuple[str, ...]:
 
 
 def _across_layers(path: str) -> str:
-    """`.blocks[3]` becomes `.blocks[*]`, so that a deep model's constraints share their rows."""
+    """Replace `.blocks[3]` with `.blocks[*]`, so that the constraints of a deep model share their rows."""
     return re.sub(r"(\.\w+|'\])\[\d+\]", r"\1[*]", path)
 
 

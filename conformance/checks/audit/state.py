@@ -17,7 +17,10 @@ from ...judging.shards import show_block
 
 @dataclass(frozen=True)
 class NamedArray:
-    """`keys` is a pytree path. A Keras variable has none: its `name` is its own path."""
+    """A parameter or a leaf of the state. `keys` is its pytree path, or None for a Keras variable.
+
+    The `name` of a Keras variable is its own `path`.
+    """
 
     name: str
     keys: tuple[str, ...] | None
@@ -41,7 +44,7 @@ def _leaves(tree: Any) -> list[NamedArray]:
 
 
 def _kinship(parameter: NamedArray, leaf: NamedArray) -> tuple[int, int] | None:
-    """How well the names agree: higher is closer, and None is unrelated."""
+    """Score how well the names of a parameter and a state leaf agree: higher is closer, and None is unrelated."""
     if parameter.keys is None or leaf.keys is None:
         own, flattened = leaf.name.rpartition("/")[2], parameter.name.replace("/", "_")
         if own.startswith(flattened + "_"):
@@ -53,9 +56,9 @@ def _kinship(parameter: NamedArray, leaf: NamedArray) -> tuple[int, int] | None:
 
 
 def _dim_pairs(parameter: NamedArray, leaf: NamedArray) -> list[list[tuple[int, int]]]:
-    """Each way in which the leaf's dims can stand for the parameter's, as (leaf dim, parameter dim)."""
+    """Return each way to match the leaf's dimensions to the parameter's, as (leaf, parameter) pairs."""
     rank, extra = len(parameter.shape), len(leaf.shape) - len(parameter.shape)
-    if extra >= 0:  # A history of values has more dims in front.
+    if extra >= 0:  # A history of values has more dimensions in front.
         return [[(dim + extra, dim) for dim in range(rank)]] if leaf.shape[extra:] == parameter.shape else []
     choices = [
         kept
@@ -73,7 +76,7 @@ def _is_left_on_one_device(parameter: NamedArray, leaf: NamedArray) -> bool:
 
 
 def _differences(parameter: NamedArray, leaf: NamedArray) -> Iterator[str]:
-    """For each pairing of dims, how the leaf departs from the parameter: empty where it does not."""
+    """For each way to match dimensions, yield how the leaf's sharding departs from the parameter's, or `""`."""
     for source in (parameter, leaf):
         if source.sharding is None:
             raise ValueError(f"{source.name or 'the parameter'} has no sharding: pass jax arrays, or shapes with one")
@@ -93,23 +96,26 @@ def _differences(parameter: NamedArray, leaf: NamedArray) -> Iterator[str]:
 
 
 def _is_empty_state(state: Any) -> bool:
-    """Plain SGD's state is made of named tuples with no fields."""
+    """Return whether this is a state without arrays, like plain SGD's, which is made of empty named tuples."""
     if not isinstance(state, tuple):
         return False
     return all(map(_is_empty_state, state)) if state else hasattr(state, "_fields")
 
 
 def assert_state_follows(params: Any, state: Any) -> None:
-    """Asserts that every accumulator is laid out like its parameter, and a factored one like the dims it keeps.
+    """Assert that each array of an optimizer's state is sharded like the parameter that it belongs to.
+
+    A factored accumulator must be sharded like the dimensions of the parameter that it keeps.
 
     Args:
         params: A pytree of parameters, an NNX or Keras model, or a list of Keras variables.
-        state: The optax state, or the NNX or Keras optimizer, or a list of its variables. Leaves of one element,
-            such as step counts, may live anywhere.
+        state: The optax state, an NNX or Keras optimizer, or a list of the optimizer's variables. Arrays of one
+            element, such as step counts, may be anywhere. Arrays that match no parameter by path and shape are ignored.
 
     Raises:
-        AssertionError: Some accumulators are laid out otherwise. The message names each.
-        Inconclusive: There is nothing to check: `params` or `state` holds no array, or none belong together.
+        AssertionError: Some arrays of the state are sharded differently. The message names each of them.
+        Inconclusive: There is nothing to check, because `params` or `state` holds no array, or because no array of the
+            state matches a parameter. The empty state of plain SGD passes.
 
     Example:
         >>> shardcheck.assert_state_follows(params, optax.adam(1e-3).init(params))

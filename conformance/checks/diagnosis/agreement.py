@@ -1,4 +1,4 @@
-"""Whether the blocks of an intermediate can still be combined into its value on one device."""
+"""Determines whether the blocks of an intermediate value can still be combined into its single-device value."""
 
 import enum
 import itertools
@@ -10,6 +10,8 @@ Close = Callable[[np.ndarray, np.ndarray], bool]
 
 
 class Agreement(enum.Enum):
+    """How the blocks of a value in a `shard_map` relate to its single-device value."""
+
     WHOLE = enum.auto()  # The blocks repeat it or tile it.
     PARTIAL = enum.auto()  # They combine to it by a sum, a mean, a maximum or a minimum.
     MOVED = enum.auto()  # They hold its values in other places, or parts of them, as after a local sort.
@@ -18,7 +20,10 @@ class Agreement(enum.Enum):
 
 
 def _joined(blocks: np.ndarray, axes: int, whole: np.ndarray, is_close: Close) -> Agreement:
-    """Takes away the last of the leading `axes` dims in each way that could make sense."""
+    """Remove the `axes` leading dimensions of `blocks` in each plausible way, and return the best agreement.
+
+    Along each one, the blocks may be replicas, be concatenated, or be reduced.
+    """
     if not axes:
         return Agreement.WHOLE if is_close(blocks, whole) else Agreement.NONE
     parts = list(np.moveaxis(blocks, axes - 1, 0))
@@ -35,7 +40,7 @@ def _joined(blocks: np.ndarray, axes: int, whole: np.ndarray, is_close: Close) -
 
 
 def _has_the_same_values(blocks: np.ndarray, whole: np.ndarray, is_close: Close) -> bool:
-    """Each as often as the others."""
+    """Return whether the blocks hold the nonzero values of `whole` in any order, each equally often."""
     ours, theirs = np.sort(blocks[blocks != 0]), np.sort(whole[whole != 0])
     if not ours.size or not theirs.size or ours.size % theirs.size:
         return False
@@ -43,7 +48,7 @@ def _has_the_same_values(blocks: np.ndarray, whole: np.ndarray, is_close: Close)
 
 
 def agreement_of(blocks: np.ndarray, axes: int, whole: np.ndarray, is_close: Close) -> Agreement:
-    """`blocks` has one leading dim for each of the `axes` manual axes."""
+    """Return how `blocks` relate to `whole`. They have one leading dimension for each of the `axes` manual axes."""
     shape = blocks.shape[axes:]
     is_comparable = len(shape) == whole.ndim and all(block <= size for block, size in zip(shape, whole.shape))
     split = [size for size in blocks.shape[:axes] if size > 1]

@@ -1,4 +1,4 @@
-"""The worker's side of a bisection, for a fault that needs several ops: only the first ops are sharded."""
+"""The worker's side of the bisection for a fault that needs several ops: runs a call with only some ops sharded."""
 
 import contextlib
 import functools
@@ -27,6 +27,8 @@ from .suspects import Suspect, describer_of, suspect_at
 
 
 class _PartlySharded(Unsharded):
+    """Replays a call with the ops before number `end` pinned to their layouts, and the later ones replicated."""
+
     def __init__(self, call: TracedCall, layouts: dict[int, OpLayouts], end: int):
         super().__init__()
         self.layouts, self.end, self.mesh_spec = layouts, end, call.mesh_spec
@@ -46,13 +48,14 @@ _reference = functools.lru_cache(maxsize=1)(Reference.of)
 
 
 def compiled_ops(layout: Any, folder: str) -> list[int]:
+    """Return the numbers of the ops that appear in the compiler's dump in `folder`."""
     return sorted(read_layouts(folder, traced(layout).mesh_spec))
 
 
 def try_sharded_up_to(layout: Any, folder: str, end: int, pinned: bool) -> Outcome:
-    """Runs the whole function with the ops before number `end` in their layouts, and the others replicated.
+    """Run the whole function with the ops before number `end` sharded, and the others replicated.
 
-    Unless they are `pinned` to those layouts, the compiler chooses them anew.
+    If `pinned`, the sharded ops keep the layouts from the dump. Otherwise the compiler chooses their layouts anew.
     """
     call = traced(layout)
     if pinned:
@@ -62,7 +65,7 @@ def try_sharded_up_to(layout: Any, folder: str, end: int, pinned: bool) -> Outco
 
 
 def is_fixed_by_replicating(layout: Any, fault: Fault) -> bool:
-    """Whether the function has ops with the fault's trigger, and is right once just those are replicated."""
+    """Return whether the function has ops with the fault's trigger, and is correct once just those are replicated."""
     call = traced(layout)
     describer = describer_of(call)
     chosen = {id(place[-1]) for place in describer.places if fitting([fault], operations=[describer.traits_of(place)])}
@@ -70,6 +73,7 @@ def is_fixed_by_replicating(layout: Any, fault: Fault) -> bool:
 
 
 def _try(call: TracedCall, interpreter: _PartlySharded | Replicating) -> Outcome:
+    """Run the call as `interpreter` rewrites it, and compare the results with the reference."""
     pinned = isinstance(interpreter, _PartlySharded)
 
     def placed(argument: Any, value: Any) -> Any:

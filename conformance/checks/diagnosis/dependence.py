@@ -1,14 +1,14 @@
-"""Finds the point at which a step's blocks can no longer be combined into what one device has.
+"""Finds the first value of a step whose blocks can no longer be combined into its single-device value.
 
 1. The step is simulated on the failing mesh and on a mesh of one device, and every intermediate is recorded
-   (recording.py). Inside a `shard_map` that is each device's block.
+   (recording.py). Inside a `shard_map`, each device's block is recorded.
 2. The two jaxprs differ, so intermediates are paired by source line, primitive and order.
-3. From each wrong result, the search walks back through values whose blocks do not agree with their single-device
-   value (agreement.py). A right step has such values too, but what is made of them agrees again, so the walk stops
-   before it comes to them.
-4. The earliest data on that path are blamed. Indices and masks are passed over, since they are meant to differ between
+3. From each wrong result, the search walks back through values whose blocks do not agree with their single-device value
+   (agreement.py). A correct step has such values too, but what is computed from them agrees again, so the walk stops
+   before it reaches them.
+4. The earliest data on that path are blamed. Indices and masks are skipped, since they are meant to differ between
    devices, and their lines are listed instead.
-5. If those data were only put together from values in the wrong places, the collective that moved them is blamed.
+5. If those data were only assembled from values in the wrong places, the collective that moved them is blamed.
 """
 
 import functools
@@ -40,7 +40,12 @@ _RESHAPING = ("slice", "squeeze", "reshape", "transpose", "broadcast_in_dim", "c
 
 @dataclass(frozen=True)
 class DependenceReport:
-    """`line` is the source line of the guilty op. `allowed` has the positions of the results whose line is allowed."""
+    """The report on the first value that depends on the mesh.
+
+    Attributes:
+        line: The source line of the op that is blamed.
+        allowed: The positions, among the differing results, of those whose cause is at a line that the user allowed.
+    """
 
     text: str
     line: str = ""
@@ -48,7 +53,7 @@ class DependenceReport:
 
 
 def _is_data(value: Intermediate) -> bool:
-    """As against indices and masks."""
+    """Return whether a value holds data, as opposed to indices or a mask."""
     return is_float(value.held.dtype) and not np.isin(widen(value.held), (0, 1)).all()
 
 
@@ -57,23 +62,26 @@ def _blocks(value: Intermediate) -> np.ndarray:
 
 
 def _repeats(value: Intermediate) -> bool:
+    """Return whether every device holds the same block of a value."""
     blocks = _blocks(value)
     return all(np.array_equal(block, blocks[0], equal_nan=True) for block in blocks)
 
 
 class _DependenceSearch:
+    """Pairs the intermediates of a step on two meshes, and searches them for the cause of a difference."""
+
     def __init__(self, on_mesh: TracedCall, on_one: TracedCall, held_draws: Collection[Site]):
         self.mesh, self._has_narrow_floats = on_mesh.mesh_spec, any(map(is_narrow, on_mesh.floats))
         self.run = simulated(on_mesh, held_draws)
         self._singles: dict[Intermediate, Intermediate] = {}
         theirs = simulated(on_one, held_draws).by_site()
         for site, values in self.run.by_site().items():
-            if len(values) == len(theirs[site]):  # A loop over the devices has other trips.
+            if len(values) == len(theirs[site]):  # A loop over the devices has another number of iterations.
                 self._singles.update(zip(values, theirs[site]))
         self.agreement = functools.cache(self._agreement_of)
 
     def whole(self, value: Intermediate) -> np.ndarray | None:
-        """The single-device value. None if there is none, or if the other run is on several devices and splits it."""
+        """Return the single-device value, or None if it is missing or the other run splits it over several devices."""
         single = self._singles.get(value)
         return widen(single.held[(0,) * single.axes]) if single and _repeats(single) else None
 
@@ -94,7 +102,7 @@ class _DependenceSearch:
         return Agreement.NONE if found is Agreement.MOVED and not is_float(value.held.dtype) else found
 
     def _through(self, start: Intermediate, is_passed: Callable[[Intermediate], bool]) -> list[Intermediate]:
-        """In the order in which they are made."""
+        """Return `start` and the values behind it, in program order, following only operands that `is_passed`."""
         found, pending = {start}, [start]
         while pending:
             for operand in pending.pop().operands:
@@ -112,14 +120,16 @@ class _DependenceSearch:
         return self.agreement(value) in (Agreement.MOVED, Agreement.NO_COUNTERPART)
 
     def path_to(self, value: Intermediate) -> list[Intermediate]:
+        """Return the values that lead to this one without agreeing with their single-device value (step 3)."""
         return self.leading_to(value, Agreement.NONE, Agreement.NO_COUNTERPART)
 
     def _restarts(self, value: Intermediate) -> bool:
+        """Return whether all devices hold the same block, although the single-device value is larger than it."""
         whole = self.whole(value)
         return whole is not None and value.axes > 0 and _repeats(value) and _blocks(value)[0].size < whole.size
 
     def culprit_on(self, path: Sequence[Intermediate]) -> Intermediate:
-        """Steps 4 and 5."""
+        """Choose the value to blame on a path to a wrong result (steps 4 and 5)."""
         differing = [value for value in path if self.agreement(value) is Agreement.NONE]
         differing = [value for value in differing if value.lines[0]] or differing  # pmap adds ops of its own.
         first = next(filter(_is_data, differing), differing[0] if differing else path[-1])
@@ -139,6 +149,7 @@ class _DependenceSearch:
         return movers[-1] if movers else first
 
     def how(self, value: Intermediate) -> str:
+        """Describe how a value differs from its single-device value, or return an empty string."""
         whole = self.whole(value)
         if self.agreement(value) is Agreement.MOVED:
             return "it has the right values, but at other positions than on one device"
@@ -155,11 +166,16 @@ class _DependenceSearch:
         return "its blocks can be neither concatenated nor reduced to give its single-device value"
 
     def _is_on_a_diagonal(self, value: Intermediate) -> bool:
+        """Return whether the blocks are split in several dimensions, and together cover only part of the value."""
         whole, block = self.whole(value), value.held.shape[value.axes :]
         return whole is not None and value.held.size < whole.size and sum(map(operator.lt, block, whole.shape)) > 1
 
     def are_specs_suspect(self, value: Intermediate) -> bool:
-        """If they alone join the blocks, one axis cuts two dims of a value, or two blocks do not belong together."""
+        """Return whether the specs of the `shard_map` may be the mistake, so that the report should list them.
+
+        They may be if they alone join the blocks, if one axis splits two dimensions of a value, or if an op combines
+        two blocks that do not belong together.
+        """
         if value.primitive == "shard_map":
             return True
         if any(map(self._is_on_a_diagonal, self.path_to(value))):
@@ -170,7 +186,7 @@ class _DependenceSearch:
         return "dot" in value.primitive or (is_of_whole_blocks and value.primitive in ("add", "sub", "mul", "div"))
 
     def block_only_origin(self, value: Intermediate) -> Intermediate | None:
-        """Where an operand is a partial result: the op that first made it one."""
+        """If an operand of this value is a partial result, return the value that first made it partial."""
         partial = [
             operand for operand in value.operands if self.agreement(operand) is Agreement.PARTIAL and _is_data(operand)
         ]
@@ -179,7 +195,10 @@ class _DependenceSearch:
         return self.leading_to(partial[0], Agreement.PARTIAL)[0]
 
     def index_lines(self, value: Intermediate) -> list[str]:
-        """Of the indices and masks that differ: first those that it takes, then those that have moved its data."""
+        """Return the source lines of the indices and masks behind a value that differ from those on one device.
+
+        Those that its own op takes come first, and then those that have moved its data.
+        """
         indices: list[Intermediate] = []
         for user in reversed(self.leading_to(value, Agreement.MOVED)):
             pending = [user]
@@ -198,6 +217,7 @@ def _collectives_in(value: Intermediate) -> list[Place]:
 
 
 def _report(search: _DependenceSearch, culprit: Intermediate, path: Sequence[Intermediate]) -> str:
+    """Write the report on the culprit: its line, how it differs, and the other lines that may be involved."""
     op = f"{culprit.primitive}, in the backward pass" if is_backward(culprit.place) else culprit.primitive
     lines = [*with_callers(culprit.lines), f"op: {op}"]
     named = {culprit.lines[0]}
@@ -239,7 +259,10 @@ def first_dependent_value(
     held_draws: Collection[Site],
     is_allowed: Callable[[str], bool],
 ) -> DependenceReport:
-    """For the `results` that differ between the two. One whose culprit has a line that `is_allowed` is passed over."""
+    """Report the earliest value that makes the `results`, given by position, differ between the two calls.
+
+    A result is skipped if its culprit has a line that `is_allowed`. The draws at `held_draws` are held constant.
+    """
     search = _DependenceSearch(on_mesh, on_one, held_draws)
     found, allowed = [], []
     for position, result in enumerate(results):

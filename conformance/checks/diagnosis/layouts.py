@@ -1,4 +1,4 @@
-"""The layouts that the compiler has chosen for each op of a jaxpr."""
+"""Finds the layouts that the compiler has chosen for each op of a jaxpr."""
 
 import itertools
 import re
@@ -19,11 +19,15 @@ _SCOPE = re.compile(r'op_name="[^"]*shardcheck_op(\d+)')
 
 
 def in_whole_axes(mesh: MeshSpec, specs: Sequence[Spec | None]) -> list[Spec | None]:
+    """Replace with None each spec that names a part of an axis."""
     return [spec if set(used_axes(spec or ())) <= set(mesh.names) else None for spec in specs]
 
 
 def on_finer_mesh(mesh: MeshSpec, specs: Sequence[Spec | None]) -> tuple[MeshSpec, list[Spec | None]]:
-    """Cuts axes up, so that every part which the specs name is an axis of its own."""
+    """Split the mesh's axes so that every part which the specs name is an axis, and return the new mesh and specs.
+
+    If the parts do not nest, the mesh stays as it is, and the specs that name a part become None.
+    """
     cuts = {axis: {1, size} for axis, size in mesh.sizes.items()}
     for axis, start, end in (extent_of(name, mesh) for spec in specs for name in used_axes(spec or ())):
         cuts[axis] |= {start, end}
@@ -44,13 +48,13 @@ def on_finer_mesh(mesh: MeshSpec, specs: Sequence[Spec | None]) -> tuple[MeshSpe
 
 @dataclass
 class OpLayouts:
-    """What the instructions of one op take from outside, and what they give."""
+    """The shapes and specs that the HLO instructions of one op take from other ops, and those that they produce."""
 
     taken: list[Laid]
     given: list[Laid]
 
     def of(self, equation: Equation) -> tuple[list[Spec | None], list[Spec | None]]:
-        """The specs of its operands and of its results, matched by shape and order."""
+        """Return the specs of the op's operands and of its results, matched by shape and order."""
 
         def matched(variables: Sequence[Any], found: list[Laid]) -> list[Spec | None]:
             left, specs = list(found), []
@@ -70,7 +74,7 @@ class OpLayouts:
 
 
 def op_numbers(jaxpr: Any) -> dict[tuple[int, ...], int]:
-    """The same in every process that traces the function."""
+    """Number the ops of a jaxpr. The numbers are the same in every process that traces the function."""
     return {tuple(map(id, place)): number for number, place in enumerate(walk(jaxpr))}
 
 
@@ -79,7 +83,7 @@ def number_of(place: Place, numbers: dict[tuple[int, ...], int]) -> int:
 
 
 class Numbering(Interpreter):
-    """Replays a function unchanged, but for a name on each op that reaches the dump."""
+    """Replays a function unchanged, except that each op gets its number as a name that appears in the dump."""
 
     def __init__(self, jaxpr: Any):
         super().__init__()
@@ -91,7 +95,7 @@ class Numbering(Interpreter):
 
 
 def read_layouts(folder: str, mesh: MeshSpec) -> dict[int, OpLayouts]:
-    """By the number of each op that was compiled."""
+    """Read the layouts of each compiled op, by its number, from the dump of a function that `Numbering` replayed."""
     op_number = lambda instruction: int(scope[1]) if (scope := _SCOPE.search(instruction.metadata)) else None
     layouts: dict[int, OpLayouts] = {}
     for instruction in read_instructions(read_dump(folder), mesh):

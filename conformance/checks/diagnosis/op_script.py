@@ -1,4 +1,7 @@
-"""The source of one op in given layouts. It is for a public report, so its data are made up."""
+"""Writes the source of a script that runs one op in given layouts.
+
+The script is meant for a public bug report, so it uses synthetic data if those reveal the fault.
+"""
 
 import enum
 import io
@@ -31,6 +34,8 @@ _NEUTRAL = {0: "0", 1: "1", -1: "-1", np.inf: "np.inf", -np.inf: "-np.inf"}  # T
 
 
 class _NoSource(Exception):
+    """The op cannot be written with jax's public names."""
+
     pass
 
 
@@ -43,6 +48,7 @@ def _public_name(primitive: Primitive) -> str:
 
 
 def _source(value: Any) -> str:
+    """Return a Python expression for one parameter of a primitive."""
     if isinstance(value, Primitive):
         return _public_name(value)
     if isinstance(value, enum.Enum) and hasattr(lax, type(value).__name__):
@@ -58,6 +64,7 @@ def _source(value: Any) -> str:
 
 
 def _call(equation: Equation) -> str:
+    """Return a Python expression that applies the op to `operands`."""
     name = name_of(equation)
     if name in CONSTRAINTS:
         return "operands[0] + 1"
@@ -74,7 +81,10 @@ def _dtype(variable: Any) -> str:
 
 
 def _made_up_operands(equation: Equation, operands: Sequence[Any]) -> Iterator[list[str]]:
-    """Source for them, in several ways: with indices that are in range, past the end, and negative."""
+    """Yield alternative lists of expressions for synthetic operands.
+
+    For an op that takes indices, the alternatives have indices that are in range, past the end, and negative.
+    """
     name = name_of(equation)
     plain = [f"data({seed}, {each.aval.shape}).astype({_dtype(each)})" for seed, each in enumerate(equation.invars)]
     indices = range(len(plain))[slice(1, 2) if name.startswith("scatter") else _INDICES.get(name, slice(0))]
@@ -97,10 +107,12 @@ def op_source(
     operands: Sequence[Any],
     goes_wrong_on: Callable[[list[np.ndarray]], bool] | None = None,
 ) -> tuple[Source | None, bytes]:
-    """None for an op that cannot be written with public names. `operands` are the real ones, if known.
+    """Return the source of a script that runs one op, and the content of the .npz file that it reads, if any.
 
-    Without `goes_wrong_on`, the fault is taken to show on any data. If no made-up data show it, the source reads the
-    user's own from an .npz file, whose content is the second result.
+    The source is None if the op cannot be written with public names. `operands` are the real ones, if they are known.
+
+    `goes_wrong_on` tests whether some operands reveal the fault. Without it, any data are assumed to. If no synthetic
+    data do, the script reads the user's own operands from the .npz file.
     """
     if not all(isinstance(getattr(variable.aval, "dtype", None), np.dtype) for variable in equation.invars):
         return None, b""

@@ -1,4 +1,4 @@
-"""Simulates a step, and records every intermediate with those that it was made from."""
+"""Simulates a step on one device, and records every intermediate value with the values that it was computed from."""
 
 import functools
 from collections import defaultdict
@@ -18,12 +18,18 @@ from ...jaxpr.unsharding import Unsharded
 from ...judging.judge import bits_of
 from ..engine.traced import TracedCall
 
-MOST_EQUATIONS = 2000  # Of a loop, over all its trips. Of a longer one, only the first trip is recorded.
+MOST_EQUATIONS = 2000  # In a loop, over all iterations. Only the first iteration of a longer one is recorded.
 
 
 @dataclass(eq=False)
 class Intermediate:
-    """`held` has one leading dim for each of the `axes` manual axes."""
+    """One recorded value: result number `position` of the op at `place`.
+
+    Attributes:
+        operands: The recorded values that it was computed from.
+        held: The value. Inside a `shard_map`, it is the stacked blocks of all devices.
+        axes: The number of manual axes. `held` has one leading dimension for each.
+    """
 
     place: Place
     position: int
@@ -46,6 +52,8 @@ def _unrolled_size(equation: Equation) -> int:
 
 
 class _Recording(Unsharded):
+    """Replays a jaxpr on one device, and collects each intermediate value in `values`."""
+
     def __init__(self, held_draws: Collection[Site]):
         super().__init__()
         self._held_draws = held_draws
@@ -68,6 +76,11 @@ class _Recording(Unsharded):
         return [held_still(results[0], 0.5)] if is_held_draw else results
 
     def evaluate(self, equation: Equation, operands: list[Any]) -> list[Any]:
+        """Replay one equation, and record its results.
+
+        Calls, short scans and an outermost `shard_map` are recorded op by op, as is the first iteration of a long scan.
+        Any other equation counts as one op.
+        """
         name, place = name_of(equation), self.place
         if self._in_one_op or is_call(equation):
             return super().evaluate(equation, operands)
@@ -94,6 +107,7 @@ class _Recording(Unsharded):
         return results
 
     def _trip_by_trip(self, equation: Equation, operands: list[Any]) -> list[Any]:
+        """Unroll a scan, so that the values of every iteration are recorded."""
         place, params = self.place, equation.params
         constants, carry, scanned = scan_parts(equation, operands)
         trips = {}
@@ -110,6 +124,7 @@ class _Recording(Unsharded):
         return [self._part_of(array, jnp.asarray(array)[trip]) for array in scanned]
 
     def _part_of(self, whole: Any, part: Any) -> Any:
+        """Return `part`, after noting that it comes from the same recorded value as `whole`."""
         if maker := self.maker_of(whole):
             self._makers[id(part)] = part, maker
         return part
@@ -118,6 +133,7 @@ class _Recording(Unsharded):
         return self._part_of(value, super().block(value, cuts))
 
     def body(self, equation: Equation, blocks: list[Any]) -> list[Any]:
+        """Run the body, and return its intermediates as extra results, so that they are stacked for all devices."""
         if self._in_one_op:
             return super().body(equation, blocks)
         start = len(self.values)
@@ -135,11 +151,16 @@ class _Recording(Unsharded):
 
 @dataclass
 class Simulation:
+    """A step's intermediates in program order, and the one behind each result, or None if no op computes it."""
+
     values: list[Intermediate] = field(default_factory=list)
     results: list[Intermediate | None] = field(default_factory=list)
 
     def by_site(self) -> dict[tuple, list[Intermediate]]:
-        """Two meshes give other equations, but those of one line and primitive come in the same order."""
+        """Group the values by source lines, primitive, forward or backward pass, and result position.
+
+        Two meshes give different equations, but those within one group come in the same order.
+        """
         sites = defaultdict(list)
         for value in self.values:
             sites[tuple(value.lines), value.primitive, is_backward(value.place), value.position].append(value)
@@ -147,6 +168,7 @@ class Simulation:
 
 
 def simulated(call: TracedCall, held_draws: Collection[Site]) -> Simulation:
+    """Simulate a call on one device with the draws at `held_draws` held constant, and return all its intermediates."""
     run = Simulation()
 
     def record(*arguments: Any) -> list[Any]:

@@ -1,4 +1,4 @@
-"""The worker's side of a diagnosis: runs each op alone, in the layouts that it had and on its right operands.
+"""The worker's side of a diagnosis: runs each op alone, in the layouts that it had and on correct operands.
 
 Looking at an intermediate of the whole function would change what the compiler chooses, and can hide the fault.
 """
@@ -40,7 +40,10 @@ _ELEMENTWISE_PARAMS = re.compile("accuracy|new_dtype|weak_type|out_dtype|y|(out_
 
 
 def observe_layouts(layout: Any, folder: str) -> Outcome:
-    """Has the compiler write its choices to `folder`. The caller sees if it did: what comes next is of no interest."""
+    """Make the compiler dump the layouts that it chooses to `folder`.
+
+    Errors are ignored, because the caller only needs the dump, and checks whether it was written.
+    """
     call = traced(layout)
     with call.context(), contextlib.suppress(Exception):
         lowered = Numbering(call.jaxpr).jitted(call.jaxpr).lower(*call.arguments)
@@ -50,12 +53,14 @@ def observe_layouts(layout: Any, folder: str) -> Outcome:
 
 
 def pinned_to(value: Any, spec: Spec | None, mesh: Any) -> Any:
+    """Constrain a value to a spec. Keys, and values whose spec is None, are returned unchanged."""
     if spec is None or is_key(value):
         return value
     return lax.with_sharding_constraint(value, NamedSharding(mesh, PartitionSpec(*spec)))
 
 
 def _needs_partitioning(equation: Equation, specs: tuple[Specs, Specs]) -> bool:
+    """Return whether an op has a split operand or result, and is not just elementwise in a single layout."""
     variables = (*equation.invars, *equation.outvars)
     laid_out = {(v.aval.shape, spec) for v, spec in zip(variables, (*specs[0], *specs[1])) if v.aval.shape and spec}
     is_elementwise = len(laid_out) == 1 and all(map(_ELEMENTWISE_PARAMS.fullmatch, equation.params))
@@ -63,7 +68,7 @@ def _needs_partitioning(equation: Equation, specs: tuple[Specs, Specs]) -> bool:
 
 
 def _is_plainly_right(result: Any, want: Any) -> bool:
-    """Spares most ops the compile of a reference."""
+    """Compare with a fixed tolerance, which saves compiling a reference for most ops."""
     result, want = bits_of(result), np.asarray(bits_of(want))
     if result.shape != want.shape or disagreeing_replicas(result):
         return False
@@ -107,6 +112,7 @@ class _Replay(Unsharded):
         return results
 
     def _sharded_op(self, equation: Equation, specs: tuple[Specs, Specs]) -> Callable:
+        """Return a function that runs one op alone, with its operands and results in these specs."""
         call = self.call
         context: Callable[[], Any]
         mesh_spec, specs = with_parts_as_axes(call.mesh_spec, specs)
@@ -143,10 +149,11 @@ class _Replay(Unsharded):
     def _try_sharded(
         self, number: int, key: str, specs: Any, operands: list[Any], plain: Any, wanted: list[Any]
     ) -> None:
+        """Run the current op sharded, and report it if it fails or differs from `wanted`, its single-device results."""
         equation = self.place[-1]
         describe = functools.partial(suspect_at, self.call, self.place, number, specs, operands)
         if key not in self._compiled or name_of(equation) in HAND_PARTITIONED:
-            ask(describe())  # In case this is the worker's last act.
+            ask(describe())  # Tell the owner first, in case the op aborts the worker.
         try:
             results = self._once(key, lambda: self._sharded_op(equation, specs))(operands)
         except Exception as error:
@@ -170,6 +177,7 @@ class _Replay(Unsharded):
         self._report(suspect, outcome_of(errors[0]))
 
     def _report(self, suspect: Suspect, outcome: Outcome) -> None:
+        """End the replay with this op, unless one of the `known` faults explains its failure."""
         if suspect.known_fault(outcome, self.known) is None:
             raise _Found(suspect, outcome)
 
@@ -177,14 +185,15 @@ class _Replay(Unsharded):
 def first_wrong_op(
     layout: Any, folder: str, cleared: Collection[int], known: Sequence[Fault]
 ) -> tuple[Suspect, Outcome] | None:
-    """Asks its owner with each op that it is about to compile.
+    """Return the first op that goes wrong when it is run alone, with its outcome, or None if no op does.
 
-    It passes over the ops in `cleared`, and those that go wrong by one of the `known` faults.
+    It skips the ops whose numbers are in `cleared`, and those whose failure one of the `known` faults explains. Each op
+    is sent to the worker's owner before it is compiled, so that the owner can name it after an abort.
     """
     call = traced(layout)
     replay = _Replay(call, folder, cleared, known)
     try:
-        with jax.disable_jit():  # Loops and branches then run in Python, so every trip is seen.
+        with jax.disable_jit():  # Loops and branches then run in Python, so every iteration is seen.
             replay.run(call.jaxpr, call.values)
     except _Found as found:
         return found.args[0], found.args[1]

@@ -1,16 +1,17 @@
-"""The search for the first op that goes wrong when sharded, and for whose fault that is. This is the owner's side.
+"""Searches for the first op that goes wrong when sharded, and determines whose fault that is.
 
-Looking at an intermediate changes what the compiler chooses, and can hide the fault. So the search never does:
+This module runs in the process that owns the worker. Looking at an intermediate changes what the compiler chooses, and
+can hide the fault, so the search never does that:
 
 1. The function is compiled once more with a name on each op, and the compiler's dump gives each op's layouts.
-2. The function is run on one device, an op at a time. Beside each op, the same op runs alone in those layouts, on the
-   right operands (replay.py). The first that fails as the whole did is the culprit. One that fails in another way is a
-   false lead, and is passed over in a further round.
-3. If every op is right alone, the fault needs several. The function is then run with only its first N ops sharded, and
-   N is bisected (bisection.py). That assumes that sharding more ops does not hide the fault again, so both ends are
+2. The function is run on one device, an op at a time. Each op is also run alone in those layouts, on correct operands
+   (replay.py). The first that fails as the whole function did is the culprit. One that fails in another way is a false
+   lead, and is skipped in a further round.
+3. If every op is correct alone, the fault needs several. The function is then run with only its first N ops sharded,
+   and N is bisected (bisection.py). That assumes that sharding more ops does not hide the fault again, so both ends are
    tried first.
 
-A known fault must not hide anything behind it, so after one is found, step 2 goes on past it.
+A known fault must not hide a later problem, so step 2 continues past it.
 """
 
 import bisect
@@ -51,9 +52,12 @@ BUDGET_SECONDS = 180.0
 
 @dataclass(frozen=True)
 class Culprit:
-    """`alone`: it also goes wrong with no other op around it. `fault` is the known one that it meets, if any.
+    """The op that is blamed for a failure.
 
-    `further` are the later ops that meet other known faults.
+    Attributes:
+        fault: The known fault that the op triggers, if any.
+        alone: The op also goes wrong with no other op around it.
+        further: The later ops that trigger other known faults.
     """
 
     suspect: Suspect
@@ -65,7 +69,7 @@ class Culprit:
 
     @property
     def users_mistake(self) -> str:
-        """Empty where the fault is jax's."""
+        """A description of the user's mistake, or an empty string if the fault is jax's."""
         if self.fault:
             return ""
         if self.suspect.primitive == "custom_partitioning":
@@ -95,7 +99,7 @@ class Culprit:
         return lines
 
     def script(self, environment: Environment) -> str:
-        """A standalone script that runs just this op, or an empty text if the op alone does not show a fault of jax."""
+        """Return a standalone script that runs just this op, or an empty string if that shows no fault of jax."""
         if self.suspect.source is None or not self.alone or self.users_mistake:
             return ""
         # The message of a wrong value quotes the user's data.
@@ -125,6 +129,7 @@ class Culprit:
         return str(path)
 
     def describe(self, environment: Environment) -> str:
+        """Return the report on this op and the `further` ones, and write their scripts to files."""
         later = [f"A later op goes wrong too:\n{other._details(environment)}" for other in self.further]
         return "\n\n".join([f"The first op that goes wrong:\n{self._details(environment)}", *later])
 
@@ -146,14 +151,17 @@ class Culprit:
 
 
 def may_trigger(layout: Any, faults: Sequence[Fault]) -> bool:
-    """In a worker: whether some op would have the trigger of one of these faults, in some layout and on some data."""
+    """In a worker, return whether some op could trigger one of these faults, in some layout and on some data."""
     call = traced(layout)
     operations = [traits | {"clamped", "residual"} for traits in describer_of(call).operations()]
     return bool(fitting(faults, operations=operations))
 
 
 def _is_like(outcome: Outcome, failure: Outcome) -> bool:
-    """An op alone can meet another fault than the function did, such as an abort in a reshard at its edges."""
+    """Return whether a partial run has failed in the same way as the whole function.
+
+    An op alone can hit another fault than the function did, such as an abort in a reshard of its operands or results.
+    """
     if outcome.kind == "timeout" or outcome.status == "fail":
         return failure.kind != "crash"
     return (outcome.status, symptom(outcome)) == (failure.status, symptom(failure))
@@ -161,13 +169,16 @@ def _is_like(outcome: Outcome, failure: Outcome) -> bool:
 
 @dataclass(frozen=True)
 class NoCulprit:
-    """Why no op could be named."""
+    """The result of a search that could not name an op, with the reason."""
 
     why: str
 
 
 def diagnose(session: Session, layout: Any, failure: Outcome, thorough: bool = True) -> Culprit | NoCulprit:
-    """Tries each op alone. If all are right, a `thorough` search bisects the whole function."""
+    """Find the op behind a `failure` of the session's call on this layout, within `BUDGET_SECONDS`.
+
+    Each op is tried alone. If all are correct, a `thorough` search then bisects the whole function.
+    """
     with tempfile.TemporaryDirectory() as folder:
         search = _CulpritSearch(session, layout, failure, folder)
         session.worker.deadline = time.monotonic() + BUDGET_SECONDS
@@ -183,6 +194,8 @@ def diagnose(session: Session, layout: Any, failure: Outcome, thorough: bool = T
 
 @dataclass
 class _CulpritSearch:
+    """One run of the search that this module's docstring describes, for one `failure` on one layout."""
+
     session: Session
     layout: Any
     failure: Outcome
@@ -211,7 +224,10 @@ class _CulpritSearch:
         return NoCulprit("each op is correct when it is run alone")
 
     def _with_what_it_hides(self, first: Culprit) -> Culprit:
-        """A known fault must not hide a mistake, a new fault or another known one further on."""
+        """Search on past a known fault, so that it does not hide a later problem.
+
+        Return a later mistake or new fault if there is one. Otherwise return `first`, with any further known faults.
+        """
         known = [first]
         while first.fault and self.failure.status == "fail":
             found = self._alone([culprit.fault for culprit in known if culprit.fault])
@@ -227,7 +243,10 @@ class _CulpritSearch:
         return Culprit(suspect, outcome, self.session.mesh_of(self.layout), fault, alone)
 
     def _fault_of_another_op(self) -> Fault | None:
-        """A fault that needs several ops can show at a later one than that which has its trigger."""
+        """Return a known fault if replicating the ops with its trigger fixes the function, or else None.
+
+        A fault that needs several ops can appear at a later op than the one that has its trigger.
+        """
         worker = self.session.worker
         for fault in of_particular_ops(fitting(self.session.known_faults, self.failure)):
             with contextlib.suppress(WorkerDied):  # Then replicating has not fixed it.
@@ -237,6 +256,7 @@ class _CulpritSearch:
         return None
 
     def _alone(self, passing_over: Sequence[Fault] = ()) -> tuple[Suspect, Outcome] | None:
+        """Find the first op that fails alone as the whole function did (step 2), ignoring the given faults."""
         cleared: list[int] = []
         for _ in range(MOST_FALSE_LEADS):
             tried: list[Suspect] = []
@@ -253,6 +273,7 @@ class _CulpritSearch:
         return None
 
     def _after_others(self, pinned: bool) -> Suspect | None:
+        """Bisect for the first op that makes the function fail when it and all earlier ops are sharded (step 3)."""
         numbers = self._call(bisection.compiled_ops)
 
         def fails_with(number: int) -> bool:

@@ -16,7 +16,7 @@ def _specs_of(node: ast.AST) -> list[ast.expr]:
 
 
 def _calls_around(tree: ast.Module, lines: set[int]) -> Iterator[ast.Call]:
-    """Those of `shard_map` that have one of these lines, or that map a function which does."""
+    """Yield the calls of `shard_map` that span one of these lines, or that map a function which does."""
 
     def has_a_line(node: ast.expr | ast.stmt) -> bool:
         return any(node.lineno <= line <= (node.end_lineno or 0) for line in lines)
@@ -30,7 +30,7 @@ def _calls_around(tree: ast.Module, lines: set[int]) -> Iterator[ast.Call]:
 
 
 def _names_in(node: ast.AST) -> Iterator[ast.Name]:
-    """Less the functions that it calls, and its conditions."""
+    """Yield the names in an expression, except those in its conditions and those of the functions that it calls."""
     if isinstance(node, ast.Name):
         yield node
     for child in ast.iter_child_nodes(node):
@@ -39,7 +39,7 @@ def _names_in(node: ast.AST) -> Iterator[ast.Name]:
 
 
 def _lines_behind(origins: Origins, specs: list[ast.expr]) -> list[int]:
-    """Their own, and then those of the variables in them."""
+    """Return the line numbers of these specs, and then those of the values assigned to the variables in them."""
     found = list(specs)
     for spec in found:
         for name in _names_in(spec):
@@ -48,7 +48,7 @@ def _lines_behind(origins: Origins, specs: list[ast.expr]) -> list[int]:
 
 
 def lines_of_specs(lines: Sequence[str]) -> list[str]:
-    """`lines` are those that lead to an op in the body."""
+    """Return the source lines of a `shard_map` and its specs, given the `lines` that lead to an op in its body."""
     places = [(file, int(number)) for file, _, number in (line.rpartition(":") for line in lines) if number.isdigit()]
     for file in dict.fromkeys(file for file, _ in places):
         origins = origins_in(file)

@@ -1,4 +1,4 @@
-"""One op of a traced call, described so that the owner of a worker can report it even after an abort."""
+"""Describes one op of a traced call, so that the owner of a worker can report it even after an abort."""
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
@@ -28,11 +28,16 @@ Specs = Sequence[Spec | None]
 
 @dataclass(frozen=True)
 class Suspect:
-    """`lines` starts with the user's own, and goes on with its callers. `source` is the op alone, if it can be
-    written, and it may need the `users_data` as an .npz file.
+    """A description of one op that may be the cause of a failure.
 
-    `traits` describe the op and, for a `shard_map`, each op in its body. `replicas_disagree` is set where the code
-    that the author wrote makes them differ.
+    Attributes:
+        number: The op's number from `op_numbers`.
+        lines: The user's source line of the op, and then the lines that call it.
+        circumstances: Phrases for the report, such as "in the backward pass".
+        traits: The traits of the op and, for a `shard_map`, those of each op in its body.
+        source: A script that runs the op alone, if one can be written.
+        users_data: The content of the .npz file that the script needs, or empty.
+        replicas_disagree: The user's own code makes the replicas of a result differ.
     """
 
     number: int
@@ -47,7 +52,7 @@ class Suspect:
     replicas_disagree: bool = False
 
     def known_fault(self, outcome: Outcome, faults: Iterable[Fault]) -> Fault | None:
-        """The first that explains how this op went wrong. None explains a mistake of the author's."""
+        """Return the first fault that explains how this op went wrong. No fault explains a user's own mistake."""
         splits_a_collective = any("diverging" in traits and "backward" not in traits for traits in self.traits)
         if self.replicas_disagree or splits_a_collective:
             return None
@@ -60,6 +65,7 @@ def _described(variables: Sequence[Any], specs: Specs) -> list[str]:
 
 
 def _is_clamped(place: Place, operands: Sequence[Any]) -> bool:
+    """Return whether this is a dynamic slice or update whose start is out of range for these operands."""
     equation = place[-1]
     if name_of(equation) not in ("dynamic_slice", "dynamic_update_slice") or not operands:
         return False
@@ -69,7 +75,10 @@ def _is_clamped(place: Place, operands: Sequence[Any]) -> bool:
 
 
 def with_parts_as_axes(mesh: MeshSpec, specs: tuple[Specs, Specs]) -> tuple[MeshSpec, tuple[Specs, Specs]]:
-    """The compiler may split a value over a part of an axis, which a spec can name only on a finer mesh."""
+    """Apply `on_finer_mesh` to the specs of an op's operands and results.
+
+    The compiler may split a value over a part of an axis, which a spec can name only on a finer mesh.
+    """
     finer, renamed = on_finer_mesh(mesh, [*specs[0], *specs[1]])
     return finer, (renamed[: len(specs[0])], renamed[len(specs[0]) :])
 
@@ -93,7 +102,10 @@ def _traits(call: TracedCall, place: Place, specs: tuple[Specs, Specs], operands
 
 
 def _line_to_look_at(place: Place) -> Place:
-    """In a `shard_map`, that is a branch or loop which devices take differently, if there is one."""
+    """Return the op to show in the report.
+
+    For a `shard_map`, that is a branch or loop which devices take differently, if there is one.
+    """
     body = _body_of(place)
     for inner in body:
         if guard := diverging_guard(inner):
@@ -102,11 +114,11 @@ def _line_to_look_at(place: Place) -> Place:
 
 
 def with_disagreeing_replicas(suspect: Suspect, call: TracedCall, place: Place, results: Sequence[int]) -> Suspect:
-    """Says whose doing it is that the replicas of these results of a hand-partitioned op differ.
+    """Record in `suspect` who is to blame for the differing replicas of these results of a hand-partitioned op.
 
-    It is jax's only for what jax's own differentiation wrote: a value that it saves for the backward pass, or one
-    that comes out of the backward pass of a branch. Any other result is the author's, even if jax's replication check
-    should have refused it.
+    jax is to blame only for what its own differentiation wrote: a value that it saves for the backward pass, or one
+    that comes out of the backward pass of a branch. Any other result is the user's, even if `check_vma` should have
+    rejected it.
     """
     if name_of(place[-1]) != "shard_map":
         return replace(suspect, replicas_disagree=True)
@@ -129,7 +141,10 @@ def suspect_at(
     operands: Sequence[Any],
     goes_wrong_on: Callable[[list[Any]], bool] | None = None,
 ) -> Suspect:
-    """`operands` are the op's values on one device, where they are known. `goes_wrong_on` tries it on others."""
+    """Describe the op at `place`, whose operands and results have these `specs`.
+
+    `operands` are its single-device operands, if they are known. `goes_wrong_on` tries the op on other operands.
+    """
     equation, shown = place[-1], _line_to_look_at(place)
     circumstances = [f"inside {name_of(outer)}" for outer in shown[:-1] if not is_call(outer)]
     if is_backward(shown):

@@ -1,1 +1,1 @@
-"""A user's function with its arguments: sending it, its layouts, its reference, and the one comparison."""
+"""What all checks share: tracing a call, sending it to a worker, and comparing its results with a reference."""

@@ -1,4 +1,4 @@
-"""The one way to say that a finding is intended: `--allow`, `--shardcheck-allow` and `allow=`."""
+"""Reads `--allow`, `--shardcheck-allow` and `allow=`, with which a user says that a finding is intended."""
 
 import re
 import shlex
@@ -18,13 +18,14 @@ Allow = str | Iterable[str] | Mapping[str, str | Iterable[str]]
 
 
 def _rule(entry: str) -> tuple[str, Iterable[str]]:
+    """Split `PLACE=KIND,KIND` into its place and its kinds. A bare place allows every kind."""
     found = re.fullmatch(r"(.*)=([\w,-]*)", entry)
     return (found[1], found[2].split(",")) if found else (entry, KINDS)
 
 
 @dataclass(frozen=True)
 class Allowed:
-    """Each rule has a place and the kinds of finding that are intended there.
+    """The findings that a user has allowed. Each rule has a place, and the kinds of finding that are intended there.
 
     A place is a pytree path, a source line or a function's name. `NAME:PATH` is a path in that function alone.
     """
@@ -33,7 +34,7 @@ class Allowed:
 
     @classmethod
     def of(cls, allow: Allow | None) -> "Allowed":
-        """Takes entries like `PATH` and `PATH=KIND`, or a dict from paths to kinds."""
+        """Parse and validate entries like `PATH` and `PATH=KIND`, or a dict from paths to kinds."""
         entries = [allow] if isinstance(allow, str) else allow or ()
         places = list(entries) if isinstance(entries, Iterable) else [entries]
         if not all(isinstance(place, str) for place in places):
@@ -48,7 +49,7 @@ class Allowed:
         return cls(rules)
 
     def in_function(self, name: str) -> "Allowed":
-        """With the rules that name this function turned into plain paths."""
+        """Return these rules, plus a rule with a plain path for each one that names this function."""
         rules = list(self.rules)
         for place, kinds in self.rules:
             function, _, path = place.partition(":")
@@ -57,11 +58,14 @@ class Allowed:
         return Allowed(tuple(rules))
 
     def __iter__(self) -> Iterator[str]:
-        """The entries that `of` takes."""
+        """Yield the rules as entries that `of` can parse."""
         return (f"{place}={','.join(kinds)}" for place, kinds in self.rules)
 
     def covers(self, kind: str, where: str) -> bool:
-        """`where` is a path or a source line. A path covers all below it, and a file all its lines."""
+        """Return whether a finding of this kind is allowed at `where`, which is a pytree path or a source line.
+
+        A path covers everything below it, and a file covers all its lines.
+        """
         for place, kinds in self.rules:
             as_line = wildcard((f"{place}:*", f"*/{place}", f"*/{place}:*"))
             if kind in kinds and (is_below(where, place) or as_line.fullmatch(where)):
@@ -73,7 +77,7 @@ NOTHING = Allowed()
 
 
 def how_to_allow(name: str, path: str, in_python: bool = True) -> str:
-    """A sentence for the end of a report."""
+    """Return the sentence that ends a report, and says how to allow its finding."""
     entry = f"{name}:{path}"
     quoted = f'"{entry}"' if "'" in entry and not set(entry) & set('"$`\\!') else shlex.quote(entry)
     alternative = f" to `watch`, or allow=[{path!r}] in Python" if in_python else ""

@@ -1,4 +1,4 @@
-"""A function and its arguments as the user has them, seen as a function from arrays to arrays."""
+"""Presents a user's function and its pytree arguments as a function from flat arrays to flat arrays."""
 
 import inspect
 from collections.abc import Callable, Sequence
@@ -35,6 +35,7 @@ def is_array(leaf: Any) -> bool:
 
 
 def arrays_in(root: str, tree: Any, keep: Callable[[Any], bool] = is_array) -> list[tuple[Keys, Any]]:
+    """Return each leaf of a pytree that `keep` accepts, with its path. The paths start with `root`."""
     return [((root, *map(str, path)), leaf) for path, leaf in jax.tree_util.tree_leaves_with_path(tree) if keep(leaf)]
 
 
@@ -44,7 +45,10 @@ def _inputs(args: tuple, kwargs: dict[str, Any], keep: Callable[[Any], bool] = i
 
 @dataclass
 class Call:
-    """`out_keys` is known once `flat` has been traced."""
+    """A user's function with its arguments, and the jax contexts in which it was called.
+
+    `out_keys` has the paths of the results, once `flat` has been traced.
+    """
 
     function: Callable
     args: tuple
@@ -65,7 +69,7 @@ class Call:
 
     @property
     def inputs(self) -> list[tuple[Keys, Any]]:
-        """A ref stands as the array that it holds."""
+        """The path and the value of each array argument. A ref is represented by the array that it holds."""
         return [(keys, _contents(leaf)) for keys, leaf in _inputs(self.args, self.kwargs)]
 
     @property
@@ -74,6 +78,7 @@ class Call:
         return is_plain_jit(self.function) and not any(_is_ref(leaf) for _, leaf in _inputs(self.args, self.kwargs))
 
     def with_arrays(self, arrays: Sequence[Any]) -> tuple[tuple, dict[str, Any]]:
+        """Return `args` and `kwargs` with these arrays in place of the `inputs`."""
         given = iter(arrays)
 
         def replaced(leaf: Any) -> Any:
@@ -84,6 +89,8 @@ class Call:
         return jax.tree.map(replaced, (self.args, self.kwargs))
 
     def without_values(self, shape_of: Callable[[Any], Any]) -> "Call":
+        """Return this call with each array argument replaced by what `shape_of` returns for it."""
+
         def replaced(leaf: Any) -> Any:
             if _is_ref(leaf):
                 return _ShapeOfRef(shape_of(_contents(leaf)))
@@ -93,7 +100,10 @@ class Call:
         return replace(self, args=args, kwargs=kwargs)
 
     def flat(self, *arrays: Any) -> list[Any]:
-        """The step's results, then what it has changed in place: refs, and the arrays of objects such as NNX's."""
+        """Call the function on flat arrays. Return its results, and then the arguments that it changed in place.
+
+        Those arguments are refs, and the arrays of mutable objects such as NNX modules.
+        """
         args, kwargs = self.with_arrays(arrays)
         # Once traced, refs look like arrays.
         refs = {keys for keys, leaf in _inputs(self.args, self.kwargs) if _is_ref(leaf)}
@@ -116,10 +126,10 @@ def _suits_option(name: str, value: Any) -> bool:
 
 
 def call_and_options(step: Callable, args: tuple, kwargs: dict[str, Any], **options: Any) -> tuple[Call, Any]:
-    """The call, and the values of a check's own `options`, where None stands for one that was not given.
+    """Separate a check's own `options` from the step's keywords, and return the call and the options' values.
 
-    A step may have a keyword with the name of an option. The value is then the step's if the step requires it, or if
-    it does not suit the option.
+    None stands for an option that was not given. A step may have a keyword with the name of an option. The value then
+    goes to the step if the step requires it, or if it does not suit the option.
     """
     try:
         signature = inspect.signature(step)

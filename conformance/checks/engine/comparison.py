@@ -1,19 +1,19 @@
-"""Compares a user's results with their reference, where nobody has said how much rounding to expect.
+"""Compares a user's results with their reference, when nobody has said how much rounding error to expect.
 
-Each result is right, wrong or inconclusive. `compare` goes through three stages, and each takes only what the one
-before has left open:
+Each result is correct, wrong or inconclusive. `compare` has three stages, and each takes only the results that the
+stage before it has not settled:
 
-1. `compare_once` holds each element to an allowance of its own: how far it moves when the reference is run again with
-   small errors put in (reference.py). Beyond the allowance for extreme errors it is wrong, and between that and the
-   usual one it is inconclusive. Within the usual one it is right, unless the whole is off by more than 1%: a step that
-   is sensitive enough to allow that could hide a real mistake too.
-2. `_against_exact` makes the reference again in higher precision. The reference has rounded too, so a result that is no
-   further from the exact value than the reference is cannot be called wrong.
-3. `_second_opinion` runs the sharded call itself in higher precision, where rounding is too small to hide anything,
-   and judges that by stage 1.
+1. `compare_once` checks each element against a tolerance of its own: how far it moves when the reference is run again
+   with small errors injected (reference.py). The result is wrong beyond the tolerance for extreme errors, and
+   inconclusive between that and the usual tolerance. Within the usual tolerance it is correct, unless it is off by more
+   than 1% in norm: a step that is sensitive enough to allow that could hide a real mistake too.
+2. `_against_exact` computes the reference again in higher precision. The reference has rounded too, so a result that is
+   no further from the exact value than the reference is cannot be called wrong.
+3. `_second_opinion` takes a run of the sharded call itself in higher precision, where rounding is too small to hide
+   anything, and checks that run as in stage 1.
 
 Two invariants hold throughout. Replicas, shapes and dtypes must be equal, whatever the rounding. And a later stage may
-turn a doubt into a verdict, or a wrong result into a doubt, but never a wrong result into a right one by itself.
+decide an inconclusive result, or make a wrong result inconclusive, but no single stage makes a wrong result correct.
 """
 
 import enum
@@ -63,9 +63,15 @@ class Reason(enum.Enum):
 
 @dataclass(frozen=True)
 class LeafResult:
-    """`share` is the difference as a share of the norm of the result, or of its update if it `continues` an argument.
+    """The verdict on one result array.
 
-    `widened` names the floats that it was judged with, if not its own. `note` says why that could not be done.
+    Attributes:
+        share: The norm of the difference, as a fraction of the norm of the result, or of its update if `continues`.
+        error: The error that describes the difference, if there is one.
+        continues: The result is an argument plus an update, as new weights are.
+        widened: The higher precision in which the result was checked again, or empty.
+        note: Why a further check, such as one in higher precision, could not be made.
+        path: The result's name in reports.
     """
 
     verdict: Verdict
@@ -79,7 +85,10 @@ class LeafResult:
 
     @property
     def is_beyond_usual_rounding(self) -> bool:
-        """Enough to fail one op, or made-up data: neither has the rare flips of a comparison in a whole step."""
+        """Whether the difference is enough to fail a single op, or a run on random data.
+
+        In a whole step, rounding can flip a comparison on rare occasions. That does not apply to those two.
+        """
         return self.verdict is Verdict.WRONG or self.reason is Reason.RARE_ROUNDING
 
 
@@ -87,7 +96,10 @@ RIGHT = LeafResult(Verdict.RIGHT)
 
 
 def _update(want: np.ndarray, arguments: Sequence[Any]) -> np.ndarray | None:
-    """What was added to the argument that this result continues, as new weights continue the old ones."""
+    """Return by how much each element has changed, if this result is an updated argument, or else None.
+
+    The nearest argument of the same shape and dtype is taken to be the old value.
+    """
     alike = [value for value in arguments if (value.shape, value.dtype) == (want.shape, want.dtype)]
     if not is_float(want.dtype) or not alike:
         return None
@@ -100,7 +112,7 @@ def _update(want: np.ndarray, arguments: Sequence[Any]) -> np.ndarray | None:
 
 
 def _scale(reference: Reference, number: int) -> tuple[float, bool]:
-    """What a difference is measured against, and whether that is an update."""
+    """Return the norm that a result's difference is measured against, and whether it is the norm of an update."""
     update = _update(reference.values[number], reference.arguments)
     return (norm(reference.values[number]), False) if update is None else (norm(update), True)
 
@@ -116,7 +128,10 @@ def _is_within(differences: np.ndarray, reference: Reference, number: int, level
 
 
 def compare_once(result: Any, reference: Reference, number: int, least_scale: float = 0) -> LeafResult:
-    """Judges one result in its own floats. Every replica of every shard counts."""
+    """Compare result `number` with its reference in its own dtype (stage 1). Every replica of every shard counts.
+
+    `least_scale` is a lower bound on the norm that the difference is measured against.
+    """
     result, want = bits_of(result), reference.values[number]
     if error := wrong_type(result, want, want.dtype):
         return LeafResult(Verdict.WRONG, Reason.TYPE, math.inf, error)
@@ -131,7 +146,7 @@ def compare_once(result: Any, reference: Reference, number: int, least_scale: fl
     def found(verdict: Verdict, reason: Reason, allowed: Any = 0) -> LeafResult:
         return LeafResult(verdict, reason, share, wrong_values(result, want, allowed), continues)
 
-    # Whole numbers in and out have not been rounded on the way.
+    # If the arguments and the results are all integers, nothing was rounded on the way.
     may_be_whole = differences.any() and reference.has_whole_arguments and is_float(want.dtype)
     if may_be_whole and is_whole(got, want.dtype) and is_whole(want, want.dtype):
         return found(Verdict.WRONG, Reason.VALUES)
@@ -141,7 +156,7 @@ def compare_once(result: Any, reference: Reference, number: int, least_scale: fl
             return found(Verdict.WRONG, Reason.VALUES, usual)
         is_far = differences.max() > np.max(usual)
         return found(Verdict.UNCLEAR, Reason.RARE_ROUNDING if is_far else Reason.ROUNDING, usual)
-    # It is within its allowance. What is left to ask is whether that shows anything.
+    # The result is within its tolerance. What remains is whether the comparison could have revealed a mistake.
     if want.size and not np.isfinite(widen(want)).any():
         return LeafResult(Verdict.UNCLEAR, Reason.UNDEFINED)
     if reference.tolerance is not None:
@@ -158,7 +173,10 @@ def _descending(values: Any) -> np.ndarray:
 
 
 def _against_exact(leaf: LeafResult, result: Any, reference: Reference, number: int, least: str) -> LeafResult:
-    """The reference has rounded too, and in a long sum it can be further from the truth than the sharded result."""
+    """Make a result inconclusive if it is about as close to the exact value as the reference is (stage 2).
+
+    The reference has rounded too, and in a long sum it can be further from the exact value than the sharded result.
+    """
     exact = reference.widened(least).values[number]
     ours, theirs = distance(np.asarray(bits_of(result)), exact), distance(reference.values[number], exact)
     usual = reference.allowance(number, Level.USUAL)
@@ -172,6 +190,7 @@ def _against_exact(leaf: LeafResult, result: Any, reference: Reference, number: 
 
 
 def _widths(reference: Reference) -> list[str]:
+    """Return the higher precisions to try, narrowest first. There are none if the user gave a tolerance."""
     if reference.tolerance is not None:
         return []
     narrowest = min((jnp.finfo(dtype).bits for dtype in reference.floats), default=64)
@@ -179,7 +198,10 @@ def _widths(reference: Reference) -> list[str]:
 
 
 def _is_worth_widening(leaves: Sequence[LeafResult], sizes: Sequence[int], least: str) -> bool:
-    """Every transformer has a few small results that are nothing but rounding. They do not double its cost."""
+    """Return whether the inconclusive results justify another run in the precision `least`.
+
+    Every transformer has a few small results that are nothing but rounding error. They must not double its cost.
+    """
     unclear = [at for at, leaf in enumerate(leaves) if leaf.verdict is Verdict.UNCLEAR and _is_open(leaf)]
     if not unclear or any(leaf.verdict is Verdict.WRONG for leaf in leaves):
         return False
@@ -189,16 +211,20 @@ def _is_worth_widening(leaves: Sequence[LeafResult], sizes: Sequence[int], least
 
 
 def _is_open(leaf: LeafResult) -> bool:
+    """Return whether a result is inconclusive for a reason that higher precision could remove."""
     return leaf.reason in (Reason.ROUNDING, Reason.RARE_ROUNDING, Reason.SMALL_UPDATE)
 
 
 def _is_negligible(wide: Any, exact: np.ndarray) -> bool:
-    """Such a difference comes from an op that could not be widened."""
+    """Return whether a difference is small enough to come from an op that could not run in higher precision."""
     return bool((distance(np.asarray(bits_of(wide)), exact) <= unwidened_op(exact)).all())
 
 
 def _second_opinion(leaf: LeafResult, got: Any, wide: Any, reference: Reference, number: int, least: str) -> LeafResult:
-    """The compiler treats some dtypes differently, so the wide run speaks for the narrow one only if they agree."""
+    """Decide an inconclusive result, `got`, from `wide`, the same result in higher precision (stage 3).
+
+    The compiler treats some dtypes differently, so the verdict on `wide` counts only if the two runs agree.
+    """
     wider = reference.widened(least)
     again = compare_once(wide, wider, number, least_scale=_scale(reference, number)[0])
     want, exact = reference.values[number], wider.values[number]
@@ -217,7 +243,11 @@ def _second_opinion(leaf: LeafResult, got: Any, wide: Any, reference: Reference,
 
 
 def compare(results: Sequence[Any], reference: Reference, traced: Callable[[], TracedCall] | None) -> list[LeafResult]:
-    """Where rounding leaves it unclear, the call that gave `results` is `traced`, and run with widened floats."""
+    """Compare each result with its reference, and return a verdict for each.
+
+    `traced` returns the call that gave `results`, which is run again in higher precision if rounding leaves results
+    inconclusive. With None, that stage is skipped.
+    """
     leaves = [compare_once(result, reference, number) for number, result in enumerate(results)]
     widths = _widths(reference)
     try:

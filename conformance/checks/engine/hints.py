@@ -1,4 +1,4 @@
-"""What the numbers say about a wrong result. A cause is suggested only if the program has an op that could be it."""
+"""Guesses the cause of a wrong result from its values. A cause is suggested only if the program has an op for it."""
 
 import math
 from collections import defaultdict
@@ -25,7 +25,10 @@ def _cut(block: Block) -> tuple[slice, ...]:
 
 
 def factor_between(got: np.ndarray, want: np.ndarray, mesh: MeshSpec, dtype: Any) -> str:
-    """Like `4 times too large, the size of axis 'data'`, or empty."""
+    """Describe a factor between two arrays that comes from the mesh, or return an empty string if there is none.
+
+    An example is `4 times too large, the size of axis 'data'`.
+    """
     sizes = {mesh.size: "the device count"}
     for size in mesh.shape:
         sizes[size] = f"the size of axis {' or '.join(repr(name) for name in mesh.names if mesh.sizes[name] == size)}"
@@ -41,6 +44,7 @@ def factor_between(got: np.ndarray, want: np.ndarray, mesh: MeshSpec, dtype: Any
 
 
 def _about_replicas(replicas: dict[Block, list[np.ndarray]], want: np.ndarray, dtype: Any) -> str:
+    """Return a hint if replicas disagree. It names the missing collective if one would give the correct value."""
     distinct = {block: list({copy.tobytes(): copy for copy in copies}.values()) for block, copies in replicas.items()}
     if all(len(copies) == 1 for copies in distinct.values()):
         return ""
@@ -51,7 +55,10 @@ def _about_replicas(replicas: dict[Block, list[np.ndarray]], want: np.ndarray, d
 
 
 def _with_suspects(finding: str, primitives: Collection[str] | None, suspects: dict[tuple[str, ...], str]) -> str:
-    """`suspects` has a question for each group of primitives, by the starts of their names."""
+    """Add to a finding the questions that fit the program's primitives, or all of them if those are unknown.
+
+    `suspects` maps prefixes of primitive names to a question. Only a program with a `shard_map` fits.
+    """
     questions = [
         question
         for starts, question in suspects.items()
@@ -63,6 +70,7 @@ def _with_suspects(finding: str, primitives: Collection[str] | None, suspects: d
 def _about_blocks(
     blocks: list[Block], got: np.ndarray, want: np.ndarray, dtype: Any, primitives: Collection[str] | None
 ) -> str:
+    """Return a hint if the shards repeat each other, are permuted, or are wrong only at their edges."""
     held = [got[_cut(block)] for block in blocks]
     if all(np.array_equal(want[_cut(block)], want[_cut(blocks[0])]) for block in blocks):
         return ""
@@ -93,7 +101,10 @@ def _about_blocks(
 
 
 def hint(array: Any, want: np.ndarray, mesh: MeshSpec, primitives: Collection[str] | None = None) -> str:
-    """`primitives` are those of the program, if all that it does is in its jaxpr."""
+    """Return a guess at why `array` differs from `want`, or an empty string.
+
+    `primitives` names the program's primitives. Pass None unless its jaxpr shows everything that it does.
+    """
     dtype = want.dtype
     if (array.shape, array.dtype) != (want.shape, dtype):
         return ""

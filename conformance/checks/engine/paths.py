@@ -7,5 +7,5 @@ UPDATED = " (updated)"  # Ends the path of the new value of an argument that the
 
 
 def is_below(path: str, pattern: str) -> bool:
-    """Whether `pattern` names this path, or a tree that holds it. `*` matches anything."""
+    """Return whether `pattern` names this path, or a tree that contains it. `*` matches anything."""
     return bool(wildcard((pattern, f"{pattern}.*", f"{pattern}[*", pattern + UPDATED)).fullmatch(path))

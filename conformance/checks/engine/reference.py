@@ -1,9 +1,10 @@
-"""What a call should give, and how far rounding alone moves each element of that.
+"""Computes what a call should return, and how far rounding alone can move each element of that.
 
-The reference is the call's own jaxpr on one device (jaxpr/unsharding.py). Sharding reorders sums, so a right result
-differs from it, by an amount that depends on the whole computation. That amount is measured, not guessed: the same
-jaxpr is run again with random errors in its arguments and in every sum (rounding.py), and each element's allowance is a
-few times the most that it has moved. An allowance only grows from run to run, so the runs stop once a result fits.
+The reference is the call's own jaxpr on one device (jaxpr/unsharding.py). Sharding reorders sums, so a correct result
+differs from the reference, by an amount that depends on the whole computation. That amount is measured, not guessed:
+the same jaxpr is run again with random errors in its arguments and in every sum (rounding.py), and each element's
+tolerance is a few times the most that it has moved. A tolerance only grows from run to run, so the runs stop once a
+result fits.
 """
 
 import enum
@@ -23,7 +24,7 @@ RUNS = 8
 
 
 class Level(enum.Enum):
-    """The error that is put in, in ULPs of wide and of narrow floats."""
+    """The size of the injected errors, in ULPs: first for floats of 32 bits or more, and then for narrower ones."""
 
     USUAL = (32.0, 1.0)
     EXTREME = (1024.0, 4.0)  # Enough to flip a comparison that the usual runs happened not to.
@@ -31,7 +32,7 @@ class Level(enum.Enum):
 
 @dataclass(frozen=True)
 class Untraced:
-    """A reference that jax cannot trace, such as one in NumPy. Only its arguments can be made to err."""
+    """A reference that jax cannot trace, such as one in NumPy. Errors can be injected only into its arguments."""
 
     function: Callable[[Sequence[Any]], list[np.ndarray]]
 
@@ -48,9 +49,14 @@ class OtherProgram(Protocol):
 
 
 class Reference:
-    """The first of `calls` gives the results for `arguments`, unless `values` or `source` does. All of them give noise.
+    """The expected results of a call, in `values`, and the tolerance for each of their elements.
 
-    A `tolerance`, as a share of a result's largest value, takes the place of the noise.
+    Args:
+        calls: The programs whose rounding errors are measured. By default, the first also gives the expected results.
+        arguments: The values to run them on.
+        values: The expected results, if they are known already.
+        tolerance: A fraction of each result's largest value, to use in place of the measured errors.
+        source: Another program that gives the expected results.
     """
 
     def __init__(
@@ -75,19 +81,23 @@ class Reference:
 
     @functools.cached_property
     def floats(self) -> set[Any]:
-        """The dtypes of all that go in, come out or are computed."""
+        """The dtypes of all floats that go in, come out or are computed."""
         inside = [call.floats for call in self.calls if isinstance(call, TracedCall)]
         return set().union(*inside, (value.dtype for value in (*self.arguments, *self.values) if is_float(value.dtype)))
 
     @functools.cached_property
     def has_whole_arguments(self) -> bool:
-        """Then whole results have not been rounded, and must be equal."""
+        """Whether all arguments are integer-valued, so that integer-valued results must match exactly.
+
+        It is False if the user gave a tolerance, or if the call has floats of fewer than 32 bits.
+        """
         if self.tolerance is not None or any(map(is_narrow, self.floats)):
             return False
         floats = [widen(value) for value in self.arguments if is_float(value.dtype)]
         return all(np.array_equal(values, values.round()) for values in floats)
 
     def widened(self, least: str) -> "Reference":
+        """Return the same reference, computed with floats that are at least as wide as `least`."""
         if isinstance(self.calls[0], Untraced):
             raise TypeError("the reference cannot be traced")
         if least not in self._wider:
@@ -102,13 +112,17 @@ class Reference:
         return self._quiet[number]
 
     def _nudged_arguments(self, noise: Noise) -> list[Any]:
-        """Narrow arguments are exact. They err only for want of a trace that shows where narrow values are rounded."""
+        """Return the arguments with errors injected into their floats.
+
+        Floats of fewer than 32 bits are taken to be exact, unless there is no trace to show where they are rounded.
+        """
         is_traced = any(isinstance(call, TracedCall) for call in self.calls)
         errs = lambda value: is_float(value.dtype) and not (is_traced and is_narrow(value.dtype))
         with np.errstate(all="ignore"):
             return [nudged(np.asarray(value), noise) if errs(value) else value for value in self.arguments]
 
     def _run_again(self, level: Level) -> None:
+        """Make one more noisy run, and record the most that each element has moved so far."""
         self._runs[level] += 1
         noise = Noise.of(*level.value, run=sum(self._runs.values()))
         arguments, so_far = self._nudged_arguments(noise), self._noise[level]
@@ -120,7 +134,7 @@ class Reference:
                     so_far[at] = np.maximum(so_far[at], moved, dtype="float32" if value.itemsize <= 4 else "float64")
 
     def allowances(self, number: int, level: Level) -> Iterator[Any]:
-        """For each element of one result, ever larger: a further run is made only if the next one is asked for."""
+        """Yield growing tolerances for the elements of one result. Each one after the first costs a noisy run."""
         want = self.values[number]
         if self.tolerance is not None:
             yield share_of_largest(want, self.tolerance)
@@ -133,5 +147,6 @@ class Reference:
             self._run_again(level)
 
     def allowance(self, number: int, level: Level) -> Any:
+        """Return the final tolerance for the elements of one result, after all noisy runs."""
         *_, largest_one = self.allowances(number, level)
         return largest_one

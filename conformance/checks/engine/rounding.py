@@ -1,4 +1,4 @@
-"""Runs a jaxpr on one device with errors of a few roundings put in, to see how far rounding moves each result."""
+"""Runs a jaxpr on one device with errors of a few ULPs injected, to see how far rounding moves each result."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -20,7 +20,7 @@ _ADDING = ("add", "add_any", "sub")
 
 
 class Noise(NamedTuple):
-    """The error, in roundings: `fine` for floats of 32 bits or more, and `coarse` for narrower ones."""
+    """The size of the errors to inject, in ULPs: `fine` for floats of 32 bits or more, `coarse` for narrower ones."""
 
     fine: Any
     coarse: Any
@@ -35,7 +35,10 @@ NO_NOISE = Noise.of(0, 0, 0)
 
 
 def nudged(value: Any, noise: Noise, numpy: Any = np) -> Any:
-    """The error is a function of the value, so ties stay ties. Zeros and small whole numbers stay as they are."""
+    """Return `value` with a pseudo-random relative error in each element. `numpy` is NumPy or `jax.numpy`.
+
+    The error is a function of the value, so ties stay ties. Zeros and small integers stay as they are.
+    """
     info = jnp.finfo(value.dtype)
     magnitude = numpy.asarray(abs(value)).astype("float32")
     mixed = (magnitude.view("uint32") ^ noise.seed) * np.uint32(0x9E3779B1)
@@ -52,7 +55,7 @@ _nudged_in_a_trace = jax.jit(lambda value, noise: nudged(value, noise, jnp))
 
 
 class _Noisy(Unsharded):
-    """Errs in every sum, and wherever precision is dropped."""
+    """Replays a jaxpr on one device with an error in every sum, and wherever precision is dropped."""
 
     def __init__(self, noise: Noise):
         super().__init__()

@@ -1,4 +1,4 @@
-"""One worker that has been sent one call, and compares it with its reference on one layout after another."""
+"""Sends one call to a worker, and has it compared with its reference on one layout after another."""
 
 import functools
 import math
@@ -26,9 +26,12 @@ SLOW_FACTOR = 3  # How much longer a call may take at its second try, if it was 
 
 @dataclass
 class Comparison:
-    """Of one call on one layout. After an error, an abort or a hang there are no `leaves`, and nor after a skip.
+    """The result of checking one call on one layout.
 
-    `held_still`: some results were judged with the noise that is drawn for each device held constant.
+    Attributes:
+        leaves: The verdict on each result. It is empty after an error, an abort, a hang or a skip.
+        hint: A guess at the cause of a wrong result.
+        held_still: Some results were compared with the per-device random numbers held constant.
     """
 
     outcome: Outcome
@@ -46,7 +49,7 @@ class Comparison:
 
 
 class Front(Protocol):
-    """It runs in the worker, and says what a layout is."""
+    """The object in the worker that holds a check's call. Each kind of check defines what a layout is."""
 
     def compare(self, layout: Any) -> Comparison: ...
 
@@ -58,12 +61,15 @@ def _on_received(method: str, *arguments: Any) -> Any:
 
 
 def new_worker(devices: int, preload: str, runaway_bytes: float = math.inf) -> Worker:
-    """Starts a worker for one check. It is not recycled as it grows, since that would discard its reference."""
+    """Start a worker for one check. It is not recycled as it grows, since that would discard its reference."""
     return Worker(Target(devices=devices), preload=[preload], recycle_bytes=math.inf, runaway_bytes=runaway_bytes)
 
 
 class Session:
-    """In the worker, `front` is made of `call`. `patience` is the time for one layout, in seconds."""
+    """A connection to a worker that holds `front(call)`.
+
+    `what` names the call in error messages. `patience` is the time limit for one layout, in seconds.
+    """
 
     def __init__(self, worker: Worker, call: Any, front: Callable[[Any], Front], what: str, **sending: Any):
         self.worker = worker
@@ -80,18 +86,21 @@ class Session:
         return Excuses(self.environment).live_faults
 
     def ask(self, method: Callable[..., Value], *arguments: Any, timeout: float | None = None) -> Value:
-        """Calls a method of the front, in the worker."""
+        """Call a method of the front in the worker, and return its result."""
         return self.worker.call(_on_received, method.__name__, *arguments, timeout=timeout or self.patience)
 
     def prepare(self, method: Callable[..., Value], *arguments: Any, timeout: float) -> Value:
-        """Like `ask`, for the work on one device, whose time tells a slow call from a hang."""
+        """Like `ask`, but add the time to `seconds_preparing`.
+
+        This is for the work on one device, whose duration helps to tell a slow call from a hang.
+        """
         started = time.monotonic()
         value = self.ask(method, *arguments, timeout=timeout)
         self.seconds_preparing += time.monotonic() - started
         return value
 
     def compare(self, layout: Any) -> Comparison:
-        """An abort or a hang is a comparison too."""
+        """Check the call on one layout. An abort or a hang is returned as a `Comparison` too."""
         comparison = self._compare(layout, self.patience)
         if Cause.STILL_BUSY in comparison.outcome.facts:  # Our flags make compiles quick, and can make code slow.
             self.worker.restart(flags=())
@@ -112,7 +121,7 @@ class Session:
 
 
 def traced(layout: Any) -> TracedCall:
-    """In a worker."""
+    """In a worker, return the session's call as it is traced for this layout."""
     return received.value.traced(layout)
 
 

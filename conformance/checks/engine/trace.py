@@ -39,12 +39,17 @@ def _keys_of_closed_over(values: Sequence[Any]) -> list[Keys]:
 
 @dataclass
 class Trace:
-    """A function from `arguments` to a list of arrays. `params` are those of the jit around it.
+    """A traced function from `arguments` to a list of arrays.
 
-    That jit is the user's own if `has_own_jit`, and otherwise adds nothing. An argument is an array, a Python number or
-    a shape. `caller` is the traceback of the call. `results` are what the program itself got, if they were kept.
-    `answers` stand in for the callbacks. `staged` is jax's own object for the trace, which stays in its process.
-    `retraces` has the same step for other meshes, where it needs them.
+    Attributes:
+        params: The parameters of the jit around the function.
+        arguments: The flat arguments. Each is an array, a Python number or a shape.
+        has_own_jit: The jit is the user's own. Otherwise it is a plain one that adds nothing.
+        caller: The traceback of the call.
+        results: The results that the program itself got, if they were kept.
+        answers: The stand-ins for the function's callbacks.
+        staged: jax's own object for the trace, which is not sent to a worker.
+        retraces: The same step traced for other meshes, if that is needed.
     """
 
     name: str
@@ -74,7 +79,7 @@ class Trace:
 
     @property
     def nbytes(self) -> int:
-        """Of its arguments, and of the arrays that it closes over."""
+        """The total size of the arguments, and of the arrays that the function closes over."""
         jaxpr = self.params["jaxpr"]
         constants = {id(constant): getattr(constant, "nbytes", 0) for constant in constants_in(jaxpr)}
         return sum(map(size_in_bytes, jaxpr.jaxpr.invars)) + sum(constants.values())
@@ -83,11 +88,11 @@ class Trace:
         return (self.staged or as_jitted(self.params).trace(*self.arguments)).lower()
 
     def of_shapes(self) -> "Trace":
-        """For a compile, which needs no values."""
+        """Return this trace with shapes in place of its arrays, which is enough to compile it."""
         return replace(self, arguments=[shape_of(value) if is_array(value) else value for value in self.arguments])
 
     def without_refs(self) -> "Trace":
-        """A ref becomes an argument, and its new contents a further result."""
+        """Return an equivalent trace in which each ref is an array argument, and its new contents a further result."""
         refs = refs_of(self.params, self.arguments)
         if not refs:
             return self
@@ -107,6 +112,7 @@ class Trace:
         )
 
     def to_send(self) -> "Trace":
+        """Return this trace in the form that is pickled for a worker."""
         arguments = list(map(as_compiled, self.arguments, self.params["jaxpr"].in_avals))
         return replace(self, arguments=arguments, answers=[answers for _, answers in self.callbacks], staged=None)
 
@@ -114,7 +120,7 @@ class Trace:
         dump(self.to_send(), TracePickler(file, self.callbacks), by_value=True, what="its trace")
 
     def pack_callbacks(self) -> None:
-        """For a call that has not been made, so that the worker has to ask them."""
+        """Pickle the callbacks themselves. The worker has to call them if no real call has recorded their answers."""
         for callback, answers in self.callbacks:
             answers.function = pack(callback, True, "a callback of the step", LenientPickler)
 
@@ -124,7 +130,7 @@ class Trace:
         return Packed(self.name, pack(self.to_send(), True, "the step", pickler), program_options())
 
     def write_ending(self, file: IO[bytes], results: Sequence[Any] | None) -> None:
-        """What the real call has added to the trace: its results, and what its callbacks answered."""
+        """Write what the real call has added to the trace: its results, and what its callbacks returned."""
         TracePickler(file).dump((results, [answers.given for _, answers in self.callbacks]))
 
     def read_ending(self, file: IO[bytes]) -> None:
@@ -134,12 +140,15 @@ class Trace:
 
 
 def is_a_placement(sharding: Any) -> bool:
-    """On a mesh or on several devices, and not just wherever jax has put an array."""
+    """Return whether a sharding is on a mesh or on several devices, and not just where jax happened to put an array."""
     return hasattr(sharding, "mesh") or (sharding is not None and len(sharding.device_set) > 1)
 
 
 def shape_of(array: Any) -> jax.ShapeDtypeStruct:
-    """An array on one device is left for the compiler to place: jit would move it, or refuse it."""
+    """Return an array's shape and dtype, with its sharding if that `is_a_placement`.
+
+    Any other array is left for the compiler to place, since jit would move it or reject it.
+    """
     sharding = getattr(array, "sharding", None)
     dtype = jax.dtypes.canonicalize_dtype(array.dtype, allow_extended_dtype=True)
     weak = {"weak_type": True} if getattr(array, "weak_type", False) and hasattr(jax, "typeof") else {}
@@ -152,7 +161,10 @@ def _to_trace_with(array: Any) -> Any:
 
 
 def _through_own_jit(call: Call, arrays: Sequence[Any]) -> Trace | None:
-    """None where jax does not flatten the arguments as we do, as for a type of a user's own."""
+    """Trace a jitted function through its own jit, which keeps its shardings, donations and static arguments.
+
+    Return None if jax flattens the arguments or results differently than shardcheck does, as for a user's own type.
+    """
     args, kwargs = call.with_arrays(arrays)
     staged = call.function.trace(*args, **kwargs)  # type: ignore[attr-defined]
     dynamic_args, dynamic_kwargs = without_static_arguments(call.function, call.args, call.kwargs)
@@ -168,9 +180,9 @@ def _through_own_jit(call: Call, arrays: Sequence[Any]) -> Trace | None:
 
 
 def trace_of(call: Call, summed: bool = False) -> Trace:
-    """Traces it under the contexts of this moment. jax does not trace a jitted function again for the same shapes.
+    """Trace a call under the current contexts. jax does not trace a jitted function again for the same shapes.
 
-    With `summed`, a result that is unreduced comes with its parts added up.
+    With `summed`, an unreduced result is returned with its parts added up.
     """
     in_keys, arguments = [keys for keys, _ in call.inputs], [value for _, value in call.inputs]
     arrays = list(map(_to_trace_with, arguments))

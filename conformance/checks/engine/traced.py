@@ -1,4 +1,4 @@
-"""A call as a jaxpr: what references, wider runs and diagnoses are made from."""
+"""A call as a jaxpr, from which references, runs in higher precision and diagnoses are made."""
 
 import contextlib
 import functools
@@ -24,6 +24,7 @@ from .trace import is_a_placement
 
 
 def on_host(value: Any) -> Any:
+    """Return a value without its sharding: as a NumPy array, or as typed keys on the default device."""
     if is_key(value):
         bits: Any = np.asarray(jax.random.key_data(value))
         return jax.random.wrap_key_data(bits, impl=jax.random.key_impl(value))
@@ -31,19 +32,22 @@ def on_host(value: Any) -> Any:
 
 
 def _numbers(value: Any) -> np.ndarray:
-    """The gradient of an integer has a dtype without values."""
+    """Convert to a NumPy array. The gradient of an integer, whose dtype has no values, becomes all False."""
     values = np.asarray(value)
     return np.zeros(values.shape, bool) if values.dtype == jax.dtypes.float0 else values
 
 
 def as_results(values: Sequence[Any]) -> list[Any]:
-    """Finished, and with shards that can be read. jit may hand back a constant as it is."""
+    """Wait for these values, and return them as jax arrays whose shards can be read.
+
+    jit may return a constant as it is, which has no shards. Unreduced values are added up.
+    """
     arrays = [value if hasattr(value, "addressable_data") else jax.device_put(_numbers(value)) for value in values]
     return jax.block_until_ready(list(map(reduced, arrays)))
 
 
 def widened_value(value: Any, least: str) -> Any:
-    """In the same place. Shapes stay shapes."""
+    """Convert an array or a shape to floats at least as wide as `least`, and keep its place on the mesh."""
     dtype = wider(value.dtype, least)
     if dtype == value.dtype:
         return value
@@ -68,7 +72,7 @@ class TracedCall:
     _jitted: dict[str, Callable] = field(default_factory=dict)
 
     def with_arguments(self, arguments: Sequence[Any]) -> "TracedCall":
-        """Others of the same types, in the same places."""
+        """Return this call with other arguments, which must have the same types and shardings."""
         return replace(self, arguments=arguments)
 
     def placed_like(self, position: int, values: np.ndarray) -> Any:
@@ -83,11 +87,12 @@ class TracedCall:
 
     @functools.cached_property
     def values(self) -> list[Any]:
+        """The arguments, without their shardings."""
         return list(map(on_host, self.arguments))
 
     @functools.cached_property
     def floats(self) -> set[Any]:
-        """The dtypes of those that it computes."""
+        """The dtypes of the floats that the call computes."""
         return set(filter(is_float, dtypes_in(self.jaxpr)))
 
     def options(self) -> Any:
@@ -101,12 +106,12 @@ class TracedCall:
         return self._jitted["noisy"]
 
     def on_one_device(self, values: Sequence[Any], noise: Noise) -> list[np.ndarray]:
-        """Keys come back as their bits."""
+        """Run the call unsharded on `values`, with `noise` injected. Keys are returned as their raw data."""
         with self.options():
             return list(map(_numbers, self._noisy(noise, list(values))))
 
     def without_noise(self, values: Sequence[Any]) -> list[np.ndarray]:
-        """Like `on_one_device`, and quicker to compile."""
+        """Like `on_one_device` with no noise, but quicker to compile."""
         if "plain" not in self._jitted:
             jaxpr = self.jaxpr
             self._jitted["plain"] = jax.jit(lambda values: list(map(bits_of, Unsharded().run(jaxpr, values))))
@@ -114,7 +119,7 @@ class TracedCall:
             return list(map(_numbers, self._jitted["plain"](list(values))))
 
     def can_be_unsharded(self) -> bool:
-        """Cheap: it only traces."""
+        """Return whether `on_one_device` can replay this call. It only traces, so it is cheap."""
         shapes = [jax.ShapeDtypeStruct(argument.shape, argument.dtype) for argument in self.arguments]
         try:
             jax.eval_shape(self._noisy, NO_NOISE, shapes)
@@ -123,13 +128,14 @@ class TracedCall:
         return True
 
     def run(self) -> list[Any]:
+        """Run the call sharded, on its own arguments."""
         if "sharded" not in self._jitted:
             self._jitted["sharded"] = Interpreter().jitted(self.jaxpr)
         with self.options(), self.context():
             return as_results(self._jitted["sharded"](*self.arguments))
 
     def rewritten(self, interpreter: Interpreter, arguments: Sequence[Any], needs_x64: bool = False) -> "TracedCall":
-        """The call that `interpreter` makes of this one."""
+        """Return the call that results from tracing this one through `interpreter`."""
         other = TracedCall(None, arguments, self.mesh, self.context, needs_x64 or self.needs_x64)
         with other.options(), self.context(), jax.numpy_dtype_promotion("standard"):
             jitted = interpreter.jitted(self.jaxpr)
@@ -137,7 +143,7 @@ class TracedCall:
         return other
 
     def widened(self, least: str) -> "TracedCall":
-        """With floats of `least`, which is float32 or float64, in place of narrower ones."""
+        """Return this call with `least`, which is float32 or float64, in place of narrower floats."""
         with configured(jax_enable_x64=True):
             arguments = [widened_value(argument, least) for argument in self.arguments]
         if least not in self._wider:

@@ -1,4 +1,4 @@
-"""The worker's side of a check: holds the op and its oracle, and tries one layout at a time."""
+"""The worker's side of `check`: holds the op and its expected results, and tries one layout at a time."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -34,9 +34,12 @@ PADDING = 3
 
 @dataclass(frozen=True)
 class Task:
-    """One aspect (`values`, `gradients` or `vmap`) on one layout. `data` is the kind that a diagnosis takes.
+    """A request to check one aspect of the op on one layout.
 
-    With `plain`, only the reference is compiled, for its collectives.
+    Attributes:
+        aspect: `values`, `gradients` or `vmap`.
+        data: The kind of data that a diagnosis should use.
+        plain: Only compile the reference, to find its collectives.
     """
 
     layout: Layout
@@ -47,7 +50,12 @@ class Task:
 
 @dataclass
 class TaskResult(Comparison):
-    """`data` is the kind on which it is wrong. `leaves` has those that are not right."""
+    """The result of one `Task`. Its `leaves` holds only results that are wrong or inconclusive.
+
+    Attributes:
+        data: The kind of data on which the op is wrong.
+        result_layouts: A line for each result that says how it is sharded, for the snapshot.
+    """
 
     data: str = ""
     collectives: list[Collective] = field(default_factory=list)
@@ -56,7 +64,13 @@ class TaskResult(Comparison):
 
 @dataclass(frozen=True)
 class OpSurvey:
-    """What the worker learnt on one device."""
+    """What the worker has learnt by running the op on one device.
+
+    Attributes:
+        name_sets: The tuples of axis names that meshes may have.
+        slope_disagreement: How the op's gradient differs from finite differences, or empty.
+        doubt: A warning that the data would hide many mistakes, or empty.
+    """
 
     name_sets: Sequence[tuple[str, ...]]
     out_shapes: Sequence[tuple[int, ...]]
@@ -66,7 +80,13 @@ class OpSurvey:
 
 @dataclass(frozen=True)
 class Staged:
-    """`function` takes what `place` makes of an example. `pins` has the results' shardings, if they are fixed."""
+    """The function for one `Task`, ready to compile, with its data.
+
+    Attributes:
+        pins: The shardings of the results, if they are fixed.
+        place: Puts an example on the mesh, and returns the arguments for `function`.
+        names: The names of the results in reports.
+    """
 
     function: Callable
     pins: list[Any] | None
@@ -94,7 +114,7 @@ class Staged:
 
 
 class Check:
-    """What `check` sends to its session. `needs` names the parts of the oracle that will be asked for."""
+    """The object that holds the op in the worker. `needs` names the parts of the oracle that will be asked for."""
 
     def __init__(
         self,
@@ -114,7 +134,10 @@ class Check:
 
     @functools.cached_property
     def name_sets(self) -> Sequence[tuple[str, ...]]:
-        """A shard_map op names its axes, and then only meshes with those names can be meant."""
+        """The tuples of axis names under which the op can be traced, or all of them if there are none.
+
+        An op with a `shard_map` names its axes, so only meshes with those names can be meant.
+        """
         op = self.op
         return [
             names for names in self._asked_names if op.traced(op.flat(op.fn), names, op.shapes)
@@ -126,7 +149,7 @@ class Check:
         return Oracle(self.op.seeing(self.op.unsharded_layout(names)), names, *self._settings)
 
     def survey(self) -> OpSurvey:
-        """Works out the oracle now, while a failure is still a usage error."""
+        """Compute the expected results on one device, so that a failure there is reported as a usage error."""
         try:
             oracle = self.oracle
             for part in sorted(set(self.needs) - {"vmap"}, reverse=True):
@@ -153,6 +176,7 @@ class Check:
         return self._latest[layout]
 
     def staged(self, task: Task) -> Staged:
+        """Build the function, the shardings and the data for a task."""
         layout, aspect, op = task.layout, task.aspect, self.op
         oracle = self._oracle_for(layout)
         mesh = op.kinds.build(layout.mesh)
@@ -189,6 +213,7 @@ class Check:
             return TaskResult(msgspec.structs.replace(outcome_of(error), status="error", message=authors_error(error)))
 
     def _attempt(self, task: Task) -> TaskResult:
+        """Compile a task, and run it on each kind of data until a result is wrong."""
         staged, mesh = self.staged(task), task.layout.mesh
         with self.op.entered(staged.mesh):
             compiled = staged.compiled()
@@ -213,7 +238,7 @@ class Check:
         return attempt
 
     def traced(self, task: Task) -> TracedCall:
-        """What `compare` runs on that kind of data."""
+        """Return the call that `compare` runs for this task, on the task's kind of data."""
         if task not in self._traced:
             staged = self.staged(task)
             arguments, structure = jax.tree.flatten(staged.place(staged.example(task.data)))
@@ -224,13 +249,17 @@ class Check:
         return self._traced[task]
 
     def is_right_unpartitioned(self, task: Task) -> bool:
-        """Whether the op, as it was traced for this layout, gives the reference when one device simulates it."""
+        """Return whether the op, as traced for this layout, matches the reference when one device simulates it."""
         call, reference = self.traced(task), self.staged(task).example(task.data).reference
         results = as_results(call.on_one_device(call.values, NO_NOISE))
         return all(leaf.verdict is not Verdict.WRONG for leaf in compare(results, reference, traced=None))
 
     def _batched(self, function: Callable, layout: Layout) -> tuple[Callable, list[Example], list[Spec], Any]:
-        """Layouts take turns: every argument batched or only the first, over a spare mesh axis if there is one."""
+        """Return the op under `vmap`, with its example, its argument specs and its result specs.
+
+        All arguments are batched on a mesh with an even number of devices, and otherwise only the first. The batch is
+        split over an unused mesh axis if there is a suitable one.
+        """
         taken = {axis for spec in (*layout.specs, *(layout.out_specs or ())) for axis in used_axes(spec)}
         spare = next((name for name, size in layout.mesh.sizes.items() if name not in taken and 1 < size <= 4), None)
         batched = tuple(number == 0 or layout.mesh.size % 2 == 0 for number in range(len(layout.specs)))
@@ -241,6 +270,8 @@ class Check:
 
 
 def _with_padding(function: Callable, uneven: dict[int, Any]) -> Callable:
+    """Wrap a function so that the `uneven` arguments are sharded inside it, with nonzero values in their padding."""
+
     def step(masks: list[Any], arrays: list[Any]) -> Any:
         arrays = list(arrays)
         for mask, (number, sharding) in zip(masks, uneven.items()):

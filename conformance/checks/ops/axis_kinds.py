@@ -1,4 +1,4 @@
-"""Which axes of a check's meshes are Auto, and which Explicit."""
+"""Decides which axes of a check's meshes are Auto, and which are Explicit."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,7 +12,12 @@ Kinds = tuple[str, ...]
 
 @dataclass(frozen=True)
 class AxisKinds:
-    """`asked` has one kind for all axes, or one for each. `own` is what the author's `jax.sharding.Mesh`es have."""
+    """The axis types for the meshes of one `check`.
+
+    Attributes:
+        asked: The types from `axis_types=`: one for all axes, or one for each.
+        own: The types of the meshes that the user gave as a `jax.sharding.Mesh`, which take precedence.
+    """
 
     asked: Kinds = ("Auto",)
     own: dict[MeshSpec, Kinds] = field(default_factory=dict)

@@ -1,4 +1,4 @@
-"""Tells jax's faults from the op's: a reshard can fail with no op involved, and plain jax can meet a known fault."""
+"""Tells jax's faults from the op's: a reshard can fail with no op involved, and plain jax can hit a known fault."""
 
 import math
 from collections.abc import Iterator
@@ -22,7 +22,11 @@ MOST_RESHARDS = 250
 
 
 def _reshards(layout: Layout, thorough: bool) -> Iterator[tuple[Spec, Spec]]:
-    """From the arguments to the results; then, as the op may ask for any layout, to and from all others."""
+    """Yield the pairs of specs that jax may reshard between on this layout.
+
+    Those from an argument to a result or another argument come first. The op may ask for any layout inside, so with
+    `thorough` those from the arguments to any spec, and from any spec to the results, follow.
+    """
     sources = [spec for spec in layout.specs if used_axes(spec)]
     targets = [spec for spec in layout.out_specs or () if used_axes(spec)]
     yield from ((a, b) for a in sources for b in (*targets, *sources) if len(a) == len(b) and a != b)
@@ -33,7 +37,7 @@ def _reshards(layout: Layout, thorough: bool) -> Iterator[tuple[Spec, Spec]]:
 
 
 def _failing_reshard(worker: Worker, layout: Layout, failure: Outcome) -> str:
-    """Describes a bare reshard that fails in the same way, if there is one."""
+    """Describe a reshard that fails in the same way without the op, or return an empty string."""
     inside_xla = bool(symptom(failure)) and ".cc" in failure.message
     if not inside_xla and failure.status != "fail":
         return ""
@@ -52,13 +56,15 @@ def _failing_reshard(worker: Worker, layout: Layout, failure: Outcome) -> str:
 
 
 class Blame:
+    """Decides whether jax or the op is responsible for each failure of one `check`."""
+
     def __init__(self, session: Session):
         self.session = session
         self._by_symptom: dict[str, str] = {}
         self._authors_aspects: set[str] = set()  # Where the author's own partitioning was found wrong.
 
     def evidence_against_jax(self, layout: Layout, aspect: str, attempt: TaskResult) -> str:
-        """Empty where the op has to answer for the failure."""
+        """Return the evidence that jax caused a failure, or an empty string if the op is responsible."""
         signature = symptom(attempt.outcome)
         if signature in self._by_symptom:
             return self._by_symptom[signature]
@@ -73,7 +79,7 @@ class Blame:
         return evidence
 
     def first_wrong_op(self, layout: Layout, aspect: str, attempt: TaskResult) -> str:
-        """The words for a report, or nothing."""
+        """Return the report on the first wrong op after a wrong value or a crash, or else an empty string."""
         if attempt.outcome.status != "crash" and not attempt.data:
             return ""
         culprit = diagnose(self.session, Task(layout, aspect, attempt.data), attempt.outcome, thorough=False)
@@ -82,7 +88,7 @@ class Blame:
         return culprit.describe(self.session.environment)
 
     def _is_wrong_as_written(self, task: Task, outcome: Outcome) -> bool:
-        """Whether a wrong value stays when no compiler partitions the op. Then no fault of the compiler excuses it."""
+        """Return whether a value is still wrong when no compiler partitions the op, so the compiler is not to blame."""
         if outcome.status != "fail":
             return False
         try:
@@ -91,6 +97,7 @@ class Blame:
             return True
 
     def _known_fault(self, task: Task, outcome: Outcome) -> str:
+        """Describe the known fault that explains a failure, or return an empty string."""
         faults = fitting(self.session.known_faults, outcome)
         raised_in_python = outcome.status == "error" and not is_runtime_error(outcome.error_type)
         if not faults or raised_in_python or task.aspect in self._authors_aspects or task.layout.mesh.size == 1:

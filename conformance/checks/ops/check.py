@@ -28,7 +28,10 @@ from .summary import Summary, describe_cause, summarise
 
 
 class OpIsWrong(ShardingError):
-    """The op failed on some layout. The message has one report for each cause, and `layouts` the smallest of each."""
+    """The op failed on some layout.
+
+    The message has one report for each cause, and `layouts` has the smallest failing layout of each.
+    """
 
     layouts: Sequence[Layout] = ()
 
@@ -61,38 +64,55 @@ def check(
     only: str | None = None,
     **kwargs: Any,
 ) -> Summary:
-    """Runs `fn` on many meshes and specs, and raises an `AssertionError` if any shard differs from `reference`.
+    """Check that an op is correct on many meshes and specs.
 
-    The work is done in another process, with its own devices. docs/partitioners.md explains every option.
+    `check` runs `fn` on one layout after another, and compares every shard of its results with `reference`. A layout is
+    a mesh with a spec for each array. The work is done in another process, with its own fake CPU devices.
+    docs/partitioners.md has examples.
 
     Args:
         fn: The op. It must work under `jax.jit`.
-        *args: Arrays (used as they are), `jax.ShapeDtypeStruct`s (filled with several kinds of data), or pytrees.
-        **kwargs: The op's own keywords. Arrays among them get specs too, after those of `args` and by name.
-        reference: What the op should compute; by default the op on one device. If it has a required keyword-only
-            parameter `layout`, it gets each layout.
-        grad, vmap: Check the op's gradient, and the op under `jax.vmap`, too.
-        communication: `"any"`, `"none"`, `"like-reference"`, `"reference-bytes"`, or a function
-            of the layout and its collectives.
-        axis_names: The names that every mesh has.
-        axis_types: `"auto"`, `"explicit"`, or a tuple with one for each axis. A `jax.sharding.Mesh` keeps its own.
-        meshes, specs, out_specs: Use these, or lists of these, instead of chosen ones. Specs may be `NamedSharding`s.
-        uneven: Whether to try dims that do not divide.
-        context: Given a mesh, returns the context that the op runs in.
-        refuses: Text, an exception class, or a function of the layout, for layouts that the op rejects on purpose.
-        snapshot: A file that keeps the collectives and the results' layouts.
-        budget, seed: How many layouts to try, and which.
+        *args: The op's arguments, which may be pytrees. An array is used as it is, and a `jax.ShapeDtypeStruct` is
+            filled with several kinds of random data.
+        **kwargs: The op's own keyword arguments. Arrays among them get specs too, after those of `args` and in
+            alphabetical order.
+        reference: A function in jax or NumPy that computes what the op should. The default is the op itself on one
+            device. If the function has a required keyword-only parameter `layout`, it is given each `Layout`.
+        grad: Whether to check the op's gradient too.
+        vmap: Whether to check the op under `jax.vmap` too.
+        communication: Which collectives the op may compile to. `"any"` allows all, and `"none"` allows none.
+            `"like-reference"` allows them only where the reference needs one too. `"reference-bytes"` also fails an op
+            that moves at least four times as many bytes as the reference. A function is given the layout and a list of
+            `Collective`, and rejects them by returning False or by failing an `assert`.
+            The named rules skip the layouts on which jax has to move data whatever the op does.
+        axis_names: The axis names that every mesh should have.
+        axis_types: `"auto"`, `"explicit"`, or a tuple with one of these for each axis. A `jax.sharding.Mesh` keeps its
+            own axis types.
+        meshes: The mesh or the list of meshes to use in place of generated ones, such as `["x=2,y=3"]`.
+        specs: The arguments' specs, in place of generated ones. Give a `PartitionSpec` or a `NamedSharding`, a tuple
+            with one for each argument, or a list of such alternatives.
+        out_specs: The same for the results. With `"free"`, or with `specs` alone, the compiler chooses them.
+        uneven: Whether to try layouts that do not divide a dimension evenly. By default they are tried, unless you give
+            `specs` without a mesh. They are never tried with Explicit axes.
+        context: A function that takes a mesh, and returns the context manager that the op runs in.
+        refuses: Identifies the layouts that the op rejects on purpose, which then do not count as failures. Give part
+            of the error's message, an exception class, or a function that returns True for such a layout.
+        snapshot: The path of a file that stores the collectives and the results' shardings for each layout. The check
+            fails if they change.
+        budget: How many layouts to try. Rejected layouts do not count.
+        seed: The seed for the random layouts and data.
         tolerance: The allowed error, as a fraction of the largest value. By default it is estimated for each element.
-        timeout: Seconds for each layout.
-        only: One layout, as a report names it.
+        timeout: The time limit for each layout, in seconds. Three times the time that the reference took is added.
+        only: The label of a single layout to try, copied from a report.
 
     Returns:
         A `Summary`, with the counts `passed`, `refused` and `xla_faults`.
 
     Raises:
-        AssertionError: The op is wrong, aborts or hangs on some layout.
+        AssertionError: On some layout the op is wrong, raises, aborts, hangs or breaks the `communication` rule, or the
+            snapshot has changed.
         Inconclusive: No layout ran on several devices, or the data could not reveal a mistake.
-        TypeError, ValueError: The op cannot be sent or run on one device.
+        TypeError, ValueError: An option is invalid, or the op cannot be sent to the other process or run on one device.
 
     Example:
         >>> shardcheck.check(rms_norm, jax.ShapeDtypeStruct((24, 48), "float32"), grad=True)
@@ -129,7 +149,7 @@ def check(
         shapes = [argument.shape for argument in op.arguments]
         pins = [] if chosen else settings.read_out_specs(out_specs, survey.out_shapes)
         uneven = bool(fixed_meshes or not fixed_specs) if uneven is None else uneven
-        uneven = uneven and not explicit  # An Explicit axis must divide its dim.
+        uneven = uneven and not explicit  # An Explicit axis must divide its dimension.
         pin_results = not fixed_specs and not free_results and not op.reference_sees_layout
         plan = Plan(shapes, survey.out_shapes, survey.name_sets, fixed_meshes, fixed_specs, pins, uneven, pin_results)
         search = LayoutSearch(session, plan, aspects, communication, refuses, Blame(session), explicit)
@@ -178,6 +198,7 @@ def _needs_x64(op: UsersOp) -> bool:
 
 
 def _layouts(plan: Plan, chosen: Layout | None, seed: int, op: UsersOp) -> Iterable[Layout]:
+    """Yield the layouts to try: the one that `only=` has `chosen`, or else those of the plan."""
     if chosen:
         ranks = lambda specs: [len(spec) for spec in specs]
         fits = ranks([*chosen.specs, *(chosen.out_specs or plan.out_shapes)]) == ranks([*plan.shapes, *plan.out_shapes])

@@ -1,4 +1,4 @@
-"""Makes up data for the arguments that came as shapes."""
+"""Generates data for the arguments that were given as shapes."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -17,6 +17,7 @@ UNBOUNDED = 2**20
 
 
 def kinds_for(arguments: Sequence[Argument]) -> tuple[str, ...]:
+    """Return the kinds of data to try. If the user gave every argument's values, there is only one."""
     made_up = [argument for argument in arguments if argument.values is None]
     if not made_up:
         return KINDS[:1]
@@ -24,7 +25,7 @@ def kinds_for(arguments: Sequence[Argument]) -> tuple[str, ...]:
 
 
 def _shard_edges(size: int) -> list[int]:
-    """The first and last index of each block, for every way of cutting `size` evenly that a mesh has."""
+    """Return the first and last index of each shard, for every even split of `size` into at most 12 shards."""
     starts = {start for ways in range(1, 13) if size % ways == 0 for start in range(0, size, size // ways)}
     return sorted({*starts, *((start - 1) % size for start in starts)})
 
@@ -44,6 +45,7 @@ def random_floats(rng: np.random.Generator, shape: Sequence[int], dtype: Any, ki
 
 
 def _values(argument: Argument, kind: str, bound: int, rng: np.random.Generator) -> np.ndarray:
+    """Return an argument's own values, or generate data of this kind. Integers stay below `bound`."""
     shape, dtype = argument.shape, argument.dtype
     if argument.values is not None:
         return argument.values
@@ -70,10 +72,10 @@ def make_dataset(arguments: Sequence[Argument], kind: str, bounds: Sequence[int]
 def integer_bounds(
     arguments: Sequence[Argument], evaluate: Callable[[list[np.ndarray]], list[np.ndarray]]
 ) -> list[int]:
-    """For each integer argument, the range in which it means something to the reference.
+    """Return an exclusive upper bound for each integer argument, below which the reference accepts its values.
 
-    An index out of range is clamped, dropped or filled with NaN, and a correct op may do otherwise there. So the
-    range grows for as long as the reference still tells its largest value from the one before.
+    An index out of range is clamped, dropped or filled with NaN, and a correct op may behave differently there. So the
+    bound grows for as long as the reference gives different results for the largest value and the one before it.
     """
     bounds = [2] * len(arguments)
     sizes = {size for argument in arguments for size in argument.shape}

@@ -1,4 +1,4 @@
-"""An op with its `custom_partitioning` calls replaced by their plain bodies: a reference for communication."""
+"""Replaces an op's `custom_partitioning` calls with their plain bodies, to get a reference for its communication."""
 
 from collections.abc import Callable
 from typing import Any

@@ -24,7 +24,7 @@ def is_array(leaf: Any) -> bool:
 
 @dataclass(frozen=True)
 class Argument:
-    """`values` is the author's own data, or None where data is to be made up."""
+    """One array argument of the op. `values` holds the user's own data, or None if data must be generated."""
 
     name: str
     shape: tuple[int, ...]
@@ -41,7 +41,10 @@ class Argument:
 
 @dataclass(frozen=True)
 class UsersOp:
-    """`arguments` describes the arrays of `call` that get a spec. Keys reach the op as they are."""
+    """The op that `check` was given, with its reference and its arguments.
+
+    `arguments` describes the arrays of `call` that get a spec. Random keys get none, and reach the op as they are.
+    """
 
     call: Call
     arguments: list[Argument]
@@ -62,7 +65,7 @@ class UsersOp:
 
     @property
     def trees(self) -> tuple:
-        """What `specs=` has an entry for: each positional argument, and then each keyword that holds an array."""
+        """The pytrees that `specs=` has an entry for: each positional argument, then each keyword with an array."""
         keywords = [tree for _, tree in sorted(self.call.kwargs.items()) if arrays_in("kwargs", tree, is_array)]
         return (*self.call.args, *keywords)
 
@@ -79,6 +82,7 @@ class UsersOp:
         return bool(self.reference and layout and layout.kind is layout.KEYWORD_ONLY and layout.default is layout.empty)
 
     def seeing(self, layout: Layout) -> Self:
+        """Return this op with `layout` bound to its reference, if the reference takes one."""
         if self.reference and self.reference_sees_layout:
             return replace(self, reference=functools.partial(self.reference, layout=layout))
         return self
@@ -91,7 +95,7 @@ class UsersOp:
         return [jax.ShapeDtypeStruct(argument.shape, argument.dtype) for argument in self.arguments]
 
     def traced(self, function: Callable, names: tuple[str, ...], shapes: Sequence[Any]) -> TracedCall | None:
-        """A flat function on one device with these axis names, or None if jax cannot trace it there."""
+        """Trace a flat function for one device with these axis names, or return None if jax cannot."""
         mesh = self.kinds.build(one_device(names))
         try:
             with self.entered(mesh):
@@ -101,6 +105,7 @@ class UsersOp:
         return TracedCall(jaxpr, shapes, mesh, lambda: self.entered(mesh))
 
     def apply(self, function: Callable, arrays: Sequence[Any]) -> Any:
+        """Call `function` with the op's arguments, using these arrays for the ones that get a spec."""
         remaining = iter(arrays)
 
         def filled(leaf: Any) -> Any:
@@ -112,10 +117,14 @@ class UsersOp:
         return function(*args, **kwargs)
 
     def flat(self, function: Callable) -> Callable[..., list[Any]]:
-        """A fresh function from arrays to arrays: jax must not reuse a trace made under another context."""
+        """Wrap `function` so that it takes and returns flat arrays.
+
+        The wrapper is new each time, because jax must not reuse a trace that was made under another context.
+        """
         return lambda *arrays: jax.tree.leaves(self.apply(function, arrays))
 
     def entered(self, mesh: Any) -> Any:
+        """Return the context manager in which the op runs on this mesh."""
         if self.context:
             return self.context(mesh)
         return typed_mesh_context(mesh) if "Explicit" in axis_kinds(mesh) else mesh_context(mesh)

@@ -1,4 +1,4 @@
-"""What the op should give: the reference on one device, on several kinds of data."""
+"""Computes what the op should return, by running its reference on one device with several kinds of data."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -25,6 +25,8 @@ Arrays = list[np.ndarray]
 
 @dataclass(frozen=True)
 class Example:
+    """The inputs and the expected results for one kind of data."""
+
     kind: str
     reference: Reference
 
@@ -38,7 +40,11 @@ class Example:
 
 
 def pull_back(function: Callable, count: int) -> Callable:
-    """Maps `count` arguments, then a cotangent for each float result, to a gradient for each float argument."""
+    """Return the vector-Jacobian product of a flat function, as another flat function.
+
+    It takes the `count` arguments and then a cotangent for each float result, and returns a gradient for each float
+    argument.
+    """
 
     def gradients(*arrays: Any) -> list[Any]:
         inputs, cotangents = arrays[:count], list(arrays[count:])
@@ -56,10 +62,12 @@ def pull_back(function: Callable, count: int) -> Callable:
 
 
 class Oracle:
+    """Provides examples with the expected values, gradients and batched results of an op."""
+
     def __init__(
         self, op: UsersOp, names: tuple[str, ...], seed: int, tolerance: float | None, bounds: Sequence[int] = ()
     ):
-        """`bounds` are those of an earlier oracle, whose reference saw another layout."""
+        """Run the reference once. `bounds` are the integer bounds of an earlier oracle for another layout, if any."""
         self.op, self.seed, self.tolerance = op, seed, tolerance
         self.mesh = op.kinds.build(one_device(names))
         self.reference = op.flat(op.reference or op.fn)
@@ -81,6 +89,7 @@ class Oracle:
         return evaluate
 
     def _find_results(self, op_traces: bool, same_shapes: bool) -> None:
+        """Set the expected shapes, dtypes and names of the results, and check the op's shapes if `same_shapes`."""
         op, wanted = self.op, self.forward(self._dataset("positive"))
         self.results: list[Any] = [
             jax.ShapeDtypeStruct(w.shape, jax.dtypes.canonicalize_dtype(w.dtype)) for w in wanted
@@ -111,7 +120,10 @@ class Oracle:
     def _calls(
         self, transform: Callable[[Callable], Callable], inputs: Arrays, evaluate: Callable
     ) -> list[TracedCall | Untraced]:
-        """The reference and then the op, whose own rounding counts too, under the same transform."""
+        """Return the calls whose rounding errors set the tolerance: the reference and the op, under `transform`.
+
+        `evaluate` stands in for a reference that cannot be traced.
+        """
         shapes = [jax.ShapeDtypeStruct(values.shape, values.dtype) for values in inputs]
         functions = [self.reference, self.op.flat(self.op.fn)] if self.op.reference else [self.reference]
         traced = [self.op.traced(transform(function), self.names, shapes) for function in functions]
@@ -125,7 +137,7 @@ class Oracle:
         return Example(kind, Reference(calls, inputs, wanted, self.tolerance))
 
     def _usable(self, make: Callable[[str], Example], kinds: Sequence[str] = ()) -> list[Example]:
-        """Drops data on which the reference itself overflows or is undefined."""
+        """Make an example for each kind of data, and drop those on which the reference overflows or is undefined."""
         examples = [make(kind) for kind in datasets.kinds_for(self.op.arguments) if not kinds or kind in kinds]
         finite = lambda example: np.concatenate([np.isfinite(widen(want)).ravel() for want in example.wanted])
         usable = [e for e in examples if finite(e).all()] or [e for e in examples[:2] if finite(e).any()]
@@ -135,7 +147,7 @@ class Oracle:
 
     @functools.cached_property
     def plain(self) -> Callable:
-        """The op as the compiler would partition it by itself."""
+        """The function whose collectives the op's are compared with, which the compiler partitions by itself."""
         if self.op.reference and self.traceable:
             return self.reference
         function = unpartitioned(self.op.flat(self.op.fn))
@@ -179,7 +191,10 @@ class Oracle:
 
     @functools.cache  # noqa: B019 (a worker has one oracle)
     def batch(self, size: int, batched: tuple[bool, ...]) -> Example:
-        """Stacks what the reference gives one example at a time, so that no vmap rule is trusted."""
+        """Return an example for the op under `vmap`, where `batched` says which arguments have the batch dimension.
+
+        The reference is run on one row at a time and its results are stacked, so that no vmap rule is trusted.
+        """
         first = self.values[0]
         rows = []
         for number in range(size):
@@ -199,7 +214,7 @@ class Oracle:
         return self._example(first.kind, calls, inputs, looped(*inputs), [result.dtype for result in self.results])
 
     def doubt_about_data(self) -> str:
-        """Raises `Inconclusive` where no mistake could show, and returns a warning where many could not."""
+        """Raise `Inconclusive` if the data could reveal no mistake, and return a warning if they would hide many."""
         inputs = [values for example in self.values for values in example.inputs]
         wanted = [values for example in self.values for values in example.wanted]
         if not any(values.size for values in wanted) or not any(values.size for values in inputs):
@@ -217,7 +232,10 @@ class Oracle:
         return ""
 
     def slope_disagreement(self) -> str:
-        """Without a reference, a backward rule that is wrong everywhere agrees with itself. Slopes tell."""
+        """Compare the op's gradient with finite differences, and describe a mismatch or return an empty string.
+
+        Without a reference, a backward rule that is wrong on every layout would otherwise agree with itself.
+        """
         example, count = self.gradients[0], len(self.shapes)
         inputs, cotangents = example.inputs[:count], example.inputs[count:]
         if any(dtype not in (np.float32, np.float64) for dtype in example.reference.floats):

@@ -1,4 +1,4 @@
-"""Chooses layouts: first those that tell the usual mistakes apart, then seeded random ones."""
+"""Chooses the layouts to try: first those that reveal the usual mistakes, and then seeded random ones."""
 
 import itertools
 import math
@@ -24,7 +24,14 @@ Place = tuple[int, int]
 
 @dataclass(frozen=True)
 class _Recipe:
-    """Gives some dims of the arguments some of the `rank` axes of a mesh, by position."""
+    """A pattern for a layout, which `Plan._cook` applies to a mesh.
+
+    Attributes:
+        rank: The number of axes that the mesh needs.
+        dims: For some pairs of argument and dimension, the positions of the mesh axes that split it.
+        even: The mesh must divide the dimensions evenly. Otherwise it must not.
+        shared: The matching dimensions of the other arguments are split in the same way.
+    """
 
     rank: int
     dims: dict[Place, tuple[int, ...]]
@@ -34,7 +41,16 @@ class _Recipe:
 
 @dataclass(frozen=True)
 class Plan:
-    """What the author fixed. `specs` and `out_specs` are lists of alternatives."""
+    """Generates layouts within the limits that the user has set.
+
+    Attributes:
+        name_sets: The tuples of axis names that generated meshes may have.
+        meshes: The user's meshes, or empty to generate some.
+        specs: The user's alternatives for the arguments' specs, or empty to generate some.
+        out_specs: The same for the results.
+        uneven: A layout need not divide the arguments evenly.
+        pin_results: Random layouts may fix the specs of the results.
+    """
 
     shapes: Shapes
     out_shapes: Shapes
@@ -65,7 +81,10 @@ class Plan:
                     yield pinned
 
     def lone_layouts(self) -> Iterator[Layout]:
-        """One dim of one main argument is sharded, even where another argument has a dim of the same size."""
+        """Yield layouts that split one dimension of one argument, but not the matching dimension of the others.
+
+        Only the arguments of the highest rank are split.
+        """
         rank = max(map(len, self.shapes))
         for number, shape in enumerate(self.shapes):
             for dim in range(rank) if len(shape) == rank and not self.specs and not self.out_specs else ():
@@ -75,7 +94,7 @@ class Plan:
                     yield layout
 
     def _pool(self, turn: int) -> list[MeshSpec]:
-        """The candidate meshes. Names and device order change with the turn."""
+        """Return the candidate meshes. Their axis names and device order change with `turn`."""
         if self.meshes:
             return list(self.meshes)
         pool = []
@@ -86,12 +105,16 @@ class Plan:
         return pool
 
     def _given(self) -> Iterator[Layout]:
+        """Yield the user's specs on each candidate mesh, with the even layouts first in each turn."""
         for turn in (0, 2):
             layouts = [Layout(mesh, specs, natural=True) for mesh in self._pool(turn) for specs in self.specs]
             yield from sorted(layouts, key=lambda layout: not layout.is_even(self.shapes))
 
     def _partners(self, place: Place) -> list[Place]:
-        """In each other argument, the dim that most likely means the same: one of equal size, nearest in position."""
+        """Return the dimension of each other argument that most likely means the same as this one.
+
+        That is the dimension of equal size that is nearest in position, counting from the end.
+        """
         number, dim = place
         size, from_end = self.shapes[number][dim], dim - len(self.shapes[number])
         partners = []
@@ -102,6 +125,7 @@ class Plan:
         return partners
 
     def _recipes(self) -> Iterator[_Recipe]:
+        """Yield the patterns of the layouts that are tried before the random ones."""
         places: list[Place] = []
         for number, shape in sorted(enumerate(self.shapes), key=lambda item: -len(item[1])):
             covered = {partner for place in places for partner in self._partners(place)}
@@ -122,6 +146,7 @@ class Plan:
                 yield _Recipe(1, {alone: (0,)}, shared=False)
 
     def _cook(self, recipe: _Recipe, mesh: MeshSpec) -> Layout | None:
+        """Apply a recipe to a mesh, or return None if the mesh does not suit it."""
         if len(mesh.names) < recipe.rank:
             return None
         specs = [[None] * len(shape) for shape in self.shapes]
@@ -132,6 +157,7 @@ class Plan:
         return layout if layout.is_even(self.shapes) == recipe.even else None
 
     def _telling(self) -> Iterator[Layout]:
+        """Yield each recipe's layout on the first mesh that suits it, or on all of the user's meshes that do."""
         for turn, recipe in enumerate(self._recipes()):
             layouts = [layout for mesh in self._pool(turn) if (layout := self._cook(recipe, mesh))]
             yield from layouts if self.meshes else layouts[:1]
@@ -155,5 +181,6 @@ class Plan:
                 yield Layout(mesh, specs, pins if choices.chance(60) and self.pin_results else None)
 
     def _following(self, first_spec: Spec, number: int) -> Spec:
+        """Return a spec for argument `number` that splits its dimensions like their partners in the first argument."""
         entries = {place: entry for dim, entry in enumerate(first_spec) for place in self._partners((0, dim))}
         return tuple(entries.get((number, dim)) for dim in range(len(self.shapes[number])))

@@ -42,6 +42,15 @@ def _listed(attempt: TaskResult) -> str:
 
 @dataclass
 class LayoutSearch:
+    """Tries layouts for one `check`, and records how each one ended.
+
+    Attributes:
+        explicit: Some mesh has Explicit axes.
+        refused: The layouts that the op or jax rejected with a clear error, each with the reason.
+        xla_faults: The layouts on which jax is at fault, each with the evidence.
+        unclear: The layouts that have an inconclusive result, each with one such result.
+    """
+
     session: Session
     plan: Plan
     aspects: Sequence[str]
@@ -58,7 +67,10 @@ class LayoutSearch:
     snapshot: Entries = field(default_factory=dict)
 
     def explore(self, layouts: Iterable[Layout], budget: int) -> None:
-        """Refusals cost little, so they do not use up the budget."""
+        """Try layouts until the budget is used up. Rejected layouts cost little, so they do not count against it.
+
+        The search stops early after a hang, three crashes or `MOST_REFUSALS` rejections.
+        """
         for layout in layouts:
             if len(self.passed) + len(self.failures) + len(self.xla_faults) >= budget:
                 return
@@ -69,7 +81,7 @@ class LayoutSearch:
                 return  # Each crash costs a new worker, and a stuck collective a long wait before it.
 
     def probe_communication(self, layouts: Iterable[Layout]) -> None:
-        """These layouts can only add failures. They are in no count and no snapshot."""
+        """Check only the collectives on some further layouts. Those that pass are in no count and no snapshot."""
         if self.communication not in COMMUNICATION[1:] or self.failures:
             return
         for layout in layouts:
@@ -86,6 +98,7 @@ class LayoutSearch:
         return list(groups.values())
 
     def smallest(self, failures: list[Failure]) -> Failure:
+        """Shrink the simplest of these failures to a smaller layout that fails with the same cause."""
         best, attempts = min(failures, key=lambda failure: failure.layout.complexity()), 0
         even = best.layout.is_even(self.plan.shapes)
         pending = list(best.layout.simpler()) if best.kind not in ("hang", "crash") else []
@@ -106,6 +119,7 @@ class LayoutSearch:
         return comparison if isinstance(comparison, TaskResult) else TaskResult(comparison.outcome)
 
     def _try(self, layout: Layout) -> Failure | None:
+        """Check every aspect on one layout, record how that ended, and return the failure if there is one."""
         if callable(self.refuses) and not isinstance(self.refuses, type) and self.refuses(layout):
             self.refused[layout] = "declared by refuses="
             return None
@@ -132,6 +146,7 @@ class LayoutSearch:
         return None
 
     def _is_refusal(self, outcome: Outcome) -> bool:
+        """Return whether an error is a deliberate rejection of the layout, by jax or as `refuses=` declares."""
         if outcome.status != "error":
             return False
         if isinstance(self.refuses, type):
@@ -146,6 +161,7 @@ class LayoutSearch:
         return is_refusal(outcome.message, f"{UNEVEN_BLOCKS}|{NO_GUESS}" if self.explicit else UNEVEN_BLOCKS)
 
     def _objection(self, layout: Layout, attempt: TaskResult) -> str:
+        """Describe how the op's collectives break the `communication=` rule, or return an empty string."""
         found = _listed(attempt)
         if callable(self.communication):
             try:
@@ -162,6 +178,10 @@ class LayoutSearch:
         return self._beyond_reference(layout, attempt)
 
     def _beyond_reference(self, layout: Layout, attempt: TaskResult) -> str:
+        """Describe how the op communicates more than its reference, or return an empty string if that is allowed.
+
+        What deserves only a warning is recorded in `heavy`.
+        """
         if not attempt.collectives:
             return ""
         plain = self._call(layout, "values", plain=True)

@@ -1,4 +1,4 @@
-"""Validates what an author passes to `check`, and puts it in plain form."""
+"""Validates the options that a user passes to `check`, and converts them to a plain form."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -31,7 +31,7 @@ def bare_specs(tree: Any) -> Any:
 
 
 def meshes_of(specs: Any) -> list[Any]:
-    """Those of the `NamedSharding`s among them."""
+    """Return the concrete meshes of the `NamedSharding`s in a tree of specs."""
     named = [getattr(leaf, "mesh", None) for leaf in jax.tree.leaves(specs, is_leaf=_is_sharding)]
     return list(dict.fromkeys(mesh for mesh in named if isinstance(mesh, jax.sharding.Mesh)))
 
@@ -47,7 +47,7 @@ def read_axis_kinds(axis_types: Any, meshes: list[Any]) -> AxisKinds:
 
 
 def fitting(sets: list[tuple[str, ...]], kinds: AxisKinds) -> list[tuple[str, ...]]:
-    """The tuples of axis names that `axis_types=` has a kind for."""
+    """Keep the tuples of axis names whose length fits `axis_types=`."""
     kept = [names for names in sets if len(kinds.asked) in (1, len(names))]
     if not kept:
         raise ValueError(f"axis_types= has {len(kinds.asked)} kinds, but no mesh has that many axes: give one for each")
@@ -65,7 +65,10 @@ def _full_rank(spec: Any, shape: tuple[int, ...], option: str) -> Spec:
 
 
 def read_specs(specs: Any, args: tuple) -> list[tuple[Spec, ...]]:
-    """Each alternative is a prefix tree of the arguments."""
+    """Return the alternatives in `specs=`, each as one full-rank spec for each array.
+
+    The user gives each alternative as a prefix tree of the arguments.
+    """
     alternatives = []
     for choice in as_list(specs):
         flat, prefix = jax.tree.flatten(choice, is_leaf=lambda node: node is None or isinstance(node, PartitionSpec))
@@ -79,6 +82,7 @@ def read_specs(specs: Any, args: tuple) -> list[tuple[Spec, ...]]:
 
 
 def read_out_specs(out_specs: Any, shapes: Shapes) -> list[tuple[Spec, ...]]:
+    """Return the alternatives in `out_specs=`, each as one full-rank spec for each result."""
     alternatives = []
     for choice in as_list(out_specs):
         flat = jax.tree.leaves(choice, is_leaf=lambda node: isinstance(node, PartitionSpec))
@@ -90,7 +94,7 @@ def read_out_specs(out_specs: Any, shapes: Shapes) -> list[tuple[Spec, ...]]:
 
 
 def name_sets(axis_names: Any, meshes: Sequence[MeshSpec], specs: Any) -> list[tuple[str, ...]]:
-    """The tuples of axis names that meshes may have."""
+    """Return the tuples of axis names that meshes may have."""
     is_spec = lambda node: isinstance(node, PartitionSpec)
     named = dict.fromkeys(
         axis for spec in jax.tree.leaves(specs, is_leaf=is_spec) if is_spec(spec) for axis in used_axes(spec)

@@ -1,4 +1,4 @@
-"""The words of a check's report."""
+"""Writes the report of `check`."""
 
 import textwrap
 from collections import Counter
@@ -12,12 +12,12 @@ _ASPECTS = {"values": "the result", "gradients": "the gradient", "vmap": "the re
 
 @dataclass(frozen=True)
 class Summary:
-    """What `check` returns. Print it for the details.
+    """The counts of layouts that `check` returns. Print it to see the details.
 
     Attributes:
-        passed: The number of layouts on which the op is right.
-        refused: The number that the op, or jax, rejected with a clear error.
-        xla_faults: The number on which jax is at fault, so that the op was not checked there.
+        passed: The number of layouts on which the op is correct.
+        refused: The number of layouts that the op or jax rejected with a clear error, or that `refuses=` ruled out.
+        xla_faults: The number of layouts on which jax itself is at fault, so that the op could not be checked.
     """
 
     passed: int
@@ -46,7 +46,7 @@ def summarise(search: LayoutSearch) -> Summary:
 
 
 def _circumstances(search: LayoutSearch, failures: list[Failure]) -> list[str]:
-    """What all the failures of a cause have in common, and the passes do not."""
+    """Return hints about what all the failures of one cause have in common."""
     notes = []
     if all(not failure.layout.is_even(search.plan.shapes) for failure in failures):
         notes.append(
@@ -68,7 +68,7 @@ def how_to_rerun(layout: Layout) -> str:
 
 
 def describe_cause(search: LayoutSearch, best: Failure) -> str:
-    """`best` is the smallest failure of its cause."""
+    """Write the report on one cause of failure. `best` is the smallest failure with that cause."""
     failures = [failure for failure in search.failures.values() if failure.cause == best.cause]
     nearest = min(search.passed, key=best.layout.distance, default=None)
     lines = [

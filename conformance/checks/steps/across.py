@@ -1,8 +1,8 @@
-"""Tells whether a step depends on its mesh, by comparing it with a mesh of one device.
+"""Determines whether a step depends on its mesh, by comparing it with the same step on a mesh of one device.
 
-Some numbers in a step stand for the mesh's size, and some only look so. Each way to take them is a *reading*, and the
-step is toured over the meshes under one reading after another. It is right if some reading passes, and that reading's
-numbers are named. It is wrong if every reading fails, and the report is that of the likeliest.
+Some numbers in a step stand for the mesh's size, and some only look as if they do. Each way to interpret them is a
+*reading*, and a *tour* runs the step on each mesh under one reading. The step is correct if some reading passes, and
+that reading's numbers are then named. It is wrong if every reading fails, and the report is that of the likeliest.
 """
 
 import itertools
@@ -39,7 +39,12 @@ class BuiltForItsMesh(Inconclusive):
 
 @dataclass(frozen=True)
 class _Reading:
-    """`sizes` names the numbers that it takes for sizes of the mesh, and `kept` those that do not follow it."""
+    """One interpretation of the numbers in a step.
+
+    Attributes:
+        sizes: The names of the numbers that it treats as sizes of the mesh.
+        kept: The names of the numbers that it treats as scaled on purpose, which keep their value on every mesh.
+    """
 
     move: Move
     sizes: tuple[str, ...]
@@ -55,7 +60,10 @@ class _Reading:
 
 @dataclass
 class _Tour:
-    """Over the meshes, under one reading. It ends at the first that differs."""
+    """The comparisons on each mesh under one reading, up to the first failure.
+
+    `left_out` has the reason for each mesh on which the step could not be compared.
+    """
 
     reading: _Reading
     ran: dict[MeshSpec, Comparison] = field(default_factory=dict)
@@ -68,7 +76,11 @@ class _Tour:
 
 
 class Across:
-    """`session` holds a `StepOnMeshes`, and `plan` is its plan. `data` are tried besides the step's own."""
+    """Compares a step on its own mesh, and perhaps on others, with the same step on a mesh of one device.
+
+    `session` holds a `StepOnMeshes`, and `plan` is what its `plan` method returns. `data` are tried in addition to the
+    step's own arguments.
+    """
 
     other = "on one device"
 
@@ -90,6 +102,7 @@ class Across:
                 raise DependsOnMesh(*about_drift(self.name, drifts))
 
     def _readings(self, is_simulated: bool) -> Iterator[_Reading]:
+        """Yield a reading for each guess that can be traced for one device, and each choice of its literals' roles."""
         for number, guess in enumerate(self.plan.guesses):
             if isinstance(guess.traces[one_device(self.given.names)], str):
                 continue
@@ -104,6 +117,7 @@ class Across:
                 yield _Reading(move, (*dict.fromkeys(sizes),), (*dict.fromkeys(kept),), min(evidence, guess.evidence))
 
     def _tour(self, reading: _Reading, on_other_meshes: bool) -> _Tour:
+        """Compare the step on each mesh under one reading, and then on the other data, until a comparison fails."""
         tour, traces = _Tour(reading), self.plan.guesses[reading.move.guess].traces
         others = {mesh: made for mesh, made in traces.items() if mesh.size > 1 and on_other_meshes}
         tour.left_out = {mesh: why for mesh, why in others.items() if isinstance(why, str)}
@@ -125,6 +139,7 @@ class Across:
         return tour
 
     def _best_tour(self, on_other_meshes: bool, is_simulated: bool) -> _Tour | None:
+        """Try the readings in turn, and return the tour that decides the verdict, or None if there is no reading."""
         tours = []
         for reading in itertools.islice(self._readings(is_simulated), MOST_READINGS):
             tours.append(tour := self._tour(reading, on_other_meshes))
@@ -143,6 +158,7 @@ class Across:
             return DependenceReport(f"No value could be blamed: the search failed ({first_line(str(error), 200)}).")
 
     def _doubt_about(self, reading: _Reading) -> str:
+        """Return why a difference under this reading may not be the user's mistake, or an empty string."""
         if self.plan.unexplained:
             return f"{', '.join(self.plan.unexplained)} was computed from the mesh earlier, and cannot be recomputed."
         return f"that may be due to a wrong assumption. {reading}" if reading.evidence is Evidence.WEAK else ""
@@ -153,7 +169,10 @@ class Across:
         return f"{self.name} depends on the size of {axes}. On mesh {shown(move.mesh)}"
 
     def _raise_for(self, tour: _Tour) -> list[str]:
-        """If every difference starts at a line that is allowed, it returns the paths of those results instead."""
+        """Raise the error that explains a failed tour.
+
+        If every difference starts at a line that the user has allowed, return the paths of those results instead.
+        """
         assert tour.failure is not None
         move, comparison = tour.failure
         wrong = comparison.having(Verdict.WRONG)
@@ -189,6 +208,7 @@ class Across:
         return f"it cannot be traced for one device: {whys[0]!s}"
 
     def _summary(self, tour: _Tour, on_other_meshes: bool) -> Match:
+        """Summarise a tour without a failure, or raise `Inconclusive` if it confirmed too little."""
         left_out = "".join(f"\n  {shown(mesh)}: {why}" for mesh, why in tour.left_out.items())
         if self.given not in tour.ran:
             raise self._inconclusive(f"it cannot be run {self.other}: {tour.left_out[self.given]}")
@@ -231,12 +251,19 @@ class Across:
         )
 
     def _has_a_likelier_trace(self) -> bool:
-        """If only one guess can be traced at all, that is evidence for it."""
+        """Return whether a guess with more than weak evidence can be traced for one device.
+
+        If none can, that is evidence for the weak guess.
+        """
         better = [guess for guess in self.plan.guesses if guess.evidence is not Evidence.WEAK]
         return any(isinstance(guess.traces[one_device(self.given.names)], bytes) for guess in better)
 
     def match(self, on_other_meshes: bool = False, is_simulated: bool = False) -> Match:
-        """Raises if the step depends on the mesh, or that cannot be told. It has no leaves if none needed comparing."""
+        """Run the comparison, and raise if the step depends on the mesh or if that is inconclusive.
+
+        The `Match` has no leaves if nothing needed comparing. With `is_simulated`, the meshes are simulated on one
+        device, so that no fault of jax affects the results.
+        """
         __tracebackhide__ = True
         if self.plan.is_pmap:
             self._require_no_drift()

@@ -1,4 +1,4 @@
-"""Judges a call by its partner in another run of the program: the owner's side of baseline.py."""
+"""Compares a call with its partner, the same call in another run of the program. baseline.py is the worker's side."""
 
 from collections.abc import Sequence
 
@@ -16,6 +16,8 @@ from .moved import Move
 
 
 class _AcrossRuns(Across):
+    """An `Across` that compares with the baseline's trace in place of a trace for one device."""
+
     other = "in the baseline"
 
     def _inconclusive(self, why: str) -> Inconclusive:
@@ -25,7 +27,7 @@ class _AcrossRuns(Across):
         )
 
     def _require_no_drift(self) -> None:
-        """One run shows that."""
+        """Do nothing, since the check of a single run already finds drift."""
 
     def _headline(self, move: Move) -> str:
         return f"{self.name} differs from the baseline on the same arguments. On mesh {shown(move.mesh)}"
@@ -36,7 +38,10 @@ def _some(paths: Sequence[str]) -> str:
 
 
 class Against:
-    """`partners` opens to the two traces. It raises `Inconclusive` if they do not fit each other."""
+    """Compares one call with its partner in the baseline run.
+
+    `partners` opens to the two traces. The constructor raises `Inconclusive` if they do not fit each other.
+    """
 
     def __init__(self, worker: Worker, partners: Packed, allowed: Allowed):
         self.name, self.allowed = partners.name, allowed.in_function(partners.name)
@@ -44,17 +49,18 @@ class Against:
         self.difference = prepare(self.session, StepAgainstBaseline.require_partner)
 
     def match(self, with_other_data: bool, is_simulated: bool) -> Match:
-        """Raises if the two traces give other results on the same arguments."""
+        """Raise if the two traces give different results on the same arguments."""
         data = find_other_data(self.session)
         plan = self.session.ask(StepAgainstBaseline.plan)
         across = _AcrossRuns(self.session, self.name, plan, self.allowed, data if with_other_data else None)
         return across.match(is_simulated=is_simulated)
 
     def arguments(self, earlier: ArgumentReport) -> ArgumentReport:
+        """Compare the arguments that the two calls were given. `earlier` is the report on the previous call."""
         return prepare(self.session, StepAgainstBaseline.arguments_report, earlier)
 
     def note_on(self, report: ArgumentReport) -> str:
-        """Raises if some arguments are wrong. It is empty if none differ."""
+        """Raise if some arguments are wrong. Otherwise return a note on those that differ, or an empty string."""
 
         def standing(paths: Sequence[str]) -> list[str]:
             return [path for path in paths if not self.allowed.covers(ARGUMENTS, path)]

@@ -1,12 +1,12 @@
-"""Compares the arguments that a call has got in two runs of a program.
+"""Compares the arguments that a call was given in two runs of a program.
 
 They may differ for good reasons: by rounding, because earlier steps have drifted, or because nothing is seeded. So an
-argument is wrong only where it differs in a way that none of those can give:
+argument is wrong only if it differs in a way that none of those can explain:
 
-- Its blocks repeat each other, or some are zero, where the baseline's do not.
-- It is the baseline's times a size of the mesh.
+- Its shards repeat each other, or some are zero, where the baseline's do not.
+- It is the baseline's argument multiplied or divided by a size of the mesh.
 - It has the baseline's values in other places, and the results change when they are put back. The same examples in
-  another order change no result but in its order, and shards in the wrong order do.
+  another order only reorder the results, whereas shards in the wrong order change them.
 """
 
 import hashlib
@@ -33,9 +33,14 @@ from .batches import fitted
 
 @dataclass
 class ArgumentReport:
-    """`wrong` and `reordered` say how, by path. `unrelated` differ in no way that we can tell.
+    """How the arguments of one call differ from the baseline's.
 
-    `digests` and `types` are those of the results of this call and of the ones before it.
+    Attributes:
+        wrong: For the path of each wrong argument, how it is wrong.
+        reordered: The paths of the arguments that have the same values in another order, which changes no result.
+        unrelated: The paths of the arguments that differ in no recognisable way.
+        digests: The hashes of the results of this call and of the earlier calls.
+        types: The shapes and dtypes of those results.
     """
 
     wrong: dict[str, str] = field(default_factory=dict)
@@ -57,19 +62,20 @@ def _is_rounding(ours: np.ndarray, theirs: np.ndarray) -> bool:
 
 
 def _is_telling(values: np.ndarray) -> bool:
-    """Whether two such arrays are unlikely to be equal by chance, as a few labels or masks are."""
+    """Return whether two such arrays are unlikely to be equal by chance, unlike a few labels or a mask."""
     distinct = np.unique(widen(values))
     has_fractions = not np.array_equal(distinct, distinct.round())
     return len(distinct) > 1 and (has_fractions or values.size * math.log2(len(distinct)) >= 24)
 
 
 def _cuts(shape: tuple[int, ...], mesh: MeshSpec) -> Iterator[tuple[int, int]]:
-    """Each dim with a number of blocks that the mesh could cut it into, the finest first."""
+    """Yield each dimension with a number of shards that the mesh could split it into, the finest split first."""
     for count in sorted({*mesh.shape, mesh.size} - {1}, reverse=True):
         yield from ((dim, count) for dim, size in enumerate(shape) if size and size % count == 0)
 
 
 def _wrong_blocks(ours: np.ndarray, theirs: np.ndarray, mesh: MeshSpec) -> str:
+    """Describe a shard that repeats another or is all zeros, unlike the baseline's, or return an empty string."""
     for dim, count in _cuts(ours.shape, mesh):
         blocks, due = np.split(ours, count, dim), np.split(theirs, count, dim)
         first_with: dict[bytes, int] = {}
@@ -88,7 +94,11 @@ def _has_the_same_rows(ours: np.ndarray, theirs: np.ndarray) -> bool:
 
 
 def _changes_results(call: TracedCall, put_back: dict[int, np.ndarray], may_reorder: bool) -> bool:
-    """Random draws are held constant, since they go by position."""
+    """Return whether the call's results change when the arguments in `put_back` replace its own.
+
+    With `may_reorder`, results that are only reordered do not count. Random draws are held constant, since they depend
+    on an element's position.
+    """
     if draws := all_draws(call.jaxpr):
         call = call.rewritten(HoldingStill(draws, 0.5), call.arguments)
     reference = Reference.of(call)
@@ -114,7 +124,10 @@ def _how_moved(ours: np.ndarray, theirs: np.ndarray, mesh: MeshSpec) -> str:
 def compare_arguments(
     call: TracedCall, baseline: Sequence[Any], paths: Sequence[str], results: Sequence[Any], earlier: ArgumentReport
 ) -> ArgumentReport:
-    """An argument that an `earlier` call has returned is that call's to answer for."""
+    """Compare a call's arguments with those of its partner in the `baseline`.
+
+    An argument that an `earlier` call has returned is skipped, because it was checked as a result of that call.
+    """
     made = [on_host(result) for result in results if not is_key(result)]
     report = ArgumentReport(
         digests=earlier.digests | set(map(_digest, made)), types=earlier.types | {(x.shape, x.dtype) for x in made}

@@ -44,13 +44,20 @@ class Partners:
 
 @dataclass(frozen=True)
 class Difference:
-    """How two runs lay one call out. With `resizes_each_manual_axis`, the baseline does all that one device would."""
+    """How the sharding of one call differs between two runs.
+
+    Attributes:
+        is_any: The traces or the shardings of their arguments differ at all.
+        resizes_each_manual_axis: Each manual axis has another size in the baseline, so the baseline reveals all that a
+            mesh of one device would.
+    """
 
     is_any: bool
     resizes_each_manual_axis: bool
 
 
 def _without_partner(kind: str, ours: Sequence[str], theirs: Sequence[str]) -> str:
+    """Describe how the paths of the arguments or results differ between the runs, or return an empty string."""
     if alone := [path for path in ours if path not in theirs]:
         return f"its {kind} {', '.join(alone[:4])} is missing in the baseline"
     if alone := [path for path in theirs if path not in ours]:
@@ -59,6 +66,8 @@ def _without_partner(kind: str, ours: Sequence[str], theirs: Sequence[str]) -> s
 
 
 class StepAgainstBaseline(StepOnMeshes):
+    """A `StepOnMeshes` whose only other trace is the baseline's."""
+
     def __init__(self, traces: tuple[Trace, Trace]):
         own, baseline = traces
         super().__init__(own)
@@ -74,7 +83,7 @@ class StepAgainstBaseline(StepOnMeshes):
         set_literals(baseline.params["jaxpr"], self._rates, ratio)
 
     def _about_shapes(self, path: str, ours: Any, theirs: Any) -> str:
-        """Empty if the baseline's trace can take this argument."""
+        """Say why the baseline's trace cannot take this argument, or return an empty string if it can."""
         is_fitting = ours.shape == theirs.shape
         if self._is_pmap and ours.ndim:
             is_fitting |= is_merged(ours.shape, theirs.shape) or theirs.shape == (1, *ours.shape[1:])
@@ -88,7 +97,7 @@ class StepAgainstBaseline(StepOnMeshes):
         return words
 
     def require_partner(self) -> Difference:
-        """Raises unless each argument and result has one."""
+        """Return how the runs differ, or raise `Inconclusive` unless their arguments and results correspond."""
         ours, theirs = self.trace, self._baseline.trace
         problems = [
             _without_partner("argument", self._in_paths, theirs.in_paths),
@@ -107,7 +116,7 @@ class StepAgainstBaseline(StepOnMeshes):
         return Difference(layout(ours) != layout(theirs), resizes)
 
     def _sizes_among_arguments(self) -> list[int]:
-        """The positions of the whole numbers that differ between the runs as a size of the mesh does."""
+        """Return the positions of the integer scalars whose ratio between the runs is a size of the mesh."""
         ratios = {*self._given.shape, self._given.size / self._devices} - {1}
         positions = []
         for at, (ours, theirs) in enumerate(zip(self.traced().values, self._baseline.traced().values)):
@@ -117,7 +126,10 @@ class StepAgainstBaseline(StepOnMeshes):
         return positions
 
     def plan(self) -> Retraces:
-        """A size that is passed as an argument belongs to its run, so a second guess leaves the baseline its own."""
+        """Return the guesses to try.
+
+        A mesh size that is passed as an argument belongs to its run, so a second guess lets the baseline keep its own.
+        """
         traces: dict[MeshSpec, bytes | str] = {one_device(self._given.names): b""}
         guesses = [Guess((), Evidence.CERTAIN, traces)]
         if sizes := self._sizes_among_arguments():
@@ -131,10 +143,15 @@ class StepAgainstBaseline(StepOnMeshes):
         return self._sizes_among_arguments() if move.guess else []
 
     def literals(self, guess: int) -> list[Literal]:
-        """Only a scaled learning rate is made the same. Any other number is what that run really computes with."""
+        """Return only the scaled learning rates, which are made equal in the two runs.
+
+        Any other number stays, since it is what that run really computes with.
+        """
         return self._rates
 
     def obstacle(self, move: Move) -> str:
+        """Describe a closed-over array that differs between the runs, or return an empty string."""
+
         def tables(step: TracedStep) -> list[np.ndarray]:
             constants = constants_in(step.trace.params["jaxpr"])
             return [widen(each) for each in constants if np.size(each) > 1 and is_float(getattr(each, "dtype", int))]

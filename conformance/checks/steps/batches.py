@@ -1,8 +1,8 @@
-"""A pmap whose axis is a batch should give the same on one device that holds all the rows.
+"""Compares a pmap whose axis is a batch with one device that holds all the rows, which should give the same results.
 
-Nothing in a pmap says that its axis is a batch, so that is read from the call. Each argument that differs between the
-devices must have the same number of rows on each. A result is then compared only if it has been through a collective,
-and does not care in which order a device holds its rows.
+Nothing in a pmap says that its axis is a batch, so that is inferred from the call. Each argument that differs between
+the devices must have the same number of rows on each. A result is then compared only if it has been through a
+collective, and does not depend on the order of a device's rows.
 """
 
 import itertools
@@ -27,14 +27,14 @@ Shape = tuple[int, ...]
 
 
 def fitted(value: Any, shape: tuple[int, ...]) -> Any:
-    """A pmap's argument, as one device holds it: with all the rows, or as the first device has it."""
+    """Convert a pmap's argument to the shape that it has on one device: all the rows, or the first device's copy."""
     if value.shape == shape:
         return value
     return value.reshape(shape) if math.prod(value.shape) == math.prod(shape) else value[:1]
 
 
 def mapped_dims(jaxpr: Any) -> list[int | None]:
-    """A pmap's `in_axes`, for each of its flat arguments."""
+    """Return a pmap's `in_axes`, with one entry for each flat argument."""
     cuts = cuts_of(outermost_region(jaxpr), "in")
     own = cuts[len(cuts) - len(jaxpr.in_avals) :]  # Constants come first.
     return [next((dim for dim, axes in cut.items() if axes), None) for cut in own]
@@ -45,13 +45,16 @@ def is_same_along(values: np.ndarray, dim: int) -> bool:
 
 
 def _runs(positions: Sequence[int], rows: dict[int, int]) -> list[list[int]]:
-    """Of neighbours that have as many rows. They are likely to be the leaves of one argument."""
+    """Group the positions into runs of neighbours with equally many rows, which are likely leaves of one argument."""
     groups = itertools.groupby(enumerate(positions), lambda pair: (pair[1] - pair[0], rows[pair[1]]))
     return [run for _, pairs in groups if len(run := [position for _, position in pairs]) > 1]
 
 
 def _ways_around(differing: list[int], rows: dict[int, int], alike: list[int]) -> list[list[int]]:
-    """Which arguments to merge, where these must be."""
+    """Return the plausible sets of arguments whose rows to merge, given that the `differing` ones must be merged.
+
+    `rows` has each argument's number of rows on one device, and `alike` has the arguments that look like a batch.
+    """
     count = rows.get(differing[0])
     if count is None or any(rows.get(at) != count for at in differing):
         return []
@@ -68,9 +71,11 @@ def _ways_around(differing: list[int], rows: dict[int, int], alike: list[int]) -
 
 
 def merged_shapes(trace: Trace) -> list[list[Shape]]:
-    """Ways in which one device could hold the arguments that have dims, the likeliest first. None if it is no batch.
+    """Return the ways in which one device could hold a pmap's arguments, the likeliest first.
 
-    What is equal on all devices is shared, as weights are. But it may also be a mask of ones, or a state for each row.
+    Each way has a shape for every argument that is not a scalar. The list is empty if the axis is not a batch. An
+    argument that is equal on all devices is usually shared, as weights are. But it may also be a mask of ones, or a
+    state for each row.
     """
     jaxpr = trace.params["jaxpr"]
     collectives = [place[-1] for place in walk(jaxpr) if name_of(place[-1]) in COLLECTIVES]
@@ -101,11 +106,15 @@ def merged_shapes(trace: Trace) -> list[list[Shape]]:
 
 
 def is_merged(shape: Shape, on_one_device: Shape) -> bool:
+    """Return whether `on_one_device` is `shape` with the rows of all devices joined on a single device."""
     return len(shape) > 1 and on_one_device == (1, shape[0] * shape[1], *shape[2:])
 
 
 def batch_results(call: TracedCall, on_one: TracedCall, values: Sequence[np.ndarray]) -> list[int]:
-    """The positions of the results that all devices share, or that have a row for each of the batch's."""
+    """Return the positions of a pmap's results that can be compared with one device.
+
+    They have been through a collective, and are either shared by all devices or have a row for each row of the batch.
+    """
     from_all = Dependence(call.jaxpr, lambda place: name_of(place[-1]) in COLLECTIVES).results
     positions = []
     for at, (aval, single) in enumerate(zip(call.jaxpr.out_avals, on_one.jaxpr.out_avals)):
@@ -121,12 +130,13 @@ def batch_results(call: TracedCall, on_one: TracedCall, values: Sequence[np.ndar
 
 
 def _collectives_run(jaxpr: Any) -> int:
+    """Count the collectives that a jaxpr runs, once for each iteration of the scans around them."""
     places = [place for place in walk(jaxpr) if name_of(place[-1]) in COLLECTIVES]
     return sum(math.prod(each.params["length"] for each in place if name_of(each) == "scan") for place in places)
 
 
 def _pairs_rows_off(jaxpr: Any, on_one_device: Any) -> bool:
-    """Whether a collective joins each row with that of the same number on another device."""
+    """Return whether a collective combines each row with the row of the same number on another device."""
 
     def operands(each: Any) -> list[Shape]:
         joining = [place[-1] for place in walk(each) if name_of(place[-1]).startswith(("psum", "pm", "ppermute"))]
@@ -136,10 +146,10 @@ def _pairs_rows_off(jaxpr: Any, on_one_device: Any) -> bool:
 
 
 def minding_the_order(call: TracedCall, on_one: TracedCall, differing: Sequence[int]) -> list[int]:
-    """Those of these results for which the rows are no examples, but have a meaning by their position.
+    """Return those of the `differing` results for which a row's position matters, so that the rows are no batch.
 
     That is all of them if the devices communicate once for each row, or row by row. Otherwise one device is given the
-    rows in another order, and a result minds that if it moves by a fair part of what the two meshes differ by.
+    rows in another order. The order matters to a result if that moves it by over 1% of what the two meshes differ by.
     """
     if _collectives_run(call.jaxpr) < _collectives_run(on_one.jaxpr) or _pairs_rows_off(call.jaxpr, on_one.jaxpr):
         return list(differing)

@@ -15,31 +15,32 @@ from ...jaxpr.staging import shardings_of
 from ..engine.trace import Trace
 from .frozen_sizes import Dims
 
-MOST_DEVICES = 8  # Of a mesh that we choose.
+MOST_DEVICES = 8  # In a mesh that shardcheck chooses.
 _SIZES = (4, 3, 2, 8, 6, 5, 7)  # Most telling first: two devices cannot tell forwards from backwards.
 
 
 def shown(mesh: MeshSpec, in_full: bool = False) -> str:
-    """Large codebases have a dozen axes, most of size 1. Those are left out."""
+    """Format a mesh as `x=2,y=3`. Unless `in_full`, a mesh with over four axes is shown without those of size 1."""
     is_short = in_full or len(mesh.names) <= 4
     return ",".join(f"{name}={size}" for name, size in mesh.sizes.items() if size > 1 or is_short)
 
 
 def meshes_of(trace: Trace) -> list[Any]:
-    """Those that it names, or that its arguments are on."""
+    """Return the meshes that a trace names, or that its arguments are on."""
     shardings: list[Any] = [getattr(argument, "sharding", None) for argument in trace.arguments]
     shardings += shardings_of(trace.params)
     return [*meshes_in(trace.params["jaxpr"]), *(each.mesh for each in shardings if hasattr(each, "mesh"))]
 
 
 def mesh_of(trace: Trace) -> MeshSpec | None:
-    """The largest, as sizes alone. None if that has one device."""
+    """Return the axis sizes of a trace's largest mesh, or None if it has no mesh of several devices."""
     meshes = meshes_of(trace)
     sizes = dict(max(meshes, key=lambda mesh: mesh.size).shape) if meshes else {}
     return MeshSpec(tuple(sizes), tuple(sizes.values())) if any(size > 1 for size in sizes.values()) else None
 
 
 def split_dims(trace: Trace) -> Dims:
+    """Return for each mesh axis the sizes of the dimensions that it splits in the arguments or the first region."""
     dims = defaultdict(set)
     for argument in trace.arguments:
         spec = getattr(getattr(argument, "sharding", None), "spec", ())
@@ -60,7 +61,7 @@ def _only(axis: str, size: int, mesh: MeshSpec) -> MeshSpec:
 
 
 def _of_our_choice(given: MeshSpec, dims: Dims) -> list[list[MeshSpec]]:
-    """Each axis alone: at its own size, and at one more that divides the shapes."""
+    """Choose meshes that split one axis alone: at its own size, and at another size that divides the shapes."""
     choices = []
     for axis, own in given.sizes.items():
         if 1 < own < given.size:
@@ -72,7 +73,10 @@ def _of_our_choice(given: MeshSpec, dims: Dims) -> list[list[MeshSpec]]:
 
 
 def meshes_to_try(asked_for: Sequence[MeshSpec], given: MeshSpec, dims: Dims) -> list[list[MeshSpec]]:
-    """Besides the given one and one device. Each entry lists alternatives, of which the first that fits is taken."""
+    """Return the meshes to try besides the given one and one device: those `asked_for`, or else a choice.
+
+    Each entry lists alternatives, of which the first that fits is used.
+    """
     if not asked_for:
         return _of_our_choice(given, dims)
     for mesh in asked_for:

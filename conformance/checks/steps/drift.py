@@ -1,11 +1,11 @@
 """Finds the state of a pmap that goes in equal on every device and comes out different, as it does without a `pmean`.
 
-State is a result that carries an argument of its own shape (jaxpr/carrying.py). These differ by design, and are passed
-over:
+State is a result that carries an argument of its own shape (jaxpr/carrying.py). These kinds of state differ by design,
+and are ignored:
 
-- What is only added to and never used, such as a bias in a forward pass or a running total.
-- State with a row for each of the batch's, such as that of an environment or an RNN.
-- What differs only by each device's own noise or index, unless that has gone through a gradient.
+- State that is only added to and never used, such as a bias in a forward pass or a running total.
+- State with a row for each row of the batch, such as that of an environment or an RNN.
+- State that differs only by each device's own random numbers or index, unless those have gone through a gradient.
 """
 
 from collections.abc import Sequence
@@ -33,7 +33,13 @@ _JOINING = ("psum", "psum2", "psum_invariant", "pmax", "pmin", "all_gather", "al
 
 @dataclass(frozen=True)
 class Drift:
-    """`lines` lead to the op that last adds to the state. `spread` is the largest difference between two devices."""
+    """One piece of state that drifts apart between devices.
+
+    Attributes:
+        lines: The source lines that lead to the op that last adds to the state.
+        spread: The largest difference between the first device and another.
+        gradient_lines: The source lines at which the gradient is taken, if the update comes from one.
+    """
 
     path: str
     lines: list[str]
@@ -46,7 +52,7 @@ class Drift:
 
 
 def about_drift(name: str, drifts: Sequence[Drift]) -> tuple[str, str]:
-    """The report, and the line that it blames."""
+    """Return the report on drifting state, and the source line that it blames."""
     first = next((drift for drift in drifts if drift.is_from_gradient), drifts[0])
     lines = [
         f"{name} lets its state drift apart. {len(drifts)} of its results go in equal on every device, and come out "
@@ -61,7 +67,10 @@ def about_drift(name: str, drifts: Sequence[Drift]) -> tuple[str, str]:
 
 
 class _Unsynced(Dependence):
-    """What each device makes of its own data, or of a gradient with its own noise, until a collective joins that."""
+    """Marks what each device computes from its own data, or from a gradient with its own random numbers.
+
+    A collective that combines all devices' values clears the mark.
+    """
 
     def __init__(self, jaxpr: Any, differing: Sequence[int]):
         on_the_place = OnThePlace(jaxpr)
@@ -78,13 +87,16 @@ class _Unsynced(Dependence):
 
 
 def _gradient_lines(jaxpr: Any, update: Sequence[str]) -> list[str]:
-    """Where the function that has this `update` takes its gradient."""
+    """Return the source lines at which the step takes its gradient, leaving out those that lead to the `update`."""
     backward = (lines_of(place) for place in walk(jaxpr) if is_gradient_op(place))
     return [line for line in next(backward, ()) if line not in update][-2:]
 
 
 def drifting_state(call: TracedCall, reference: Reference, paths: Sequence[str], batch_rows: set[int]) -> list[Drift]:
-    """`batch_rows` has the number of rows on each device, if one device could be traced with all of them."""
+    """Return the state of a pmap that drifts apart in the reference's results.
+
+    `batch_rows` has the number of rows on each device, if the step could be traced for one device with all the rows.
+    """
     dims, carrying, gradients = mapped_dims(call.jaxpr), Carrying(call.jaxpr), gradient_results(call)
     numbers = [at for at, aval in enumerate(call.jaxpr.in_avals) if not is_keys(aval)]
     by_device = {at: np.moveaxis(call.values[at], dim, 0) for at in numbers if (dim := dims[at]) is not None}

@@ -1,10 +1,10 @@
-"""Numbers that were read from a mesh before the step was called. They stay as they are when the mesh is resized.
+"""Finds the numbers that were read from a mesh before the step was called, and so do not change when it is resized.
 
 A *guess* says which variables are such numbers, and by which formula each follows the mesh. The evidence is a
-variable's value, its name, and where the source has it from (support/origins.py):
+variable's value, its name, and how the source computes it (support/origins.py):
 
-- What the source takes from the mesh as a size, a share of it or a ring is in every guess, and so is a block's length
-  that is named as one. Leaving it out would hide a mistake such as dividing by the size twice.
+- A size, a fraction or a ring permutation that the source computes from the mesh is in every guess. So is a block's
+  length that is named as one. Leaving such a number out would hide a mistake such as dividing by the size twice.
 - A learning rate that was multiplied by the size is in no guess, so that it cannot make up for a wrong gradient.
 - Any other number that fits a formula may be a coincidence, so guesses with and without it are tried.
 """
@@ -28,7 +28,7 @@ _FOR_EACH_DEVICE = re.compile(r"(?i)per_?(device|replica|shard|gpu|core)|local")
 _OF_THE_MODEL = re.compile(r"(?i)expert|stage|head|layer|^e$")
 _RINGS = ("forwards", "backwards", "up", "down")
 
-Dims = Mapping[str, set[int]]  # For each axis, the sizes of the dims that it splits.
+Dims = Mapping[str, set[int]]  # For each axis, the sizes of the dimensions that it splits.
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,12 @@ class Formula:
 
 @dataclass(frozen=True)
 class Number:
-    """The `variables` of one name and value, with the formulas that fit it."""
+    """A value that may come from the mesh: the `variables` of one name and value, and the formulas that fit it.
+
+    Attributes:
+        is_certain: The source or the name leaves no doubt, so the number is in every guess.
+        is_likely: More than its value suggests that the number comes from the mesh.
+    """
 
     variables: list[Variable]
     formulas: list[Formula]
@@ -84,7 +89,11 @@ def _axes(mesh: MeshSpec) -> Iterator[tuple[str | None, int]]:
 
 
 def _fitting(value: Any, power: float, mesh: MeshSpec, dims: Dims) -> list[Formula]:
-    """A fraction, a multiple, or a size less one is too often a coincidence, unless its `power` speaks for it."""
+    """Return the formulas that give this value on this mesh.
+
+    `power` is the power of the mesh size that the source computes the value with, or 0. A fraction, a multiple, or a
+    size minus one is too often a coincidence to count without that evidence.
+    """
     if isinstance(value, Mapping):
         return [Formula("sizes", None)]
     if isinstance(value, list | tuple):
@@ -103,6 +112,7 @@ def _fitting(value: Any, power: float, mesh: MeshSpec, dims: Dims) -> list[Formu
 
 
 def _power_of(variable: Variable, files: Sequence[str]) -> float:
+    """Return the power of the mesh size with which the source computes a variable, or 0 if it does not say."""
     if code := variable.reader:
         return origins_in(code.co_filename).of_name(variable.name, code.co_firstlineno)
     return next(filter(None, (origins_in(file).of_member(variable.name) for file in files)), 0)
@@ -120,7 +130,10 @@ def _number(variables: list[Variable], power: float, mesh: MeshSpec, dims: Dims)
 
 
 def frozen_numbers(reach: Reach, mesh: MeshSpec, dims: Dims) -> list[Number]:
-    """One without formulas is from the mesh, in a way that we cannot follow."""
+    """Return the numbers that a step can read and that may come from the mesh.
+
+    A number without formulas does come from the mesh, but in a way that shardcheck cannot follow.
+    """
     groups: dict[tuple[str, str, float], list[Variable]] = {}
     for variable in reach.variables:
         value = variable.value
@@ -135,7 +148,7 @@ def frozen_numbers(reach: Reach, mesh: MeshSpec, dims: Dims) -> list[Number]:
 
 
 def guesses_of(numbers: Sequence[Number], meshes: Sequence[MeshSpec]) -> list[tuple[Choice, ...]]:
-    """The likeliest first. Formulas that agree on all these meshes count as one."""
+    """Return the guesses to try, the likeliest first. Formulas that agree on all these meshes count as one."""
 
     def choices(number: Number) -> list[Choice]:
         distinct = {repr([formula.on(mesh) for mesh in meshes]): formula for formula in number.formulas}
@@ -156,9 +169,10 @@ def guesses_of(numbers: Sequence[Number], meshes: Sequence[MeshSpec]) -> list[tu
 def guesses_with_written_numbers(
     base: tuple[Choice, ...], reach: Reach, mesh: MeshSpec, dims: Dims, whole_dims: set[int]
 ) -> list[tuple[Choice, ...]]:
-    """For a step that cannot be traced otherwise: its code may spell out a block's length, or the mesh's size.
+    """Return guesses that extend `base` by changing a hard-coded block length or mesh size in the step's code.
 
-    Such a number may mean something else as well, above all if it is 2, or among the `whole_dims` of the arguments.
+    They are the last resort for a step that cannot be traced otherwise. Such a number may mean something else as well,
+    above all if it is 2, or is among the `whole_dims` of the arguments.
     """
 
     def chosen(formulas: dict[int, Formula], in_tuples_only: bool) -> list[Choice]:
@@ -178,6 +192,7 @@ def guesses_with_written_numbers(
 
 
 def apply_guess(guess: Sequence[Choice], mesh: MeshSpec) -> None:
+    """Assign to each variable of a guess its value for this mesh."""
     for number, formula in guess:
         for variable in number.variables:
             variable.assign(formula.on(mesh))

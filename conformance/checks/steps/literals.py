@@ -1,7 +1,7 @@
-"""Numbers in a trace that should follow the mesh and do not, or that do and should not.
+"""Finds the numbers in a trace that should follow the mesh and do not, or that do and should not.
 
-Two traces of one step are laid side by side, and the numbers that they multiply or divide by are paired by source line
-and order. What such a pair may stand for is its `Role`.
+Two traces of one step are compared, and the numbers that they multiply or divide by are paired by source line and
+order. A `Role` says what such a pair may stand for.
 """
 
 import enum
@@ -37,13 +37,17 @@ class Role(enum.Enum):
 
 @dataclass(frozen=True)
 class _Use:
-    """The number is operand `position` of `holder`, and ends up in the op at `place`."""
+    """A multiplication or division by a literal number.
+
+    The op is at `place`. The number is operand `position` of `holder`, which is that op or an earlier one that passes
+    the number on.
+    """
 
     place: Place
     holder: Equation
     position: int
     is_after_a_collective: bool
-    counts: tuple[float, ...]  # If the other operand is a sum: the dims that were summed, and their product.
+    counts: tuple[float, ...]  # If the other operand is a sum: the sizes that were summed over, and their product.
 
     @property
     def value(self) -> float:
@@ -55,6 +59,7 @@ def _is_number(variable: Any) -> bool:
 
 
 def _uses_in(jaxpr: Any, outside: Place = ()) -> Iterator[_Use]:
+    """Yield each multiplication or division by a literal number, at any depth of a jaxpr."""
     held: dict[int, Equation] = {}  # Variables that are a number, by their ids.
     collected: set[int] = set()
     sums: dict[int, tuple[int, ...]] = {}
@@ -87,9 +92,13 @@ def _by_site(jaxpr: Any) -> dict[Site, list[_Use]]:
 
 @dataclass(frozen=True)
 class Literal:
-    """The `order`th number at its `site`. `value` and the `size` of `axis` are those on the step's own mesh.
+    """A number in a trace that has a `Role`.
 
-    No `axis` means all devices.
+    Attributes:
+        order: Which of the numbers at its `site` this is.
+        value: Its value on the step's own mesh.
+        axis: The axis that it relates to, or None for all devices.
+        size: The size of that axis on the step's own mesh.
     """
 
     role: Role
@@ -103,6 +112,7 @@ class Literal:
         return f"the {abs(self.value):.4g} at {self.site[0][0]}"
 
     def on(self, mesh: MeshSpec) -> float:
+        """Return the value that this number should have on another mesh."""
         if self.role in (Role.RATE, Role.MULTIPLE):
             return self.value
         size = mesh.sizes[self.axis] if self.axis else mesh.size
@@ -110,6 +120,7 @@ class Literal:
 
 
 def _role(own: _Use, single: _Use, size: int, is_on_a_gradient: bool) -> Role | None:
+    """Return what a number may stand for on an axis of this size, given its use on its own mesh and on one device."""
     code, name = with_code(lines_of(own.place)[0]).partition(": ")[2], name_of(own.place[-1])
     on_one = single.value
     if own.value == on_one and name == "div" and (own.value, own.value * size) in zip(own.counts, single.counts):
@@ -126,7 +137,10 @@ def _role(own: _Use, single: _Use, size: int, is_on_a_gradient: bool) -> Role | 
 
 
 def _with_their_transposes(literals: list[Literal], sites: dict[Site, list[_Use]]) -> list[Literal]:
-    """The backward pass divides by the same number on the same line, but after other ops."""
+    """Add the backward pass's copies of these literals.
+
+    The backward pass divides by the same number on the same line, but after other ops.
+    """
     by_place = {(literal.site, literal.order): literal for literal in literals}
     for literal in literals:
         backward = literal.site[0], "div", True
@@ -137,7 +151,7 @@ def _with_their_transposes(literals: list[Literal], sites: dict[Site, list[_Use]
 
 
 def literals_of(on_its_mesh: Any, on_one_device: Any, mesh: MeshSpec) -> list[Literal]:
-    """Those that have a role."""
+    """Return the numbers that have a role, given the jaxprs of one step for its own mesh and for one device."""
     ours, theirs, found = _by_site(on_its_mesh), _by_site(on_one_device), []
     gradients = from_gradients(on_its_mesh)
     sizes = [(axis, size) for axis, size in (*mesh.sizes.items(), (None, mesh.size)) if size > 1]
@@ -151,7 +165,7 @@ def literals_of(on_its_mesh: Any, on_one_device: Any, mesh: MeshSpec) -> list[Li
 
 
 def _as_residuals(use: _Use) -> list[Equation]:
-    """The ops with which a `shard_map` hands the same number on to its backward pass."""
+    """Return the ops with which a `shard_map` passes the same number on to its backward pass."""
     bodies = [opened(region.params["jaxpr"]) for region in use.place if name_of(region) == "shard_map"]
     return [
         equation
@@ -163,7 +177,7 @@ def _as_residuals(use: _Use) -> list[Equation]:
 
 
 def set_literals(jaxpr: Any, literals: Iterable[Literal], mesh: MeshSpec) -> None:
-    """In place, so that the jaxpr keeps its source lines."""
+    """Set these literals to their values for `mesh`. The jaxpr is changed in place, so it keeps its source lines."""
     sites = _by_site(jaxpr) if literals else {}
     for literal in literals:
         for use in sites[literal.site][literal.order : literal.order + 1]:

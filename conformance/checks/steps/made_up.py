@@ -1,4 +1,4 @@
-"""Data for those of a step's arguments that came as shapes."""
+"""Generates data for the arguments of a step that were given as shapes."""
 
 import math
 import re
@@ -18,7 +18,10 @@ _NEVER_NEGATIVE = re.compile(r"\b(nu|v|v_row|v_col|var|variance|sum_of_squares)\
 
 
 def _made_up(keys: Keys, leaf: Any, rng: np.random.Generator, bound: int) -> Any:
-    """Floats are scaled as weights are. Integers stay below every dim, so that they are valid indices."""
+    """Return random values for a shape.
+
+    Floats are scaled as weights are. Integers stay below `bound`, the smallest dimension, so they are valid indices.
+    """
     if is_key(leaf):
         return key_like(leaf)
     if not is_float(leaf.dtype):
@@ -28,7 +31,7 @@ def _made_up(keys: Keys, leaf: Any, rng: np.random.Generator, bound: int) -> Any
 
 
 def arguments_of(trace: Trace) -> list[Any]:
-    """All as arrays, and the same each time."""
+    """Return all arguments of a trace as arrays. Shapes are filled with random data, which are the same each time."""
     rng = np.random.default_rng(0)
     avals = trace.params["jaxpr"].in_avals
     bound = min((size for aval in avals for size in aval.shape if size > 1), default=2)

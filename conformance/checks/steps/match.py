@@ -1,4 +1,4 @@
-"""What the comparisons of a whole step share: their worker, their patience, and how they end."""
+"""What the comparisons of a whole step share: their worker, their time limits, their results and their errors."""
 
 import contextlib
 from collections.abc import Callable
@@ -78,17 +78,19 @@ class DependsOnMesh(StepIsWrong):
 
 @dataclass(frozen=True)
 class Match:
-    """What `assert_matches_unsharded` and `assert_same_on_meshes` return. Print it for the details.
+    """The result of `assert_matches_unsharded` or `assert_same_on_meshes`. Print it to see the details.
 
     Attributes:
-        leaves: The number of results.
-        unclear: The paths of those that were inconclusive.
-        is_partial: Too many were, for a verdict on the whole.
-        other_data: Describes the data on which it was judged, where its own would have hidden a wrong gradient.
-        shows_nothing: No data that were tried would have shown one.
-        lacks_other_data: Some were called for, and could not be tried.
-        has_notes: The text says more than that it matches, such as which numbers were taken for sizes of the mesh.
-        is_guessed: The source does not say of one of those that it is such a size.
+        leaves: The number of result arrays that were compared.
+        unclear: The paths of the results whose comparison was inconclusive.
+        is_partial: Whether too much was inconclusive for a verdict on the whole step.
+        other_data: A description of the data that the verdict rests on, if the step's own data could not have revealed
+            a wrong gradient. Otherwise it is empty.
+        shows_nothing: Whether none of the data that were tried could have revealed a wrong gradient.
+        lacks_other_data: Whether other data were needed, but could not be tried.
+        has_notes: Whether the printed text says more than that the step matches, such as which numbers were assumed to
+            be sizes of the mesh.
+        is_guessed: Whether some number was assumed to be a size of the mesh although the source does not say so.
     """
 
     leaves: int
@@ -112,7 +114,10 @@ def worker_for_steps(devices: int) -> Worker:
 
 
 def with_retries(check: Callable[[], Value]) -> Value:
-    """A worker that is killed from outside, as for want of memory, says nothing about the step."""
+    """Run a check, and run it again if its worker is killed from outside, as by the out-of-memory killer.
+
+    Such a kill says nothing about the step, so the check is inconclusive after `TRIES_WHEN_KILLED` of them.
+    """
     __tracebackhide__ = True
     for _ in range(TRIES_WHEN_KILLED - 1):
         with contextlib.suppress(WorkerKilled):
@@ -127,7 +132,7 @@ def with_retries(check: Callable[[], Value]) -> Value:
 
 
 def prepare(session: Session, method: Callable[..., Value], *arguments: Any) -> Value:
-    """For the work on one device. The session's patience grows with the time that it takes."""
+    """Call a method that works on one device, and raise the session's time limit according to how long it took."""
     try:
         value = session.prepare(method, *arguments, timeout=REFERENCE_SECONDS)
     except WorkerDied as death:
@@ -144,6 +149,7 @@ def find_other_data(session: Session) -> OtherData | None:
 
 
 def compared(session: Session, layout: Any) -> Comparison:
+    """Compare the step on one layout, and raise a usage error if it runs out of memory."""
     comparison = session.compare(layout)
     if Cause.OUT_OF_MEMORY in comparison.outcome.facts:
         words = comparison.outcome.message

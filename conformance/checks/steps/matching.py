@@ -31,9 +31,10 @@ _OF_ROUNDING = (Reason.ROUNDING, Reason.RARE_ROUNDING, Reason.SMALL_UPDATE, Reas
 
 
 class Matching:
-    """Compares one trace with its run on one device. `on_failure` hears of a failure before it is diagnosed.
+    """Compares one trace with its run on one device.
 
-    With `has_run`, a program has made the call and met no error, so one in the worker is not the step's.
+    `on_failure` is called with a failure before it is diagnosed. `has_run` says that a program has already made the
+    call without an error, so an error in the worker is inconclusive.
     """
 
     def __init__(
@@ -45,7 +46,7 @@ class Matching:
     ):
         self.name, self._on_failure, self._has_run = trace.name, on_failure, has_run
         self.session = Session(worker, trace, StepOnMeshes, "the step")
-        self._other_data: OtherData | None = None  # Once they have served.
+        self._other_data: OtherData | None = None  # Set once the step has been compared on them.
         self.prepared = prepare(self.session, TracedStep.require_mesh)
 
     def require_equal_replicas(self) -> None:
@@ -63,12 +64,12 @@ class Matching:
         return step_is_wrong(name, self.session, comparison, diagnose(self.session, layout, comparison.outcome))
 
     def _judged(self, layout: ResultsFrom | OtherData, name: str) -> Comparison:
-        """Raises if it is wrong."""
+        """Compare the step on these data with its reference, and raise a diagnosed error if it is wrong."""
         comparison = compared(self.session, layout)
         is_programs = layout is ResultsFrom.PROGRAMS_OWN and self.prepared.has_own_results
         program_is_wrong = is_programs and comparison.outcome.failed
         if program_is_wrong and not compared(self.session, ResultsFrom.IN_THE_WORKER).outcome.failed:
-            # The program was compiled without our flags. So must the reference be, and the ops that are tried.
+            # The program was compiled without our XLA flags, so compile the reference and the ops without them too.
             self.session.worker.restart(flags=())
             comparison = compared(self.session, layout)
         if comparison.outcome.status == "error" and self._has_run:
@@ -78,7 +79,7 @@ class Matching:
         return comparison
 
     def _look_into_doubts(self, layout: ResultsFrom | OtherData, name: str, comparison: Comparison) -> None:
-        """Where a result differs more than rounding should make it, each op alone can decide."""
+        """If a result differs more than rounding usually explains, run each op alone, and raise if one is wrong."""
         for leaf in comparison.having(Verdict.UNCLEAR):
             if leaf.reason in (Reason.RARE_ROUNDING, Reason.DEPENDS_ON_DTYPE) and leaf.error:
                 culprit = diagnose(self.session, layout, outcome_of(leaf.error), thorough=False)
@@ -96,7 +97,11 @@ class Matching:
         return True
 
     def match_op(self) -> Match:
-        """For one of jax's own ops, which has no layers to hide a fault behind, and may well give NaN or cancel."""
+        """Check a call of one of jax's own ops.
+
+        A single op has no layers that could hide a fault, so no other data are tried. It may well give NaN or cancel,
+        so results that are inconclusive for those reasons count as correct.
+        """
         self.require_equal_replicas()
         prepare(self.session, TracedStep.is_defined)
         comparison = self._judged(ResultsFrom.PROGRAMS_OWN, self.name)
@@ -109,7 +114,10 @@ class Matching:
         return f"{self.name}, on other data ({words}),"
 
     def _judged_on_other_data(self) -> tuple[OtherData, str, Comparison] | str:
-        """The data, the words for them and their comparison. Or why they were of no use, if there were any."""
+        """Compare the step on other data, and return those data, their description and the comparison.
+
+        If they could not be used, return the reason instead. Return an empty string if no other data are needed.
+        """
         try:
             data, words = self.session.ask(TracedStep.other_data)
             if data is None:
@@ -124,7 +132,10 @@ class Matching:
         return f"It could not be tried with other values in place of its zeros: {why}."
 
     def _with_what_zeros_hide(self, error: StepIsWrong) -> StepIsWrong:
-        """A known fault may be accepted, so the search for another goes on."""
+        """After a known fault, check the other data too, and return the error to report.
+
+        The user may accept the known fault, so it must not hide another problem.
+        """
         if not error.fault or error.status != "fail":
             return error
         try:
@@ -147,10 +158,11 @@ class Matching:
         return replace(match, text=f"{match.text} {why_not}", shows_nothing=idle > 0, lacks_other_data=True)
 
     def match(self) -> Match:
-        """Raises as `assert_matches_unsharded` does.
+        """Compare the step with its unsharded run, and raise if it is wrong or nothing could be confirmed.
 
-        The call is judged on its own data, and then on others if its own have zeros. The summary is that of the real
-        call, unless that could show nothing: it gives only NaN, or no result of its backward pass moves.
+        The call is checked on its own data, and then on other data if its own could hide a fault. The summary is that
+        of the real call, unless that could not reveal a mistake: it gives only NaN, or no result of its backward pass
+        changes.
         """
         self.require_equal_replicas()
         try:
@@ -171,7 +183,11 @@ class Matching:
         return replace(self._summary(other), other_data=words, shows_nothing=shows_nothing)
 
     def _with_its_dependence(self, error: StepIsWrong, across: Across) -> StepIsWrong:
-        """A known fault may be accepted, and must not hide one. For replicas that disagree, it has the guilty line."""
+        """Check whether a step that has failed also depends on the mesh, and return the error to report.
+
+        The user may accept a known fault, so it must not hide such a dependence. For replicas that disagree, the
+        comparison finds the line to blame.
+        """
         try:
             across.match(is_simulated=True)
         except DependsOnMesh as dependence:
@@ -187,14 +203,17 @@ class Matching:
         return error
 
     def across(self, allowed: Allowed, data: OtherData | None) -> Across | None:
-        """The comparison with other meshes, or None if the step has no traces for them."""
+        """Return the comparison with other meshes, or None if the step has no traces for them."""
         plan = self.session.ask(StepOnMeshes.plan)
         if plan is None:
             return None
         return Across(self.session, self.name, plan, allowed.in_function(self.name), data)
 
     def match_and_depend(self, allowed: Allowed) -> tuple[Match, Match | Inconclusive]:
-        """`match`, and then for a step with a manual region the comparison with a mesh of one device."""
+        """Run `match`, and then compare a step that has a `shard_map` with a mesh of one device.
+
+        Return both results. If the second comparison is inconclusive, its error is returned instead of raised.
+        """
         __tracebackhide__ = True
         try:
             match = self.match()
@@ -221,9 +240,9 @@ class Matching:
 
 
 def _better_of(real: Comparison, other: Comparison) -> Comparison:
-    """A result that rounding hides on the real data is confirmed if it is plainly right on the other data.
+    """Confirm each result that rounding makes inconclusive on the real data, if it is correct on the other data.
 
-    Adam's first update is the usual one: from moments of zero, it is the sign of the gradient.
+    Adam's first update is the usual example: from moments of zero, it is the sign of the gradient.
     """
     leaves = [
         again if leaf.reason in _OF_ROUNDING and again.verdict is Verdict.RIGHT else leaf
@@ -233,19 +252,22 @@ def _better_of(real: Comparison, other: Comparison) -> Comparison:
 
 
 def assert_matches_unsharded(step: Callable, /, *args: Any, allow: Any = None, **kwargs: Any) -> Match:
-    """Asserts that `step(*args, **kwargs)` gives on every shard what it gives with no sharding at all.
+    """Assert that `step(*args, **kwargs)` gives on every shard what it gives with no sharding at all.
 
-    The step is traced here, and that trace is run in a worker process, so your arguments are neither donated nor
-    changed. If the step is wrong, aborts or hangs, the error names the first op that goes wrong, its source line, and
-    whose fault it is. Where zeros among the arguments could hide a fault, other data are tried as well. A step with a
-    `shard_map`, or a pmap, is also compared with a mesh of one device, which shows a mistake of your own.
+    The step is traced in your process, and the trace is run in a worker process, so your arguments are neither donated
+    nor changed. If the step is wrong, aborts or hangs, the error names the first op that goes wrong, its source line,
+    and whose fault it is.
+
+    If zeros among the arguments could hide a fault, other data are tried as well. A pmap, or a step with a `shard_map`,
+    is also compared with a mesh of one device, which reveals mistakes in your own per-device code.
 
     Args:
-        step: Any function that works under `jax.jit`, jitted or not. Its mesh may be closed over, or in context.
-        *args, **kwargs: As you have them: pytrees of placed arrays, or of `jax.ShapeDtypeStruct`s with shardings,
-            which are filled with random data. What the step changes in place (refs, NNX objects) is compared too.
-        allow: Results or source lines that are intended to depend on the mesh, such as `["out[1]"]`. If the step
-            requires a keyword `allow`, or the value is an array, that goes to the step.
+        step: Any function that works under `jax.jit`, whether it is jitted or not. It may close over its mesh, or take
+            the mesh from the context.
+        *args, **kwargs: The step's arguments, as pytrees of sharded arrays. A `jax.ShapeDtypeStruct` with a sharding is
+            filled with random data. Arguments that the step changes in place, such as refs and NNX objects, are
+            compared too. A keyword `allow` goes to the step if the step requires it, or if its value is an array.
+        allow: The results or source lines that are meant to depend on the mesh, such as `["out[1]"]`.
 
     Returns:
         A `Match`. Its `unclear` lists the inconclusive results, which also cause a warning.
@@ -255,7 +277,7 @@ def assert_matches_unsharded(step: Callable, /, *args: Any, allow: Any = None, *
             differ.
         Inconclusive: The step has no sharding, none of its results could be confirmed, or it cannot be traced for one
             device.
-        TypeError, ValueError: The step cannot be sent or traced, or is too large to run.
+        TypeError, ValueError: The step cannot be traced or sent to the worker process, or is too large to run.
 
     Example:
         >>> with jax.set_mesh(mesh):
@@ -270,7 +292,7 @@ def assert_matches_unsharded(step: Callable, /, *args: Any, allow: Any = None, *
     packed = trace.packed()
     with worker_for_steps(jax.device_count()) as worker:
         match, on_one_device = with_retries(lambda: Matching(worker, packed).match_and_depend(allowed))
-    if isinstance(on_one_device, BuiltForItsMesh):  # The unsharded run is all that such a step can be held to.
+    if isinstance(on_one_device, BuiltForItsMesh):  # The unsharded run is all that such a step can be compared with.
         warn(text := f"{match.text}\nBut {on_one_device}")
         return replace(match, text=text, is_partial=True)
     if isinstance(on_one_device, Inconclusive):

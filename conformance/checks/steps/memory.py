@@ -1,4 +1,4 @@
-"""Refuses a step that this machine has no room for, before it is tried."""
+"""Rejects a step that would not fit in this machine's memory, before it is run."""
 
 import math
 

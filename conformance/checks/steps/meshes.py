@@ -23,6 +23,7 @@ from .tracing import traced_step
 
 
 def traced_for_meshes(call: Call, meshes: Sequence[MeshSpec], allowed: Allowed) -> Packed:
+    """Trace a call for its own mesh and for the others, after checking that each allowed path names a result."""
     trace = traced_step(call)
     paths = trace.out_paths
     for place, _ in allowed.rules:
@@ -34,7 +35,7 @@ def traced_for_meshes(call: Call, meshes: Sequence[MeshSpec], allowed: Allowed) 
 
 
 def same_in(worker: Worker, trace: Packed, allowed: Allowed) -> Match:
-    """Raises as `assert_same_on_meshes` does."""
+    """Run the comparison of `assert_same_on_meshes` in this worker."""
     __tracebackhide__ = True
     matching = Matching(worker, trace)
     across = matching.across(allowed, find_other_data(matching.session))
@@ -44,27 +45,29 @@ def same_in(worker: Worker, trace: Packed, allowed: Allowed) -> Match:
 
 
 def assert_same_on_meshes(step: Callable, /, *args: Any, meshes: Any = None, allow: Any = None, **kwargs: Any) -> Match:
-    """Asserts that `step(*args, **kwargs)` gives on its own mesh, and on others, what it gives on one device.
+    """Assert that `step(*args, **kwargs)` gives on its own mesh, and on others, what it gives on one device.
 
-    This finds mistakes in your own `shard_map`, with no reference to write. The step is traced again for each mesh, in
-    a copy of this process that can change nothing.
+    This finds mistakes in your own `shard_map`, and you need not write a reference. The step is traced again for each
+    mesh. That happens in a forked copy of your process, so it does not change your program's state.
 
     Args:
-        step: Any function that works under `jax.jit`, jitted or not.
-        *args, **kwargs: As for `assert_matches_unsharded`. If the step requires a keyword `meshes` or `allow`, or the
-            value is an array, that goes to the step too.
-        meshes: A list such as `["data=2,model=4"]`, with the step's own axis names. By default a few that divide the
-            shapes and vary each axis alone.
-        allow: Results or source lines that are intended to depend on the mesh, such as `["out[1]"]`. A path covers
-            all below it, and `*` matches anything.
+        step: Any function that works under `jax.jit`, whether it is jitted or not.
+        *args, **kwargs: The step's arguments, as for `assert_matches_unsharded`. A keyword `meshes` or `allow` goes to
+            the step if the step requires it, or if its value is an array.
+        meshes: The other meshes to try, such as `["data=2,model=4"]`. They must have the step's own axis names. By
+            default, shardcheck chooses a few that divide the shapes and each split a single axis.
+        allow: The results or source lines that are meant to depend on the mesh, such as `["out[1]"]`. A path covers
+            everything below it, and `*` matches anything.
 
     Returns:
-        A `Match`, which names the meshes. Its `unclear` lists the inconclusive results, which also cause a warning.
+        A `Match`, whose text names the meshes. Its `unclear` lists the inconclusive results, which also cause a
+        warning.
 
     Raises:
-        AssertionError: A result depends on the mesh. The message names the axis, the first such value and its line.
-        Inconclusive: The step has no sharding or cannot be moved, or no other mesh fits it.
-        TypeError, ValueError: The step cannot be sent or traced.
+        AssertionError: A result depends on the mesh. The message names the axis, the first value that depends on it,
+            and that value's source line.
+        Inconclusive: The step has no sharding, it cannot be moved to another mesh, or no other mesh fits it.
+        TypeError, ValueError: The step cannot be traced or sent to the worker process, or is too large to run.
 
     Example:
         >>> with jax.set_mesh(mesh):

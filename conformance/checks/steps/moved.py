@@ -36,9 +36,13 @@ from .trial import ResultsFrom, TracedStep
 
 @dataclass(frozen=True)
 class Move:
-    """Onto `mesh`, with the numbers of a `guess` and these `literals` set for it.
+    """A request to run the step on `mesh`, and to compare it with a mesh of one device.
 
-    With `is_simulated`, the step is not run on that mesh, so that a fault of jax has no part in the result.
+    Attributes:
+        guess: The index of the guess whose traces to use.
+        literals: The numbers in the trace to set for this mesh.
+        data: Other data to use in place of the step's own.
+        is_simulated: Simulate the mesh on one device, so that no fault of jax affects the result.
     """
 
     mesh: MeshSpec
@@ -58,13 +62,14 @@ def _why(error: Exception) -> str:
 
 
 def _is_settled(comparison: Comparison) -> bool:
+    """Return whether a comparison has passed with no doubt that a second trace of the step could remove."""
     in_doubt = (Reason.RARE_ROUNDING, Reason.DEPENDS_ON_DTYPE, Reason.PER_DEVICE_NOISE)
     has_passed = comparison.outcome.status == "pass" and bool(comparison.leaves)
     return has_passed and not any(leaf.reason in in_doubt for leaf in comparison.leaves)
 
 
 class StepOnMeshes(TracedStep):
-    """It takes a `Move` as a layout too."""
+    """A `TracedStep` that also has traces for other meshes, and so accepts a `Move` as a layout too."""
 
     def __init__(self, trace: Trace):
         super().__init__(trace)
@@ -73,7 +78,7 @@ class StepOnMeshes(TracedStep):
         self._judgements: dict[Move, Judgement] = {}
 
     def plan(self) -> Retraces | None:
-        """The retraces, less the traces themselves."""
+        """Return the `Retraces` without their pickles and arrays, for the worker's owner to plan with."""
         if self._retraces is None:
             return None
         guesses = [
@@ -85,6 +90,8 @@ class StepOnMeshes(TracedStep):
         return replace(self._retraces, own=b"", arrays={}, guesses=guesses)
 
     def _opened(self, data: bytes | str) -> Trace:
+        """Unpickle one of the further traces, and connect it to the first trace's arrays, callbacks and paths."""
+
         def array_for(number: int, sharding: Any) -> Any:
             array = self._retraces.arrays[number]
             is_moved = hasattr(sharding, "mesh") and sharding != array.sharding
@@ -101,7 +108,7 @@ class StepOnMeshes(TracedStep):
 
     @functools.cached_property
     def _own(self) -> TracedStep:
-        """Traced again for its own mesh. It brings its arguments only if they are not those of the first trace."""
+        """The second trace for the step's own mesh. It has its own arguments only if they differ from the first's."""
         trace = self._opened(self._retraces.own)
         if self._retraces.is_same_call:
             trace.arguments = self.arguments
@@ -112,11 +119,11 @@ class StepOnMeshes(TracedStep):
         return self if self._retraces.is_same_call else self._own
 
     def _changed_numbers(self, arguments: Sequence[Any]) -> list[int]:
-        """The positions of those that a guess has made to follow the mesh."""
+        """Return the positions of the Python numbers among the arguments that a guess has changed."""
         return [at for at, number in self._retraces.numbers.items() if arguments[at] != number]
 
     def _arguments_like(self, shapes: Sequence[Any]) -> list[Any]:
-        """The step's own, placed for another mesh."""
+        """Return the step's own arguments, with the shapes and shardings of a trace for another mesh."""
         given, changed = self._with_the_arguments.traced(), self._changed_numbers(shapes)
         arguments = []
         for at, (value, like) in enumerate(zip(given.values, shapes, strict=True)):
@@ -130,6 +137,7 @@ class StepOnMeshes(TracedStep):
         return arguments
 
     def _step(self, mesh: MeshSpec, move: Move) -> TracedStep:
+        """Return the step for this mesh, under the move's guess and literals."""
         if mesh == self._retraces.mesh:
             return self._own
         key = Move(mesh, move.guess, move.literals)
@@ -150,7 +158,7 @@ class StepOnMeshes(TracedStep):
         return literals_of(own.trace.params["jaxpr"], self._on_one(Move(mesh, guess)).trace.params["jaxpr"], mesh)
 
     def obstacle(self, move: Move) -> str:
-        """Why the step may mean something else on one device, so that a difference proves nothing."""
+        """Say why the step may mean something else on one device, so that a difference proves nothing, or return ""."""
         own, on_one = (step.trace.params["jaxpr"] for step in (self._own, self._on_one(move)))
         if not self._retraces.is_pmap and (lines := first_rows_taken(on_one, own)):
             return (
@@ -182,7 +190,7 @@ class StepOnMeshes(TracedStep):
         return SingleDevice(on_one.traced(), self._fixed_arguments(move), heeding_callbacks)
 
     def _compared(self, step: TracedStep, move: Move) -> Comparison:
-        """It is a skip if there is no single-device trace to compare with."""
+        """Compare `step` with the trace for one device. The outcome is a skip if that trace cannot be used."""
         try:
             call, single = step.traced(move.data), self._single(move)
             if len(single.call.jaxpr.out_avals) != len(step.paths):
@@ -206,7 +214,7 @@ class StepOnMeshes(TracedStep):
         return replace(named, leaves=kept, held_still=judgement.held_still)
 
     def compare(self, layout: Any = ResultsFrom.PROGRAMS_OWN) -> Comparison:
-        """On its own mesh the first trace is tried first, which has been compiled already."""
+        """Compare the step on one layout. On its own mesh, try the first trace first, as it is compiled already."""
         if not isinstance(layout, Move):
             return super().compare(layout)
         if layout.mesh == self._retraces.mesh and self._retraces.is_same_call:
@@ -221,7 +229,10 @@ class StepOnMeshes(TracedStep):
         return self._compared(step, layout)
 
     def explain(self, move: Move, paths: Sequence[str]) -> DependenceReport | None:
-        """None if jax does not run the step as it is written, so that the mistake is not the user's."""
+        """Find the first value that makes the results at `paths` depend on the mesh.
+
+        Return None if jax does not run the step as it is written, so that the mistake is not the user's.
+        """
         if move not in self._judgements:
             self.compare(move)
         step, judgement = self._step(move.mesh, move), self._judgements[move]
@@ -235,6 +246,7 @@ class StepOnMeshes(TracedStep):
         return first_dependent_value(call, on_one, results, held, functools.partial(move.allowed.covers, MESH))
 
     def drift(self, data: OtherData | None) -> list[Drift]:
+        """Return the state of a pmap that drifts apart, on the step's own data or on `data`."""
         mesh, rows = self._retraces.mesh, set()
         traces = [guess.traces[one_device(mesh.names)] for guess in self._retraces.guesses]
         if made := [number for number, trace in enumerate(traces) if isinstance(trace, bytes)]:

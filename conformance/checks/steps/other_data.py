@@ -1,8 +1,8 @@
-"""Other data for a trace whose own could hide a fault.
+"""Chooses other data for a step whose own data could hide a fault.
 
-A factor of zero hides whatever it is multiplied with: a layer that starts at zero, or a learning rate that does. So
-floats that are all zero get small values. If a result of the backward pass still does not move, the rate may come from
-a schedule, and the step counters are put forward as well.
+A factor of zero, such as a layer or a learning rate that starts at zero, hides whatever it is multiplied with. So
+floats that are all zero get small values. If a result of the backward pass still does not change, the rate may come
+from a schedule, and the step counters are advanced as well.
 """
 
 from collections.abc import Sequence
@@ -23,7 +23,12 @@ _STEPS_FORWARD = (10, 1, 100, 1000, 10_000)  # The first is past a short warm-up
 
 @dataclass(frozen=True)
 class OtherData:
-    """`zeros` and `counters` are the positions of the arguments that differ from the real ones."""
+    """The changes to make to a step's real arguments.
+
+    Attributes:
+        zeros: The positions of the all-zero arguments that get small values.
+        counters: The positions of the step counters, to which `steps` is added.
+    """
 
     zeros: tuple[int, ...]
     counters: tuple[int, ...] = ()
@@ -52,7 +57,10 @@ class OtherData:
 
 
 def _small_values(seed: int, zeros: np.ndarray, sharding: Any) -> np.ndarray:
-    """Positive, as a variance must be. Each block is the same, as the state of a pmap must be."""
+    """Return small random values to replace an array of zeros.
+
+    They are positive, as a variance must be. Every shard is the same, as the state of a pmap must be.
+    """
     shape = sharding.shard_shape(zeros.shape) if sharding else zeros.shape
     block = np.random.default_rng(seed).uniform(0.02, 0.1, shape)
     return np.asarray(np.tile(block, [whole // part for whole, part in zip(zeros.shape, shape)]), zeros.dtype)
@@ -63,20 +71,20 @@ def _can_be_replaced(argument: Any) -> bool:
 
 
 def _is_counter(values: np.ndarray) -> bool:
-    """One number, or under pmap the same one for each device."""
+    """Return whether this could be a step counter: one integer, or under pmap the same integer for each device."""
     is_wide_integer = values.dtype.kind in "iu" and values.itemsize >= 4
     return is_wide_integer and values.ndim <= 1 and bool((values == values.flat[0]).all())
 
 
 def gradient_results(call: TracedCall) -> list[int]:
-    """The positions of the float results that a backward pass feeds."""
+    """Return the positions of the float results that are computed from a backward pass."""
     from_gradient = from_gradients(call.jaxpr)
     avals = call.jaxpr.out_avals
     return [at for at, is_fed in enumerate(from_gradient.results) if is_fed and is_float(avals[at].dtype)]
 
 
 def idle(positions: Sequence[int], results: Sequence[np.ndarray], arguments: Sequence[Any]) -> list[int]:
-    """Those of these results that are all zero, or that are an argument as it came."""
+    """Return those of the `positions` at which the result is all zeros, or equal to one of the arguments."""
     floats = [value for value in arguments if is_float(value.dtype)]
 
     def is_idle(result: np.ndarray) -> bool:
@@ -87,7 +95,7 @@ def idle(positions: Sequence[int], results: Sequence[np.ndarray], arguments: Seq
 
 
 def choose_other_data(call: TracedCall, results: Sequence[np.ndarray]) -> OtherData | None:
-    """None where the call's own data, which gave `results`, hide nothing that other data would show."""
+    """Choose other data for a call, or return None if its own data, which gave `results`, hide nothing."""
     values = {at: call.values[at] for at, argument in enumerate(call.arguments) if _can_be_replaced(argument)}
     zeros = tuple(at for at, value in values.items() if is_float(value.dtype) and not value.any())
     counters = tuple(at for at, value in values.items() if _is_counter(value))

@@ -1,8 +1,8 @@
-"""In the user's process: traces a step again for other meshes, since a trace has its block shapes written in.
+"""Traces a step again for other meshes, since the shapes of the blocks are hard-coded in a trace.
 
-Each trace is made in a forked copy of the process (workers/forking.py), whose meshes have been resized. The step is
-traced once more on its own mesh too, because the first trace has used up NumPy's draws, and may have changed other
-state. All copies start from the same moment, so they can be compared with each other.
+This runs in the user's process. Each trace is made in a forked copy of it (workers/forking.py), whose meshes have been
+resized. The step is traced once more on its own mesh too, because the first trace has advanced NumPy's random state,
+and may have changed other state. All copies start from the same moment, so they can be compared with each other.
 """
 
 import enum
@@ -37,7 +37,7 @@ SMALL_STEP = 500  # Equations. A larger one that can be traced is not traced aga
 
 
 class Evidence(enum.IntEnum):
-    """For taking a number to follow the mesh."""
+    """How strong the evidence is that a number follows the mesh."""
 
     WEAK = enum.auto()  # Its value alone.
     LIKELY = enum.auto()  # Its name or its place too.
@@ -46,7 +46,12 @@ class Evidence(enum.IntEnum):
 
 @dataclass(frozen=True)
 class Guess:
-    """Names the `numbers` that were made to follow the mesh. `traces` has a pickle, or why not, for each mesh."""
+    """The traces of a step under one assumption about which numbers follow the mesh.
+
+    Attributes:
+        numbers: The names of the numbers that were changed with the mesh.
+        traces: For each mesh, the pickled trace, or a string that says why there is none.
+    """
 
     numbers: tuple[str, ...]
     evidence: Evidence
@@ -55,12 +60,19 @@ class Guess:
 
 @dataclass
 class Retraces:
-    """What travels with a trace for the comparison with other meshes, or `why_not`.
+    """The further traces that accompany a step's first trace, for the comparison with other meshes.
 
-    A step with `manual_axes`, or a pmap, needs the comparison by default. `own` is the step on
-    `mesh` again. With `is_same_call` that takes the arguments of the first trace, which a call under an eager `grad`
-    does not. `numbers` are those of its arguments that a guess could change, by position. `unexplained` names
-    numbers that are from the mesh and could not follow it. `arrays` are those that the pickles refer to by id.
+    Attributes:
+        mesh: The step's own mesh.
+        manual_axes: The axes that its regions split. A step with any, or a pmap, needs the comparison by default.
+        are_meshes_named: The user has named the other meshes.
+        why_not: Why the step could not be traced again, or empty.
+        why_no_others: Why the meshes that the user has named cannot be used, or empty.
+        own: The pickled second trace for the step's own mesh.
+        is_same_call: `own` takes the arguments of the first trace. For a call under an eager `grad`, it does not.
+        numbers: The Python numbers among the arguments of `own`, by position. A guess may change them.
+        unexplained: The names of the numbers that come from the mesh, but could not be recomputed for another.
+        arrays: The arrays that the pickles refer to by id.
     """
 
     mesh: MeshSpec
@@ -80,7 +92,11 @@ class Retraces:
 
 @dataclass(frozen=True)
 class _Made:
-    """One trace. `asked` names the calls for a device count that were answered with the new size."""
+    """One pickled trace, as a forked copy returns it.
+
+    `shared` has the ids of the arrays that it refers to. `asked` names the calls for a device count that were answered
+    with the new size.
+    """
 
     data: bytes
     shared: set[int]
@@ -90,7 +106,7 @@ class _Made:
 
 
 def _on_resized_mesh(leaf: Any, shape: tuple[int, ...] | None = None) -> Any:
-    """A sharding has its own record of its devices, so it is made anew."""
+    """Return a shape with a new sharding on the resized mesh, since the old one has its own record of the devices."""
     home = leaf.sharding
     home = NamedSharding(home.mesh, home.spec, memory_kind=home.memory_kind) if hasattr(home, "mesh") else None
     weak = {"weak_type": True} if getattr(leaf, "weak_type", False) else {}
@@ -103,7 +119,7 @@ def _types_of(trace: Trace) -> list[list[tuple]]:
 
 
 class _Retracing:
-    """Made in the process, and used in its copy."""
+    """Makes the further traces of one call. It is created in the user's process, and used in a forked copy."""
 
     def __init__(self, call: Call, first: Trace, mesh: MeshSpec, may_ask: bool):
         self.first, self.mesh, self.may_ask = first, mesh, may_ask
@@ -125,7 +141,10 @@ class _Retracing:
         return _Made(buffer.getvalue(), pickler.shared, is_same_call, numbers, asked)
 
     def _trace(self, mesh: MeshSpec, guess: Sequence[Choice], shapes: Sequence[Any]) -> _Made:
-        """In a further copy. `shapes` replace those of the arguments that have dims."""
+        """Resize the meshes, apply a guess and trace the call. This changes global state, so it needs its own fork.
+
+        `shapes` replace the shapes of the arguments that are not scalars.
+        """
 
         in_use = [dict(each.shape) for each in meshes_of(self.first)]
 
@@ -154,6 +173,7 @@ class _Retracing:
         return made
 
     def _traced(self, mesh: MeshSpec, guess: Sequence[Choice], shapes: Sequence[Any], asked: list[str]) -> bytes | str:
+        """Return the pickled trace for a mesh, or a string that says why there is none."""
         try:
             made = self._made(mesh, guess, shapes)
         except Inconclusive as error:
@@ -164,7 +184,7 @@ class _Retracing:
     def _guess(
         self, guess: Sequence[Choice], choices: Sequence[Sequence[MeshSpec]], shapes: Sequence[Any] = ()
     ) -> Guess:
-        """Of each list of alternatives, the first that can be traced is taken."""
+        """Trace the step under one guess, for one device and for the first mesh that works in each of `choices`."""
         one, names = one_device(self.mesh.names), [str(number) for number, _ in guess]
         traces = {one: self._traced(one, guess, shapes, names)}
         for alternatives in choices if isinstance(traces[one], bytes) else ():
@@ -176,7 +196,7 @@ class _Retracing:
         return Guess(tuple(dict.fromkeys(names)), min(levels, default=Evidence.CERTAIN), traces)
 
     def _reach(self) -> Reach:
-        """A library that the step's equations come from counts as the user's code."""
+        """Find the variables that the step can read. A library that its equations come from counts as user code."""
         call, tracebacks = self.call, (place[-1].source_info.traceback for place in walk(self.first.params["jaxpr"]))
         files = {frames[0][0] for traceback in tracebacks if traceback and (frames := frames_of(traceback))}
         reach = Reach([call.function, call.args, call.kwargs], files)
@@ -187,7 +207,10 @@ class _Retracing:
     def all_traces(
         self, empty: Retraces, choices: Sequence[Sequence[MeshSpec]], merges: Sequence[Sequence[Any]]
     ) -> Retraces:
-        """`merges` has, for a pmap, the ways in which one device could hold its arguments."""
+        """Return `empty`, filled with the traces for each guess.
+
+        For a pmap, `merges` has the ways in which one device could hold its arguments.
+        """
         self.meshes = live_meshes()
         own = self._made(self.mesh)
         reach, dims = self._reach(), split_dims(self.first)
@@ -231,10 +254,15 @@ class _Retracing:
 def retraces_of(
     call: Call | str, first: Trace, allowed: Allowed, meshes: Sequence[MeshSpec] | None = None, may_ask: bool = False
 ) -> Retraces | None:
-    """None if there is nothing to compare. In place of the `call` stands why it is not at hand, if so.
+    """Trace a step again for other meshes, or return None if there is nothing to compare.
 
-    With `meshes` None, a step with a manual region is traced for one device alone. If it is empty, we choose further
-    meshes. `may_ask` lets a worker run the step's callbacks.
+    Args:
+        call: The call, or a string that says why it is not available.
+        first: The trace that has been made of it.
+        allowed: The user's rules. If they let all results depend on the mesh, nothing is traced.
+        meshes: The other meshes. If it is empty, shardcheck chooses some. With None, only a step with a manual region
+            is traced, and only for one device.
+        may_ask: Whether a worker may run the step's callbacks.
     """
     jaxpr, mesh = first.params["jaxpr"], mesh_of(first)
     is_pmap = pmap_region(jaxpr) is not None

@@ -1,13 +1,13 @@
 """Compares a call's results with those of the same step, traced for a mesh of one device.
 
-That trace gives the values, and the simulation of the call gives the tolerances for rounding (engine/reference.py).
-A result that differs is then given each innocent explanation in turn:
+That trace gives the values, and the simulation of the call gives the tolerances for rounding (engine/reference.py). For
+a result that differs, each harmless explanation is then considered:
 
-1. Its shape follows the mesh, as that of a loss for each device does. It is right if its parts combine to the whole.
-2. It has noise that each device draws for itself. Both calls are run again with those draws held constant.
-3. That noise picks among a block's rows, which no constant does alike on two meshes. Both are run on rows that are all
-   the same, which still shows a wrong factor.
-4. It is a pmap's, whose axis is no batch after all (batches.py).
+1. Its shape follows the mesh, as that of a loss for each device does. It is correct if its parts combine to the whole.
+2. It has random numbers that each device draws for itself. Both calls are run again with those draws held constant.
+3. Those random numbers pick among a block's rows, which no constant does alike on two meshes. Both calls are run on
+   rows that are all the same, which still reveals a wrong factor.
+4. It comes from a pmap whose axis is not a batch after all (batches.py).
 """
 
 import contextlib
@@ -37,15 +37,18 @@ Judged = tuple[list[LeafResult], Reference]
 
 
 def _spread(value: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    """A pmap's result on one device, as its own devices would hold it."""
+    """Convert a pmap's result on one device to the shape in which its own devices would hold it."""
     return value.reshape(shape) if value.size == math.prod(shape) else np.broadcast_to(value, shape)
 
 
 @dataclass(frozen=True)
 class SingleDevice:
-    """`fixed` are the positions of arguments that are sizes of the mesh, and so keep their single-device value.
+    """The step traced for one device, as the source of the expected results for a `Reference`.
 
-    `shapes` are those of the call's results. `stand_ins` take the place of the results that are not compared.
+    Attributes:
+        fixed: The positions of the arguments that are sizes of the mesh, and so keep their single-device value.
+        shapes: The shapes of the sharded call's results.
+        stand_ins: By position, the values to return for the results that are not compared.
     """
 
     call: TracedCall
@@ -71,6 +74,7 @@ class SingleDevice:
 
 
 def _combines_to(parts: np.ndarray, whole: np.ndarray) -> bool:
+    """Return whether per-device results give `whole` when they are joined, or reduced by sum, mean, max or min."""
     if parts.size == whole.size and 1 in whole.shape:  # A stack of blocks.
         return roughly_equal(widen(parts).ravel(), widen(whole).ravel(), whole.dtype)
     if parts.ndim != whole.ndim or not whole.size or any(size % part for size, part in zip(parts.shape, whole.shape)):
@@ -83,13 +87,19 @@ def _combines_to(parts: np.ndarray, whole: np.ndarray) -> bool:
 
 
 def _is_joined_the_wrong_way(shape: tuple[int, ...], whole: tuple[int, ...]) -> bool:
-    """Its blocks were cut along one dim and joined along another. A stack of blocks has a dim of its own for that."""
+    """Return whether a result's blocks were split along one dimension and joined along another.
+
+    A deliberate stack of blocks does not count. It is joined along a dimension that has size 1 on one device.
+    """
     grown = [theirs for ours, theirs in zip(shape, whole) if ours > theirs]
     return math.prod(shape) == math.prod(whole) and min(grown, default=1) > 1
 
 
 def _shapes_of_own_state(call: TracedCall) -> set[tuple[int, ...]]:
-    """Those of the arguments that a region takes and returns with one row for each device, beside a longer batch."""
+    """Return the shapes of the arguments that are a state for each device.
+
+    A region takes and returns such an argument with one row for each device, beside a batch with more rows.
+    """
     shapes = set()
     for *_, region in regions_in(call.jaxpr):
         body = opened(region.params["jaxpr"])
@@ -106,7 +116,7 @@ def _shapes_of_own_state(call: TracedCall) -> set[tuple[int, ...]]:
 
 
 def _with_rows_alike(call: TracedCall, single: TracedCall) -> TracedCall:
-    """The first row stands for all, along each dim that is split or that a pmap merges on one device."""
+    """Return the call with the first row repeated along each dimension that is split, or that a pmap merges."""
     split = {
         (variable.aval.shape, dim)
         for *_, region in regions_in(call.jaxpr)
@@ -135,11 +145,14 @@ def _differs(leaf: LeafResult) -> bool:
 
 @dataclass
 class Judgement:
-    """Compares `call` with its single-device form, `single`. `left_out` are results that need no verdict.
+    """Compares `call` with its single-device form, `single`.
 
-    `noise_from` is the call on the step's own mesh, whose simulation has been compiled already. With
-    `is_simulated`, the call is never run on its mesh. Afterwards `held_still` says whether noise was held constant, and
-    `evidence` is the call on the data that showed the last difference.
+    Attributes:
+        noise_from: The call on the step's own mesh. It gives the tolerances, as its simulation is compiled already.
+        left_out: The positions of the results that need no verdict.
+        is_simulated: The call is simulated on one device, and never run on its mesh.
+        held_still: After the comparison, whether random draws were held constant.
+        evidence: After the comparison, the call with the data that showed the last difference.
     """
 
     call: TracedCall
@@ -161,7 +174,7 @@ class Judgement:
     def _once(
         self, call: TracedCall, single: SingleDevice, only: Collection[int], results: Sequence[Any] = ()
     ) -> Judged:
-        """Of the other results, the replicas alone are compared."""
+        """Compare the results at the positions `only`. For the other results, only check that replicas agree."""
         results = results or self._run(call)
         stand_ins = {at: np.asarray(bits_of(result)) for at, result in enumerate(results) if at not in only}
         single = replace(single, shapes=[bits_of(result).shape for result in results], stand_ins=stand_ins)
@@ -180,7 +193,7 @@ class Judgement:
         return call, replace(self.single, call=single)
 
     def _without_noise(self, compared: set[int]) -> Judged:
-        """Steps 2 and 3."""
+        """Compare the two calls with their per-device random draws held constant (steps 2 and 3)."""
         call, single = self._held_at(0.5)
         picks_rows = self.noise.picks_rows(self.single.call.jaxpr)
         leaves, reference = self._once(call, single, compared)
@@ -201,7 +214,7 @@ class Judgement:
         return leaves, reference
 
     def _leave_out_what_minds_the_order(self, call: TracedCall, single: SingleDevice, leaves: list[LeafResult]) -> None:
-        """Step 4."""
+        """Mark as left out the differing results of a pmap for which the rows are not a batch (step 4)."""
         differing = [at for at, leaf in enumerate(leaves) if _differs(leaf)]
         if self.is_pmap and differing:
             for at in minding_the_order(call, single.call.with_arguments(single.arguments_for(call.values)), differing):
@@ -214,7 +227,10 @@ class Judgement:
         return {at for at, (aval, single) in pairs if aval.shape == single.shape} - self.left_out
 
     def _with_parts_combined(self, leaves: list[LeafResult], values: Sequence[np.ndarray], compared: set[int]) -> None:
-        """Step 1. A state for each device keeps its shape on one device, but not its meaning."""
+        """Update `leaves` for the results whose shape or meaning follows the mesh (step 1).
+
+        A state for each device keeps its shape on one device, but not its meaning.
+        """
         own_state = _shapes_of_own_state(self.noise_from)
         is_computed = computed_results(self.call.jaxpr)
         following = {at for at, leaf in enumerate(leaves) if leaf is LEFT_OUT} - compared - self.left_out
@@ -231,14 +247,17 @@ class Judgement:
                 leaves[at] = LeafResult(Verdict.UNCLEAR, Reason.SHAPE_FOLLOWS_MESH)
 
     def _has_other_noise(self, values: Sequence[np.ndarray], noisy: Collection[int]) -> bool:
-        """A key for each row of the whole gives the same noise on any mesh, and needs no holding."""
+        """Return whether the `noisy` results differ from those on one device, so that draws must be held constant.
+
+        They need not differ: a key for each row of the whole batch gives the same random numbers on any mesh.
+        """
         theirs = self.single.own_results(self.call.values) if noisy else []
         return not all(
             np.allclose(widen(values[at]), widen(_spread(theirs[at], values[at].shape)), 1e-5, 1e-6) for at in noisy
         )
 
     def of(self, results: Sequence[Any]) -> Judged:
-        """`results` are those of the call. It is run if there are none."""
+        """Return the verdict on each of the call's `results`, and the reference. With none, run the call first."""
         results = results or self._run(self.call)
         values = [np.asarray(bits_of(result)) for result in results]
         compared = self._comparable(values)

@@ -1,4 +1,4 @@
-"""Traces a step that a user has handed to us, and says why if jax refuses."""
+"""Traces a user's step, and explains the error if jax cannot trace it."""
 
 from dataclasses import replace
 
@@ -17,9 +17,9 @@ from ..engine.trace import Trace, trace_of
 
 
 def works_unsharded(call: Call) -> bool | None:
-    """Whether jax traces it with plain arguments, no mesh in context and no shardings on its jit.
+    """Return whether jax can trace a call with plain arguments, no mesh in context and no shardings on its jit.
 
-    None if its body has a sharding of its own.
+    Return None if the function's body has a sharding of its own.
     """
     if call.has_own_jit:
         call = replace(call, function=call.function.__wrapped__)  # type: ignore[attr-defined]
@@ -44,7 +44,7 @@ def _why_not_traced(call: Call, error: Exception) -> str:
 
 
 def traced_step(call: Call) -> Trace:
-    """Under the contexts of this moment."""
+    """Trace a step under the current contexts, or raise a usage error that says why jax cannot."""
     try:
         return trace_of(call, summed=True)
     except Inconclusive:

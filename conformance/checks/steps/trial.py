@@ -52,7 +52,10 @@ from .other_data import OtherData, choose_other_data, gradient_results, idle
 
 
 class ResultsFrom(enum.Enum):
-    """Where the sharded results come from. `OtherData` is a third choice."""
+    """Where the sharded results on the step's own data come from.
+
+    A method that takes this also accepts an `OtherData`, and then runs the step on those data.
+    """
 
     PROGRAMS_OWN = enum.auto()  # Or the worker's, if the program kept none.
     IN_THE_WORKER = enum.auto()
@@ -60,7 +63,12 @@ class ResultsFrom(enum.Enum):
 
 @dataclass(frozen=True)
 class Prepared:
-    """`split_arguments` has a message for each argument whose replicas differ."""
+    """What the worker has found out about a step before it is compared.
+
+    Attributes:
+        has_own_results: The trace came with the results that the program itself got.
+        split_arguments: A message for each argument whose replicas differ.
+    """
 
     mesh: MeshSpec
     has_own_results: bool
@@ -72,7 +80,10 @@ def _fresh(array: Any) -> Any:
 
 
 class TracedStep:
-    """A step for a `Session`. A trace has one layout, so in place of layouts it takes `ResultsFrom` or other data."""
+    """The object that holds a step in the worker of a `Session`.
+
+    A trace has only one layout, so where a layout is expected, this takes a `ResultsFrom` or an `OtherData`.
+    """
 
     def __init__(self, trace: Trace):
         self.trace = trace
@@ -85,7 +96,7 @@ class TracedStep:
         return arguments_of(self.trace)
 
     def _jaxpr(self) -> Any:
-        """With the user's own jit as its one equation, and with partial sums added up."""
+        """Return the step's jaxpr, with the user's own jit as one equation, and with unreduced results added up."""
         trace, jaxpr = self.trace, self.trace.params["jaxpr"]
         if not trace.has_own_jit and not any(map(is_unreduced, jaxpr.out_avals)):
             return jaxpr
@@ -99,7 +110,7 @@ class TracedStep:
             return jaxpr_of(jax.jit(step).trace(*self.arguments))
 
     def _mesh(self, jaxpr: Any) -> Any:
-        """The largest. A step that is sharded without one gets a row of its devices."""
+        """Return the step's largest mesh, or None. A step that is sharded without a mesh gets a 1-D one."""
         contexts = self.trace.contexts
         arrays = [value for value in (*self.arguments, *(self.trace.results or ())) if isinstance(value, jax.Array)]
         shardings = [*(array.sharding for array in arrays), *shardings_of(self.trace.params)]
@@ -134,7 +145,10 @@ class TracedStep:
         return self._on_other_data[layout]
 
     def heeding_callbacks(self, layout: ResultsFrom | OtherData | None) -> contextlib.AbstractContextManager:
-        """Operands within the tolerance differ by rounding alone. The user's callbacks never get made-up data."""
+        """Return a context in which the stand-ins for the callbacks notice operands that they have no answer for.
+
+        Operands within the tolerance differ by rounding alone. The user's callbacks are never called with `OtherData`.
+        """
         tolerance = 2.0**-5 if any(map(is_narrow, self._traced.floats)) else 2.0**-13
         return heeding(self.trace.answers, tolerance, may_ask=not isinstance(layout, OtherData))
 
@@ -155,6 +169,7 @@ class TracedStep:
         return self._references[call]
 
     def _without_reference(self, problem: str) -> Exception:
+        """Return the error for a step whose reference failed. It is a usage error if the sharded step fails too."""
         if self.trace.results is None:
             try:
                 self.run()
@@ -171,6 +186,7 @@ class TracedStep:
         return messages
 
     def require_mesh(self) -> Prepared:
+        """Raise unless the step is on several devices, can be run unsharded, and fits in memory."""
         traced = self.traced()
         equations = [place[-1] for place in walk(traced.jaxpr)]
         if any(name_of(equation) == OLD_PMAP for equation in equations):
@@ -188,29 +204,32 @@ class TracedStep:
 
     @functools.cached_property
     def _is_computed(self) -> list[bool]:
-        """For each result. The others are constants, which may well be NaN or infinity."""
+        """For each result, whether it depends on an argument. The others are constants, which may well be NaN."""
         return computed_results(self.traced().jaxpr)
 
     def is_defined(self, layout: ResultsFrom | OtherData | None = None) -> bool:
-        """Makes the reference, and says whether it has a finite float, unless it computes none."""
+        """Compute the reference, and return whether it has anything to compare.
+
+        If the step computes floats, one of them must be finite. Otherwise, some result must not be empty.
+        """
         values = self.reference_for(layout).values
         computed = itertools.compress(values, self._is_computed)
         floats = [value for value in computed if is_float(value.dtype) and value.size]
         return any(np.isfinite(widen(value)).any() for value in floats) if floats else any(v.size for v in values)
 
     def other_data(self) -> tuple[OtherData | None, str]:
-        """With the words for them."""
+        """Return the other data to try and their description, or None and an empty string."""
         data = choose_other_data(self.traced(), self.reference_for().values)
         return data, data.describe(self.trace.in_paths) if data else ""
 
     def idle_share(self, layout: ResultsFrom | OtherData) -> float:
-        """The share of the results of its backward pass that show nothing, or 0 if it has none."""
+        """Return the fraction of the backward pass's results that could not reveal a mistake, or 0 if it has none."""
         call = self.traced(layout)
         gradients = gradient_results(call)
         return len(idle(gradients, self.reference_for(layout).values, call.values)) / max(len(gradients), 1)
 
     def run(self, layout: ResultsFrom | OtherData | None = None) -> list[Any]:
-        """As the user would, with the step's own jit if it has one."""
+        """Run the sharded step as the user would, with its own jit if it has one."""
         call = self.traced(layout)
         donated = donated_arguments(call.jaxpr)
         with call.options(), call.context(), self.heeding_callbacks(layout):
@@ -218,12 +237,13 @@ class TracedStep:
             return as_results(call_jit(self.trace.params, arguments))
 
     def results_for(self, layout: ResultsFrom | OtherData) -> list[Any]:
-        """The program's own, if those are asked for and were kept. Otherwise the step is run."""
+        """Return the program's own results, if those are asked for and were kept. Otherwise run the step."""
         if layout is ResultsFrom.PROGRAMS_OWN and self.trace.results is not None:
             return as_results(self.trace.results)
         return self.run(layout)
 
     def compare(self, layout: ResultsFrom | OtherData = ResultsFrom.PROGRAMS_OWN) -> Comparison:
+        """Compare the sharded results with the reference. Those that it cannot simulate reliably are inconclusive."""
         reference, call = self.reference_for(layout), self.traced(layout)
         try:
             results = self.results_for(layout)
@@ -242,7 +262,7 @@ class TracedStep:
         return self.named(leaves, results, reference)
 
     def named(self, leaves: list[LeafResult], results: list[Any], reference: Reference) -> Comparison:
-        """With each result's path, and a hint from the first that is wrong."""
+        """Build a `Comparison` with each result's path, and with a hint about the first wrong result."""
         wrong, words = next((at for at, leaf in enumerate(leaves) if leaf.verdict is Verdict.WRONG), None), ""
         if wrong is not None and results and leaves[wrong].reason is not Reason.TYPE:
             primitives = {name_of(place[-1]) for place in walk(self.traced().jaxpr)}

@@ -14,7 +14,10 @@ MOST_OBJECTS = 50_000
 
 @dataclass(frozen=True)
 class Variable:
-    """`reader` is the code that reads it by its bare name. An attribute or an item has none."""
+    """A named Python value that a step can read, with a function that assigns a new value to it.
+
+    `reader` is the code that reads it by its bare name. It is None for an attribute or an item.
+    """
 
     name: str
     value: Any
@@ -43,7 +46,7 @@ def _names_in(code: types.CodeType) -> list[str]:
 
 
 def positional(names: Iterable[str], read: Callable[[], tuple], write: Callable[[tuple], None]) -> list[Variable]:
-    """For the entries of a tuple, which can only be replaced as a whole."""
+    """Return a variable for each entry of a tuple, which `read` returns and `write` replaces as a whole."""
 
     def assign(position: int, value: Any) -> None:
         write((*read()[:position], value, *read()[position + 1 :]))
@@ -53,7 +56,7 @@ def positional(names: Iterable[str], read: Callable[[], tuple], write: Callable[
 
 
 def parameters_of(function: Any) -> tuple[str, ...]:
-    """The names of its positional ones."""
+    """Return the names of a function's positional parameters, looking through its wrappers."""
     while hasattr(function, "__wrapped__"):
         function = function.__wrapped__
     code = getattr(function, "__code__", None)
@@ -61,6 +64,7 @@ def parameters_of(function: Any) -> tuple[str, ...]:
 
 
 def _with_constant(constant: Any, old: int, new: int, in_tuples_only: bool) -> Any:
+    """Return a code object or one of its constants, with the integer `old` replaced by `new` at any depth."""
     if isinstance(constant, types.CodeType):
         return constant.replace(
             co_consts=tuple(_with_constant(each, old, new, in_tuples_only) for each in constant.co_consts)
@@ -71,7 +75,7 @@ def _with_constant(constant: Any, old: int, new: int, in_tuples_only: bool) -> A
 
 
 def written_out(value: int, functions: Sequence[types.FunctionType], in_tuples_only: bool) -> Variable | None:
-    """Stands for each place at which these functions have this number in their code. None if there is none."""
+    """Return one variable for every hard-coded occurrence of an integer in these functions, or None if it has none."""
     having = [
         each for each in functions if _with_constant(each.__code__, value, -value, in_tuples_only) != each.__code__
     ]
@@ -84,9 +88,10 @@ def written_out(value: int, functions: Sequence[types.FunctionType], in_tuples_o
 
 
 class Reach:
-    """All `variables` that are reached from `roots`, and the `functions` and source `files` that were met on the way.
+    """Collects the `variables` that can be reached from `roots`, and the `functions` and source `files` on the way.
 
-    The search goes through a library's wrappers, but takes variables only from the user's files and from `also`.
+    The search goes through a library's wrappers, but takes variables only from the user's files and from those in
+    `also`.
     """
 
     def __init__(self, roots: Iterable[Any], also: Collection[str]):
@@ -109,6 +114,7 @@ class Reach:
         return [variable.value for variable in variables]
 
     def _held_by_function(self, function: types.FunctionType) -> Iterator[Any]:
+        """Yield what a function refers to. If it is the user's, record its defaults, closure and globals too."""
         code = function.__code__
         cells = [
             Variable(name, cell.cell_contents, functools.partial(setattr, cell, "cell_contents"), code)
@@ -141,6 +147,7 @@ class Reach:
         return [partial.func, partial.keywords, *partial.args, *self._taken(given)]
 
     def _held_by(self, thing: Any) -> Iterable[Any]:
+        """Return the objects to search next from this one, and record the variables that it holds."""
         kind = type(thing)  # `isinstance` would run the code of a proxy.
         if kind is types.FunctionType:
             return self._held_by_function(thing)

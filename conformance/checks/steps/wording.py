@@ -1,4 +1,4 @@
-"""The words for a step's results."""
+"""Describes the verdicts on a step's results, for reports."""
 
 import math
 from collections.abc import Callable, Sequence

@@ -1,1 +1,1 @@
-"""Finds a program's sharded calls, and hands each to `steps`."""
+"""Finds a program's sharded calls, and passes each to the checks in `steps`."""

@@ -1,4 +1,4 @@
-"""In a watched process: gets a call's traces for other meshes, also where it was compiled ahead of time."""
+"""In a watched process, traces a call for other meshes, even if it was compiled ahead of time."""
 
 import weakref
 from typing import Any
@@ -24,7 +24,7 @@ _made_ahead: weakref.WeakKeyDictionary[Any, Retraces | None] = weakref.WeakKeyDi
 
 
 def may_need_retraces(jaxpr: Any, orders: Orders) -> bool:
-    """Whether a call has a manual region or `--meshes` is given. A baseline run is never traced again."""
+    """Return whether a call has a manual region or `--meshes` is given. A baseline run is never traced again."""
     return orders.wanted is None and (orders.meshes is not None or bool(regions_in(jaxpr)))
 
 
@@ -34,7 +34,7 @@ def _retraces(call: Call | None, trace: Trace, orders: Orders) -> Retraces | Non
 
 
 def retrace_ahead(name: str, call: Call, params: Params, orders: Orders) -> None:
-    """While it is lowered, since its contexts may be gone by the time that it is called."""
+    """Trace a call for other meshes while it is lowered, since its contexts may be gone when it is called."""
     shapes = [leaf for _, leaf in call.inputs]
     if len(shapes) != len(avals := params["jaxpr"].in_avals):
         shapes = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals]
@@ -43,6 +43,7 @@ def retrace_ahead(name: str, call: Call, params: Params, orders: Orders) -> None
 
 
 def retraces_for(trace: Trace, params: Params, orders: Orders) -> Retraces | None:
+    """Trace the current call for other meshes, or return the traces that were made when it was lowered."""
     found = python_call()
     if found is None and params["jaxpr"] in _made_ahead:
         return _made_ahead[params["jaxpr"]]

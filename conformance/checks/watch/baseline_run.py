@@ -12,7 +12,7 @@ from .spool import Caught, Spool
 
 @dataclass
 class Baseline:
-    """The calls that were caught in it, and how it ended."""
+    """The second run of a program: the calls that were caught in it, and how it ended."""
 
     calls: list[Caught]
     ending: Ending
@@ -22,7 +22,10 @@ class Baseline:
         return max((caught.devices for caught in self.calls), default=1)
 
     def take_partner(self, caught: Caught) -> Caught | str:
-        """The call of the same function and number, or why there is none. Each process has its own numbers."""
+        """Remove and return the call with the same function and number, or return why there is none.
+
+        Each process numbers its own calls.
+        """
         same_function = [other for other in self.calls if other.function == caught.function]
         for other in same_function:
             if other.number == caught.number and other.file("ending").exists():
@@ -47,7 +50,10 @@ def run_baseline(
     seconds: float | None,
     tell: Callable[[str], None],
 ) -> Baseline:
-    """`orders` have a folder of its own. What it prints goes to stderr, since stdout is the first run's."""
+    """Run the program again, and copy the partners of the first run's `calls`.
+
+    `orders` must name a new folder. The program's output goes to stderr, since stdout belongs to the first run.
+    """
     wanted = defaultdict(list)
     for caught in filter(needs_a_partner, calls):
         wanted[caught.function.key].append(caught.number)

@@ -1,4 +1,4 @@
-"""The Python behind a call that jax is about to run: where its function was written, and how it was called."""
+"""Finds the Python behind a call that jax is about to run: where its function was written, and how it was called."""
 
 import inspect
 import itertools
@@ -23,7 +23,7 @@ _TRANSFORMS = ("value_and_grad_f", "vmap_f", "jacfun")  # The closures that `jax
 
 
 def _stack() -> Iterator[types.FrameType]:
-    """From the innermost of jax's frames outwards, less those with which we have stepped into jax."""
+    """Yield the stack frames from jax's innermost one outwards, without those of interception.py."""
     frame: types.FrameType | None = sys._getframe()
     while frame is not None and not is_jaxs(frame.f_code.co_filename):
         frame = frame.f_back
@@ -34,32 +34,32 @@ def _stack() -> Iterator[types.FrameType]:
 
 
 def is_called_by_us() -> bool:
-    """Our own assertions and cases judge their own calls."""
+    """Return whether shardcheck itself made the current call. Its assertions and cases check their own calls."""
     caller = next((frame for frame in _stack() if not is_jaxs(frame.f_code.co_filename)), None)
     return caller is not None and caller.f_globals.get("__name__", "").startswith(f"{__package__.partition('.')[0]}.")
 
 
 def calling_line() -> tuple[str, int]:
-    """The user's, or failing that a library's."""
+    """Return the file and line that made the current call: the user's, or else a library's."""
     lines = [(frame.f_code.co_filename, frame.f_lineno) for frame in _stack()]
     others = [line for line in lines if not is_jaxs(line[0]) and not is_ours(line[0])]
     return next((line for line in others if is_users(line[0])), others[0] if others else ("unknown", 0))
 
 
 def _parsed(source: str | None) -> tuple[str, tuple[str, int] | None]:
-    """jax describes a function like `step at train.py:12`, or by its name alone."""
+    """Split jax's description of a function, like `step at train.py:12`, into its name and its location or None."""
     found = re.fullmatch(r"(.*?) at (.*):(\d+)", source or "")
     return (found[1], (found[2], int(found[3]))) if found else (source or "", None)
 
 
 def definition_in(source: str) -> tuple[str, tuple[str, int] | None]:
-    """A function's name, and its file and line if the user wrote it."""
+    """Return the name in jax's description of a function, with its file and line if the user wrote it."""
     name, stated = _parsed(source)
     return name, stated if stated and is_users(stated[0]) else None
 
 
 def _traced_functions(params: Params) -> Iterator[list[types.CodeType]]:
-    """For each equation that has any, the functions outside jax through which the trace came to it, outermost first."""
+    """For each equation, yield the functions outside jax and shardcheck that led to it, if any, outermost first."""
     for *_, equation in itertools.islice(walk(params["jaxpr"]), _SEARCHED_EQUATIONS):
         stack = equation.source_info.traceback.raw_frames()[0] if equation.source_info.traceback else []
         in_trace = itertools.takewhile(lambda code: not starts_a_trace(code.co_filename, code.co_name), stack)
@@ -68,10 +68,10 @@ def _traced_functions(params: Params) -> Iterator[list[types.CodeType]]:
 
 
 def function_behind(params: Params) -> tuple[str, tuple[str, int] | None, bool]:
-    """A jitted function's name, where the user wrote it if they did, and whether it is one of jax's own ops.
+    """Return a jitted function's name, where the user wrote it if they did, and whether it is one of jax's own ops.
 
-    jax's description is not enough. A library's wrapper may have taken the name of the user's function, a transform
-    may have dropped the description, and pmap or `checkify` describe a function of jax's that calls the user's.
+    jax's description is not enough. A library's wrapper may have taken the name of the user's function, a transform may
+    have dropped the description, and pmap or `checkify` describe a function of jax's that calls the user's.
     """
     stated_name, stated = _parsed(getattr(debug_info_of(params), "func_src_info", None))
     name = stated_name if params["name"].startswith("<unnamed") and stated else params["name"]
@@ -88,13 +88,13 @@ def function_behind(params: Params) -> tuple[str, tuple[str, int] | None, bool]:
 
 
 def _rebuilt(frame: types.FrameType) -> Callable:
-    """The closure that is running in this frame."""
+    """Rebuild the closure that is running in this frame."""
     cells = tuple(types.CellType(frame.f_locals[name]) for name in frame.f_code.co_freevars)
     return types.FunctionType(frame.f_code, frame.f_globals, closure=cells)
 
 
 def _call_in(frame: types.FrameType) -> PythonCall | None:
-    """If a jitted function, a `shard_map` or a transform is running in this frame."""
+    """Return the call if a jitted function, a `shard_map` or a transform is running in this frame, or else None."""
     file, function = frame.f_code.co_filename, frame.f_code.co_name
     if not is_jaxs(file):
         return None
@@ -108,7 +108,10 @@ def _call_in(frame: types.FrameType) -> PythonCall | None:
 
 
 def python_call() -> PythonCall | None:
-    """The function with its arguments, for another trace. Under an eager `grad` or `vmap` it is the transformed one."""
+    """Return the Python function and the arguments of the current call, so that it can be traced again, or None.
+
+    Under an eager `grad` or `vmap`, the function is the transformed one.
+    """
     calls = list(filter(None, map(_call_in, _stack())))
     if not calls or any(isinstance(leaf, core.Tracer) for leaf in jax.tree.leaves(calls[-1][1:])):
         return None

@@ -1,4 +1,4 @@
-"""In a watched process: writes one call to the spool. Its arguments go before it runs, since it may donate them."""
+"""In a watched process, writes one call to the spool. The arguments are written first, as the call may donate them."""
 
 import contextlib
 import functools
@@ -33,6 +33,8 @@ def _no_room(error: OSError) -> str:
 
 
 class Copy:
+    """Writes the files of one call: its trace before it runs, and its results or its error afterwards."""
+
     def __init__(self, journal: Journal, orders: Orders, caught: Caught):
         self._journal, self._orders, self._caught = journal, orders, caught
         self._trace: Trace | None = None
@@ -48,7 +50,7 @@ class Copy:
         self._journal.note(Caught(self._caught.function, self._caught.slot, why_not=why))
 
     def add_call(self, params: Params, arguments: Sequence[Any], has_own_jit: bool = True) -> bool:
-        """Returns whether it was copied. If not, the reason has been noted."""
+        """Write the trace with its arguments, and return whether that worked. If not, the journal has the reason."""
         name, names = self._caught.function.name, (argument_names(params), result_names(params))
         trace = Trace(name, params, list(arguments), *names, has_own_jit, caller=traceback_here())
         size, limit = max(trace.nbytes, sum(map(size_in_bytes, params["jaxpr"].jaxpr.outvars))), self._orders.most_bytes
@@ -81,7 +83,10 @@ class Copy:
             callbacks.recording.remove(entry)
 
     def add_results(self, results: Sequence[Any]) -> None:
-        """It waits for them. An error that jax has kept for that moment is kept for the program, too."""
+        """Wait for the call's results, and write them.
+
+        If waiting raises an error, that is written instead. The program still gets the error when it waits itself.
+        """
         trace = self._trace
         assert trace is not None
         try:
@@ -103,7 +108,7 @@ class Copy:
             self._give_up(_no_room(problem))
 
     def add_refusal(self, error: Exception) -> None:
-        """For an error from before there was a trace."""
+        """Record an error that jax raised before there was a trace, and whether the call can be traced unsharded."""
         self._start_files()
         if found := python_call():
             with contextlib.suppress(Inconclusive, OSError):  # It is then reported as not known.

@@ -1,4 +1,4 @@
-"""What happens in the watched program's own process. It imports no jax, which reads its settings when imported."""
+"""Sets up watching in the program's own process. This module imports no jax, which reads its settings on import."""
 
 import atexit
 import contextlib
@@ -52,7 +52,10 @@ _after_import = _AfterImport()
 
 @contextlib.contextmanager
 def _sparing_the_program(orders: Orders) -> Iterator[None]:
-    """If we cannot even start, as on a jax whose insides have changed, the program runs and the check fails."""
+    """Report an error in starting to watch, as on a jax whose internals have changed, without raising it.
+
+    The program then runs on, and the check fails.
+    """
     try:
         yield
     except Exception as error:
@@ -61,7 +64,7 @@ def _sparing_the_program(orders: Orders) -> Iterator[None]:
 
 
 def watch_with(orders: Orders, on_start: Callable[[Any], None] = lambda watcher: None) -> None:
-    """From when jax is imported. The watcher is made at the first call, and handed to `on_start`."""
+    """Watch calls as soon as jax is imported. The watcher is made at the first call, and given to `on_start`."""
 
     def new_watcher() -> Any:
         with _sparing_the_program(orders):
@@ -86,7 +89,7 @@ def watch_with(orders: Orders, on_start: Callable[[Any], None] = lambda watcher:
 
 
 def _pass_on_to_children(orders: Orders) -> None:
-    """They are watched too, while `os.environ` shows the program only what it would hold without us."""
+    """Arrange for child processes to be watched too, while `os.environ` shows no sign of shardcheck."""
     others = [entry for entry in os.environ["PYTHONPATH"].split(os.pathsep) if entry != STARTUP]
     os.environ["PYTHONPATH"] = os.pathsep.join(others)
     if not others:
@@ -113,9 +116,10 @@ def _pass_on_to_children(orders: Orders) -> None:
 
 
 def _end_loaders() -> None:
-    """A program that is ended early has not told its loaders to stop, and Python would wait for them for ever.
+    """Stop a program from waiting for ever for its data loaders, after it has been ended early.
 
-    So once the main thread is done, what Python joins is given up if it has written nothing for a while.
+    Such a program has not told its loaders to stop. So once the main thread is done, the threads and processes that
+    Python joins are abandoned if nothing has been written for a while.
     """
     import psutil
 
@@ -149,6 +153,7 @@ def _stop(*_: Any) -> None:
 
 
 def start() -> None:
+    """Start watching this process, with the orders in its environment. startup/sitecustomize.py calls this."""
     orders = Orders.read(os.environ.pop(WATCH_ORDERS))
     _pass_on_to_children(orders)
     if os.getppid() == orders.owner:

@@ -1,14 +1,14 @@
-"""Steps into jax where it runs a compiled program, whichever transform or library has led there.
+"""Hooks into jax where it runs a compiled program, whichever transform or library has led there.
 
 Every first call of a `jax.jit` reaches one Python function of jax's, with its jaxpr and its flat arguments. So do its
 forms under `grad` and `vmap`, a pmap, and each eager op. An executable that was compiled ahead of time reaches another.
-After that, jax sets up a fast path in C++ that passes Python by. Here it gets that path only once the listener has seen
+After that, jax sets up a fast path in C++ that bypasses Python. Here it gets that path only once the listener has seen
 enough, and with a pytree node around the results that counts the calls.
 
 The user's own objects are not wrapped, so that copies of them, and references taken earlier, are seen as well.
 
-This module is imported as soon as jax is, which may be in the middle of importing another of ours. So it imports those
-only when they are needed.
+This module is imported as soon as jax is, which may be in the middle of importing another module of shardcheck. So it
+imports those only when they are needed.
 """
 
 import contextlib
@@ -30,7 +30,10 @@ JitCall = tuple[Params, Sequence[Any], Sequence[Any]]  # One call of a jit, with
 
 
 class Observation(Protocol):
-    """Of one call. `count` is for its later calls, which take the fast path unless it `wants_more`."""
+    """A listener's handle on one call, which is told how the call ends.
+
+    Later calls take jax's fast path, unless the observation `wants_more`. `count` is called for each call on that path.
+    """
 
     @property
     def wants_more(self) -> bool: ...
@@ -43,24 +46,24 @@ class Observation(Protocol):
 
 
 class Listener(Protocol):
-    """A `source` is jax's description of a function, like `step at train.py:12`."""
+    """Is told what jax runs. A `source` is jax's description of a function, like `step at train.py:12`."""
 
     def called(self, params: Params, arguments: Sequence[Any]) -> Observation | None:
-        """Before a call is run."""
+        """A jit is about to run. Return an observation to be told how it ends."""
 
     def ran_shard_map(
         self, source: str, arguments: Sequence[Any], steps: list[JitCall], results: Sequence[Any]
     ) -> None:
-        """Outside jit, jax runs a `shard_map` as many small jitted `steps`."""
+        """A `shard_map` has run outside jit, where jax runs it as many small jitted `steps`."""
 
     def traced_ahead(self, jit: Sequence[Any], args: tuple, kwargs: dict[str, Any], jaxpr: Any) -> None:
-        """By the `trace` or `lower` of a jitted function. `jit` is what jax makes that function of."""
+        """A jitted function was traced by its `trace` or `lower`. `jit` has the arguments to rebuild it with."""
 
     def lowered(self, jaxpr: Any, params: Params) -> None:
-        """A jaxpr that was traced ahead."""
+        """A jaxpr that was traced ahead of time has been lowered."""
 
     def ran_unseen(self, name: str) -> None:
-        """An executable for several devices, of which there is no trace."""
+        """An executable for several devices, of which there is no trace, is about to run."""
 
     def refused(self, source: str, arguments: Any, error: Exception) -> None:
         """jax has raised while it traced or compiled a function, and there is no call to check."""
@@ -68,7 +71,14 @@ class Listener(Protocol):
 
 @dataclass
 class _Thread(threading.local):
-    """`latest` has the observations of the call that has just returned. `steps` are a running `shard_map`'s."""
+    """The state of the hooks in one thread.
+
+    Attributes:
+        is_listening: A listener is running, so calls are not observed.
+        is_in_a_call: An observed call is running.
+        latest: The observations of the call that has just returned.
+        steps: The jitted calls so far of an eager `shard_map` that is running.
+    """
 
     is_listening: bool = False
     is_in_a_call: bool = False
@@ -94,7 +104,7 @@ def _listeners() -> list[Listener]:
 
 
 def _tell(method: Callable, *arguments: Any) -> Any:
-    """What a listener computes itself is not observed."""
+    """Call a listener's method, without observing what it computes itself."""
     _thread.is_listening = True
     try:
         return method(*arguments)
@@ -103,6 +113,7 @@ def _tell(method: Callable, *arguments: Any) -> Any:
 
 
 def _observed(params: Params, arguments: Sequence[Any], run: Callable[[], Any], results_in: Callable) -> Any:
+    """Run a call, and tell the listeners before and after it. `results_in` extracts the flat results from `run()`."""
     __tracebackhide__ = True
     if _thread.is_listening:
         return run()
@@ -128,7 +139,7 @@ def _observed(params: Params, arguments: Sequence[Any], run: Callable[[], Any], 
 
 @dataclass(eq=False)
 class _Several:
-    """As one node of a pytree, they count each time that jax builds the results of a call."""
+    """The observations of one call, as a pytree node that counts a call each time that jax builds its results."""
 
     observations: list[Observation] = field(default_factory=list)
 
@@ -154,6 +165,7 @@ def _call_of_executable(original: Callable, executable: Any, *arguments: Any) ->
 
 
 def _execution(original: Callable, runner: Any, *arguments: Any) -> Any:
+    """Run an executable, and tell the listeners if it uses several devices and no other hook has seen the call."""
     __tracebackhide__ = True
     if not (_thread.is_listening or _thread.is_in_a_call) and len(runner.xla_executable.local_devices()) > 1:
         for listener in _listeners():
@@ -162,6 +174,7 @@ def _execution(original: Callable, runner: Any, *arguments: Any) -> Any:
 
 
 def _fast_path(original: Callable, executable: Any, results_tree: Any, *rest: Any) -> Any:
+    """Deny jax its C++ fast path while more calls must be seen. After that, make the path count its calls."""
     latest = _thread.latest
     if _thread.steps is not None or _thread.is_listening:
         return None
@@ -173,6 +186,7 @@ def _fast_path(original: Callable, executable: Any, results_tree: Any, *rest: An
 
 
 def _reporting_refusal(source: Callable[[], str], arguments: Any, run: Callable[[], Any]) -> Any:
+    """Return `run()`, and tell the listeners if it raises outside any trace."""
     __tracebackhide__ = True
     try:
         return run()
@@ -188,7 +202,10 @@ def _source_of(function: Any) -> str:
 
 
 def _tracing(original: Callable, *parts: Any) -> Any:
-    """Its last two arguments are the call's `args` and `kwargs`."""
+    """Trace a jitted function, and tell the listeners about an error, or about a trace that is made ahead of time.
+
+    The last two `parts` are the call's `args` and `kwargs`.
+    """
     __tracebackhide__ = True
     function = parts[0] if callable(parts[0]) else parts[0].fun
     inferred = _reporting_refusal(lambda: _source_of(function), parts[-2:], lambda: original(*parts))
@@ -204,6 +221,7 @@ def _tracing(original: Callable, *parts: Any) -> Any:
 
 
 def _lowering(original: Callable, traced: Any, *args: Any, **kwargs: Any) -> Any:
+    """Lower a traced function, and attach its parameters to the result for `_compiling`."""
     __tracebackhide__ = True
     from ...jaxpr.staging import params_of
 
@@ -217,7 +235,7 @@ def _lowering(original: Callable, traced: Any, *args: Any, **kwargs: Any) -> Any
 
 
 def _compiling(original: Callable, lowered: Any, *args: Any, **kwargs: Any) -> Any:
-    """The executable keeps its trace, with the layouts that were fixed for its arguments."""
+    """Compile a lowered function, and attach its trace to the executable, with the arguments' final shardings."""
     __tracebackhide__ = True
     params = getattr(lowered._lowering, "shardcheck_params", None)
     if params is None:
@@ -228,7 +246,7 @@ def _compiling(original: Callable, lowered: Any, *args: Any, **kwargs: Any) -> A
         homes = dict(zip(sorted(executable._kept_var_idx), executable._in_shardings))
         constants = len(getattr(lowered._lowering, "const_args", ()))
         fixed = [homes.get(constants + position, given) for position, given in enumerate(params["in_shardings"])]
-        # Only a compile ahead of time may choose an order of dims. The arrays of a call bring the one that it chose.
+        # Only compiling ahead of time may choose a memory layout. The arrays of a call already have the chosen one.
         orders = {
             side: tuple(None if "Auto" in type(order).__name__ else order for order in params[side])
             for side in ("in_layouts", "out_layouts")
@@ -238,6 +256,7 @@ def _compiling(original: Callable, lowered: Any, *args: Any, **kwargs: Any) -> A
 
 
 def _eager_shard_map(original: Callable, trace: Any, primitive: Any, body: Any, arguments: Any, **params: Any) -> Any:
+    """Run a `shard_map` outside jit, and report the small jitted calls that it makes as one call."""
     __tracebackhide__ = True
     run = functools.partial(original, trace, primitive, body, arguments, **params)
     if _thread.steps is not None or _thread.is_listening:
@@ -261,7 +280,7 @@ def _eager_shard_map(original: Callable, trace: Any, primitive: Any, body: Any, 
 
 
 def _replace(owner: Any, name: str, replacement: Callable) -> None:
-    """`replacement` gets the original as its first argument."""
+    """Patch a function of `owner`. `replacement` gets the original function as its first argument."""
     original = getattr(owner, name)
 
     @functools.wraps(original, updated=())
@@ -273,11 +292,11 @@ def _replace(owner: Any, name: str, replacement: Callable) -> None:
 
 
 def listen(make_listener: Callable[[], Listener | None]) -> None:
-    """For the rest of this process's life. The listener is made when there is first something to tell."""
+    """Add a listener for the rest of this process's life. It is made when there is first something to tell it."""
     _makers.append(make_listener)
     if len(_makers) > 1:
         return
-    for module in (source_info_util, traceback_util):  # jax's messages then pass over our frames, as over its own.
+    for module in (source_info_util, traceback_util):  # jax's messages then skip our frames, as they do its own.
         module.register_exclusion(os.path.abspath(__file__))
     jax.tree_util.register_pytree_node(_Several, lambda node: ([0], node), lambda node, results: node.count(*results))
     # Our other modules import this. It adds to the key of jax's caches, so a later import would trace functions again.

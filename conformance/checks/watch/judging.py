@@ -1,4 +1,4 @@
-"""Has the engine judge each call that was caught, and keeps a row for each function and check."""
+"""Checks each call that was caught, and keeps a row of results for each function and check."""
 
 import contextlib
 import functools
@@ -54,20 +54,31 @@ def _trace_of(caught: Caught) -> Packed:
 
 @dataclass
 class _Learnt:
-    """What the checks of one call tell the later ones."""
+    """What the earlier checks of one call have found out for its later checks.
+
+    Attributes:
+        partner: The same call in the baseline, or why there is none.
+        is_run_wrongly: The call has failed its first check, so the comparison with the baseline simulates it.
+        takes_other_data: Other data can be tried on the call.
+    """
 
     partner: Caught | str = ""
     is_users_mistake: bool = False  # Other meshes would only say the same again.
     is_run_wrongly: bool = False
     takes_other_data: bool = False
     needs_a_partner: bool = False  # The comparison of results has asked for one, and reported if none fits.
-    is_settled: bool = False  # By a baseline, if that gives a verdict.
+    is_settled: bool = False  # A verdict from the baseline makes the comparison with one device unnecessary.
 
 
 class CallJudge:
-    """`meshes` is None for no comparison on other meshes, and empty for meshes of our choice.
+    """Runs the checks on the calls that were caught, and collects their results in `rows`.
 
-    What it writes for a while goes into `folder`, and so is removed with that. `tell` hears how a long check is going.
+    Args:
+        folder: The folder for temporary files, which are removed with it.
+        audit: Whether to audit each call too.
+        meshes: The other meshes to compare on. With None there are none, and if it is empty, shardcheck chooses some.
+        allowed: The findings that are intended.
+        tell: Prints the progress of a long check.
     """
 
     def __init__(
@@ -97,7 +108,10 @@ class CallJudge:
         self._learnt = _Learnt()
 
     def compare_with(self, baseline: Baseline) -> None:
-        """Before any call is judged. They must then come in the order in which they were made."""
+        """Also compare each call with the baseline.
+
+        Call this before `judge`, which must then get the calls in the order in which they were made.
+        """
         self._baseline, self._least_devices = baseline, max(self._least_devices, baseline.devices)
         self._further_checks |= {"against": self._compare_with_partner, "arguments": self._compare_arguments}
 
@@ -111,13 +125,15 @@ class CallJudge:
         return self._workers.enter_context(worker_for_steps(max(devices, self._least_devices)))
 
     def environment(self, devices: int) -> Environment:
-        """`devices` counts only if no call was caught."""
+        """Return the environment of the latest worker. If there is none, start one with this many `devices`."""
         return with_retries(lambda: Environment.of(self._latest or self._worker_with(devices)))
 
     def row(self, function: Function, check: str = "") -> Row:
         return self.rows.setdefault((function, check), Row(function, check))
 
     def _compare(self, worker: Worker, caught: Caught, row: Row) -> None:
+        """Compare a call with its unsharded run, and with a mesh of one device if it has a manual region."""
+
         def keep_for_now(error: AssertionError) -> None:  # It stands if the diagnosis is interrupted.
             row.wrong = [error]
             self._tell(f"  {row.name}: WRONG; looking for the op")
@@ -205,7 +221,7 @@ class CallJudge:
             row.warnings.append(note)
 
     def _settle(self, rows: Mapping[str, Row]) -> None:
-        """A verdict on two runs takes the place of a second trace that gave none."""
+        """Drop the doubts about whether a call depends on the mesh, if the baseline has given a verdict on that."""
         own, against = rows[""], rows.get("against")
         if against and against.checked and not against.gaps and self._learnt.is_settled:
             for doubt in own.mesh_doubts:
@@ -217,7 +233,10 @@ class CallJudge:
         row.right += 1
 
     def _explain_error(self, worker: Worker, caught: Caught, row: Row) -> None:
-        """An error is the program's to deal with. Only one of XLA's, in a call that works unsharded, is a finding."""
+        """Describe a call that raised an error, and say whether it works unsharded.
+
+        An error is the program's to deal with. Only an error of XLA's, in a call that works unsharded, is a finding.
+        """
         raised: Outcome = pickle.loads(caught.file("raised").read_bytes())
         works, doubt = None, ""
         try:
@@ -240,7 +259,7 @@ class CallJudge:
 
     @contextlib.contextmanager
     def _turn_of(self, worker: Worker, row: Row, is_quick: bool) -> Iterator[None]:
-        """Puts what goes wrong in one check into its row, and leaves the worker fit for the next."""
+        """Record in `row` whatever goes wrong in one check, and leave the worker ready for the next check."""
         started = time.monotonic()
         try:
             with mock.patch.dict(os.environ, TMPDIR=self._folder), mock.patch.object(tempfile, "tempdir", self._folder):
@@ -266,7 +285,7 @@ class CallJudge:
             worker.restart()
 
     def judge(self, caught: Caught) -> list[Row]:
-        """Returns a row for each check of just this call, and adds those to `rows`."""
+        """Run every check on one call. Return a row for each check of just this call, and add those to `rows`."""
         function = caught.function
         if caught.why_not:
             self.row(function).not_checked.append(caught.why_not)

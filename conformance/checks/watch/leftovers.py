@@ -1,7 +1,7 @@
-"""Sees to it that no process of a watched program and no copy of its data outlives us, even if we are killed.
+"""Ensures that no process of a watched program and no copy of its data outlives shardcheck, even if that is killed.
 
-A janitor in a session of its own waits on a pipe that only we hold open. If that closes without a word, it removes the
-folder and runs this file, which must therefore import nothing of ours.
+A janitor process in its own session waits on a pipe that only shardcheck holds open. If the pipe closes without a
+message, the janitor removes the folder and runs this file, which must therefore import nothing from shardcheck.
 """
 
 import contextlib
@@ -21,7 +21,7 @@ _JANITOR = 'exec 3<&0; (read _ <&3 || { rm -rf -- "$2"; exec "$0" -P "$1" "$2"; 
 
 
 def processes_of(folder: str) -> list[psutil.Process]:
-    """Those that were started with the orders for this folder, whoever their parent is by now."""
+    """Return the processes that were started with the orders for this folder, whoever their parent is by now."""
     found = []
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error, OSError):  # Another user's, or one that has just ended.
@@ -31,7 +31,10 @@ def processes_of(folder: str) -> list[psutil.Process]:
 
 
 def end_processes(folder: str, grace: float, sparing_daemons: bool = False) -> None:
-    """A daemon is a process that has left our session, which says that it is meant to outlive the program."""
+    """Terminate the watched processes of this folder, and kill those that are left after `grace` seconds.
+
+    With `sparing_daemons`, a process that has left this session is kept, since it is meant to outlive the program.
+    """
     processes = []
     for process in processes_of(folder):
         with contextlib.suppress(psutil.Error, OSError):
@@ -48,7 +51,7 @@ def end_processes(folder: str, grace: float, sparing_daemons: bool = False) -> N
 
 @contextlib.contextmanager
 def guarded_folder() -> Iterator[str]:
-    """A temporary folder that only this user can read."""
+    """Yield a temporary folder that only this user can read, and that is removed even if this process is killed."""
     folder = tempfile.mkdtemp(prefix="shardcheck-")
     janitor = subprocess.Popen(
         ["/bin/sh", "-c", _JANITOR, sys.executable, __file__, folder],

@@ -1,4 +1,4 @@
-"""What a watched process is told. This module imports no jax, which reads its settings when it is imported."""
+"""The settings of a watched process. This module imports no jax, which reads its own settings when it is imported."""
 
 import contextlib
 import json
@@ -16,15 +16,21 @@ COMPLETE = "complete"  # An empty file, which is there for as long as every call
 
 @dataclass(frozen=True)
 class Orders:
-    """The `first` calls of each function and signature go to `folder`, unless they hold more than `most_bytes`.
+    """Tells a watched process which calls to copy, and where to.
 
-    `only` has patterns for the functions to take, and `allow` the entries of that option.
-    `meshes` are those to trace each call for: None for none, and empty for our choice.
-    `owner` is the id of the process that may end the program, or 0. `prefix` is that of our own Python.
-    With `has_rounds`, calls count as first calls again after each of the watcher's rounds, such as a test.
-
-    To pair two runs, calls are numbered, and with `counts_all` those on one device count too. The second run copies
-    just the numbers that are `wanted` of each function.
+    Attributes:
+        folder: The spool folder that the calls are copied to.
+        first: How many calls of each function and signature to copy.
+        most_bytes: A call that holds more than this is not copied.
+        only: The patterns of `--only`, which pick the functions to copy.
+        allow: The entries of `--allow`.
+        meshes: The other meshes to trace each call for. With None there are none, and if it is empty, shardcheck
+            chooses some.
+        owner: The id of the process that may end the program, or 0.
+        prefix: The `sys.prefix` of shardcheck's own Python. Other Pythons are not watched.
+        has_rounds: Calls count as first calls again after each of the watcher's rounds, such as a test.
+        counts_all: Calls on one device are numbered too, so that the calls of two runs can be paired.
+        wanted: In the second of two runs, the numbers of the calls to copy, by the key of their function.
     """
 
     folder: str
@@ -44,11 +50,11 @@ class Orders:
         return cls(**json.loads(text))
 
     def mark_as_incomplete(self) -> None:
-        """Says that a call was missed. That takes no room on the disk."""
+        """Record that a call was missed. This deletes a file, so it works on a full disk too."""
         with contextlib.suppress(OSError):  # It has been said already.
             Path(self.folder, COMPLETE).unlink()
 
     def added_to(self, variables: Mapping[str, str]) -> dict[str, str]:
-        """A Python that starts with these is watched."""
+        """Return these environment variables, plus those that make a new Python process watch itself."""
         path = os.pathsep.join(filter(None, [STARTUP, os.fsdecode(variables.get("PYTHONPATH", ""))]))
         return {**variables, WATCH_ORDERS: json.dumps(asdict(self)), "PYTHONPATH": path}

@@ -1,4 +1,4 @@
-"""Runs a program under watch, with our own terminal, descriptors and signals, and with nothing else changed."""
+"""Runs a program under watch, with shardcheck's terminal, file descriptors and signals, and nothing else changed."""
 
 import contextlib
 import math
@@ -23,7 +23,13 @@ _PASSED_ON = (*ENDINGS, signal.SIGUSR1, signal.SIGUSR2)
 
 @dataclass(frozen=True)
 class Ending:
-    """`status` is negative for a signal. `signals` are those with which it was asked to end from outside."""
+    """How a watched program ended.
+
+    Attributes:
+        status: The exit status, which is negative for a signal.
+        out_of_time: The program was stopped because `--seconds` had passed.
+        signals: The signals with which it was asked to end from outside.
+    """
 
     status: int
     out_of_time: bool = False
@@ -31,7 +37,7 @@ class Ending:
 
     @property
     def failed(self) -> bool:
-        """To end by the signal that it was sent is no failure."""
+        """Whether the program failed. Ending because of a signal that it was sent from outside is not a failure."""
         return self.status not in (0, *(-number for number in self.signals), *(128 + number for number in self.signals))
 
 
@@ -44,10 +50,11 @@ def _variables_for(orders: Orders, devices: int | None) -> dict[str, str]:
 
 
 class _Relay:
-    """Sees that the program gets each of our signals just once: a second Ctrl-C would cut its checkpoint short.
+    """Passes each of shardcheck's signals to the program exactly once: a second Ctrl-C would cut its checkpoint short.
 
-    A terminal sends its signal to our whole process group, program included, and `kill` sends one to us alone. To tell
-    which it was, a bystander waits in the group. If it has survived the signal, the program has not had it either.
+    A terminal sends its signal to the whole process group, program included, whereas `kill` sends one to shardcheck
+    alone. To tell which it was, a bystander process waits in the group. If the bystander has survived the signal, the
+    program has not had it either.
     """
 
     def __init__(self) -> None:

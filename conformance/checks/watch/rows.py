@@ -1,4 +1,4 @@
-"""What became of one check of one function, over one call or all that were caught."""
+"""The rows of `watch`'s table, and their conversion to the results that are stored."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -16,17 +16,23 @@ _GAP = "not-checked"  # The fact of such a skip.
 
 
 def _causes_of(error: AssertionError) -> dict[str, GuiltyLine]:
-    """An audit's failure blames no single line."""
+    """Return the causes of a failure, by the name of their known fault. An audit's failure blames no single line."""
     return error.causes if isinstance(error, StepIsWrong) else {"": GuiltyLine()}
 
 
 @dataclass
 class Row:
-    """`check` is empty for the comparison with one device. `right` and `wrong` count calls.
+    """The results of one check of one function, over one call or over all that were caught.
 
-    `blind` has the reason for each call that was right but could show nothing, and `raised` an account of each that
-    raised. `on_other_data` says that some call counts only because other data were tried. `mesh_doubts` say why
-    it could not be told whether a call depends on the mesh, which another run may settle.
+    Attributes:
+        check: The name of the check. It is empty for the comparison with one device.
+        right: The number of calls that were correct.
+        wrong: The error of each call that was wrong.
+        not_checked: The reason for each call that could not be checked.
+        mesh_doubts: Why it is inconclusive whether a call depends on the mesh. A baseline run may settle that.
+        blind: The reason for each call that matched, but could not have revealed a mistake.
+        raised: A description of each call that raised an error.
+        on_other_data: Some call counts as correct only because other data were tried.
     """
 
     function: Function
@@ -55,11 +61,11 @@ class Row:
 
     @property
     def gaps(self) -> list[str]:
-        """Why it has not been checked in full. A call that could show nothing is made up for by any other."""
+        """The reasons why the function was not fully checked. `blind` calls count only if no other call was checked."""
         return list(dict.fromkeys([*self.not_checked, *self.mesh_doubts, *(() if self.checked else self.blind)]))
 
     def add(self, other: "Row") -> None:
-        """Takes in a further call."""
+        """Add the results of a further call to this row."""
         self.right += other.right
         self.wrong += other.wrong
         self.not_checked += other.not_checked
@@ -71,7 +77,7 @@ class Row:
         self.seconds += other.seconds
 
     def failures(self) -> dict[str, AssertionError]:
-        """The first for each known fault, by its name. One that is no known fault comes first, under no name."""
+        """Return the first error for each known fault, by its name. Any other error comes first, under the name ""."""
         by_fault: dict[str, AssertionError] = {}
         for error in self.wrong:
             for fault in _causes_of(error):
@@ -85,7 +91,10 @@ class Row:
         return put_down_to(result, known_faults().get(fault_name))
 
     def results(self, case_id: str, command: str) -> list[Result]:
-        """The first has `case_id`. Each further finding has its own result, so that accepting one hides no other."""
+        """Convert this row to stored results, of which the first has the id `case_id`.
+
+        Each further finding gets its own result, so that accepting one hides no other.
+        """
 
         def next_id(word: str) -> str:
             if not results:
@@ -107,7 +116,10 @@ class Row:
 
 
 def results_of(rows: Iterable[Row], command: str) -> list[tuple[Row, Result]]:
-    """An id has no line number, so that it outlives an edit above its function."""
+    """Return the stored results of all rows, each with its row.
+
+    An id has no line number, so that it stays the same after an edit above its function.
+    """
     lines: dict[tuple[str, str], list[int]] = {}
     pairs = []
     for row in rows:
@@ -138,7 +150,10 @@ def is_unchecked(result: Result) -> bool:
 
 
 def read_accepted(entries: Sequence[str]) -> list[str]:
-    """As faults and id patterns. A function's bare name stands for its id: a fault's has a hyphen."""
+    """Validate the entries of `--accept`, and return them as fault names and id patterns.
+
+    A function's bare name becomes a pattern for its id. It cannot be confused with a fault's name, which has a hyphen.
+    """
     patterns = []
     for entry in entries:
         is_name = entry.isidentifier() or entry == "<lambda>"

@@ -1,7 +1,7 @@
-"""A folder that carries calls out of the watched processes. It is whole at any moment, so an abort loses nothing.
+"""The spool: a folder that carries calls out of the watched processes.
 
 Each process appends a line to its journal for each call that it notes, and counts calls in a file that it has mapped
-into memory. A copied call has files of its own.
+into memory. A copied call has files of its own. The folder is consistent at every moment, so an abort loses nothing.
 """
 
 import contextlib
@@ -26,7 +26,7 @@ MOST_FUNCTIONS = 2**14
 
 
 class Function(msgspec.Struct, frozen=True):
-    """`is_op`: one of jax's own, which was called outside jit at this line."""
+    """A function that a watched program calls. With `is_op`, it is jax's own, called outside jit at this line."""
 
     name: str
     file: str
@@ -35,7 +35,7 @@ class Function(msgspec.Struct, frozen=True):
 
     @property
     def key(self) -> str:
-        """The same in each run."""
+        """A name for the function that is the same in each run."""
         return f"{self.file}:{self.line}:{self.name}"
 
     @property
@@ -44,10 +44,15 @@ class Function(msgspec.Struct, frozen=True):
 
 
 class Caught(msgspec.Struct):
-    """One call that was copied to the files that start with `stem`, or else `why_not`.
+    """One line of a journal: a call that was copied, or the reason why it was not.
 
-    `slot` is the place of its function among the counts, and `number` says which of its calls this is. With
-    `is_left_out`, `--only` did not pick it. `devices`, `options` (pickled) and `import_path` are those of its process.
+    Attributes:
+        slot: The index of its function in the file of call counts.
+        number: Which of the function's calls this is, counting from 1.
+        stem: The path that the names of the call's files start with.
+        why_not: Why the call was not copied, or empty.
+        is_left_out: `--only` did not pick the function.
+        devices, options, import_path: The device count, the pickled jax options and the import path of its process.
     """
 
     function: Function
@@ -61,9 +66,10 @@ class Caught(msgspec.Struct):
     import_path: list[str] = []
 
     def file(self, kind: str) -> Path:
-        """`trace` is written before the call, and `ending` or `raised` after it.
+        """Return the path of one of the call's files.
 
-        `unsharded` says whether a call that jax refused can be traced without its sharding.
+        `trace` is written before the call, and `ending` or `raised` after it. `unsharded` says whether a call that jax
+        rejected can be traced without its sharding.
         """
         return Path(f"{self.stem}.{kind}")
 
@@ -74,7 +80,7 @@ class Caught(msgspec.Struct):
 
 @dataclass(frozen=True)
 class StoredTrace:
-    """What a worker opens, so that the arrays need not pass through its owner."""
+    """A handle with which a worker loads a copied call itself, so that the arrays need not pass through its owner."""
 
     caught: Caught
     folder: str = field(default_factory=os.getcwd)
@@ -91,7 +97,10 @@ class StoredTrace:
 
 
 def room_in(folder: str) -> int:
-    """For further copies. They may take half of what would be free without them, as the program needs room too."""
+    """Return how many bytes further copies may take.
+
+    All copies together get half of the space that would be free without them, as the program needs room too.
+    """
     taken = 0
     for entry in os.scandir(folder):
         with contextlib.suppress(FileNotFoundError):  # Another process has just renamed it.
@@ -100,7 +109,7 @@ def room_in(folder: str) -> int:
 
 
 def write_whole(path: Path, write: Callable[[Any], object]) -> None:
-    """Or not at all."""
+    """Write a file atomically, so that it is either complete or absent."""
     partial = path.with_suffix(".partial")
     try:
         with partial.open("wb") as file:
@@ -111,7 +120,7 @@ def write_whole(path: Path, write: Callable[[Any], object]) -> None:
 
 
 class Journal:
-    """The side of a watched process. It holds no file open, and raises nothing."""
+    """Writes one watched process's journal and call counts. It holds no file open, and raises no `OSError`."""
 
     def __init__(self, orders: Orders):
         self._orders = orders
@@ -141,7 +150,7 @@ class Journal:
 
 
 class Spool:
-    """The side of the process that judges."""
+    """Reads the journals and call counts of the watched processes, in the process that checks their calls."""
 
     def __init__(self, folder: str):
         self.folder = Path(folder)
@@ -155,7 +164,7 @@ class Spool:
         return (self.folder / COMPLETE).exists()
 
     def take(self) -> list[Caught]:
-        """What has been noted since the last time."""
+        """Return the calls that have been noted since the last `take`."""
         taken = []
         for journal in sorted(self.folder.glob("*.journal")):
             with journal.open("rb") as file:
@@ -173,7 +182,7 @@ class Spool:
         return taken
 
     def calls(self) -> Counter[Function]:
-        """How often each function that has been taken was called."""
+        """Return how often each function that `take` has seen was called."""
         whole = [path for path in {path for path, _ in self._functions} if path.exists()]
         counts = {path: memoryview(path.read_bytes().ljust(8 * MOST_FUNCTIONS, b"\0")).cast("q") for path in whole}
         calls: Counter[Function] = Counter()

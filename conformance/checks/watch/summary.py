@@ -1,4 +1,4 @@
-"""What was found in a watched program, in words for people."""
+"""Writes the table and the reports that `watch` prints."""
 
 import shlex
 from collections.abc import Mapping, Sequence
@@ -38,7 +38,7 @@ def has_verdict(row: Row) -> bool:
 
 
 def cells_of(rows: Sequence[Row], calls: Mapping[Function, int]) -> list[Cells]:
-    """jax's own ops that are right share one line."""
+    """Return the table's cells for each row that has a verdict. jax's own correct ops all get the same name."""
     cells = []
     for row in filter(has_verdict, rows):
         verdict = verdict_of(row)
@@ -48,7 +48,7 @@ def cells_of(rows: Sequence[Row], calls: Mapping[Function, int]) -> list[Cells]:
 
 
 def table_of(cells: Sequence[Cells]) -> str:
-    """Lines that differ only in their counts are added up. What is wrong or unchecked comes first."""
+    """Format the table, with wrong and unchecked functions first. Lines that differ only in counts are added up."""
     totals: dict[tuple[str, str, str], tuple[int, int]] = {}
     for name, place, calls, checked, verdict in cells:
         calls_so_far, checked_so_far = totals.get((name, place, verdict), (0, 0))
@@ -63,12 +63,12 @@ def table_of(cells: Sequence[Cells]) -> str:
 
 
 def gist_of(error: AssertionError) -> str:
-    """What two reports of one mistake share, whatever their shapes and values."""
+    """Return a key that two reports of one mistake share, whatever their shapes and values."""
     return getattr(error, "line", "") or str(error)
 
 
 def new_accounts(row: Row, told: set[str]) -> list[str]:
-    """Those of its reports and notes that have not been `told`, which they then are."""
+    """Return the row's reports and notes that are not in `told` yet, and add them to it."""
     texts = [(gist_of(error), str(error)) for error in row.failures().values()]
     texts += [(text, text) for text in (*row.raised[:1], *row.warnings[:1])]
     accounts = []
@@ -80,13 +80,13 @@ def new_accounts(row: Row, told: set[str]) -> list[str]:
 
 
 def about_gaps(row: Row) -> str:
-    """The whole reason."""
+    """Return the full reasons why a row was not checked."""
     reasons = "".join(f"\n  {gap.rstrip('.')}." if "\n" not in gap else f"\n  {gap}" for gap in row.gaps)
     return f"{row.place}: {row.name} was {'in part ' if row.checked else ''}{NOT_CHECKED}:{reasons}"
 
 
 def how_to_accept(case_ids: Sequence[str], option: str) -> str:
-    """Why the exit status is 3."""
+    """Return the message for exit status 3, which says how to accept the checks that could not be made."""
     words = " ".join(f"{option} {shlex.quote(case_id)}" for case_id in case_ids[:3])
     more = ", and so on" if len(case_ids) > 3 else ""
     why = f"{len(case_ids)} of the checks could not be made, for the reasons above"

@@ -21,6 +21,8 @@ NOT_ALL_CHECKED = 3
 
 
 class WatchPlugin:
+    """Checks the sharded calls after each phase of a test, and prints the table at the end of the session."""
+
     def __init__(self, config: pytest.Config, most_bytes: int):
         self._config = config
         self._told: dict[str, str] = {}  # The test that has each report, by its gist.
@@ -49,7 +51,7 @@ class WatchPlugin:
         return self._resources.enter_context(judge)
 
     def _judge_caught(self) -> AssertionError | None:
-        """Returns the first failure that is not accepted."""
+        """Check the calls that were caught since the last time, and return the first failure that is not accepted."""
         if self._watcher is None and self._spool.is_whole:
             return None
         from ...reports.review import Review
@@ -82,7 +84,7 @@ class WatchPlugin:
         return failures[0] if failures else None
 
     def _once_in_full(self, failure: AssertionError, test: str) -> AssertionError:
-        """Many tests may meet one mistake."""
+        """Return the failure, or a short reference to the first test that reported the same mistake."""
         from .summary import gist_of
 
         first = self._told.setdefault(gist_of(failure), test)

@@ -1,4 +1,4 @@
-"""In a watched process: picks the sharded calls to copy, and counts the others."""
+"""In a watched process, picks the sharded calls to copy, and counts the others."""
 
 import functools
 import hashlib
@@ -44,7 +44,10 @@ def _on_several_devices(arguments: Any) -> bool:
 
 
 def _splits_something(params: Params, arguments: Sequence[Any]) -> bool:
-    """Each of jax's own ops is a jit. One that only ever has whole arrays is not sharded, on however many devices."""
+    """Return whether a call of one of jax's own ops splits any array.
+
+    Each of those ops is a jit. One that has only replicated arrays is not sharded, on however many devices it runs.
+    """
     shardings = [sharding for sharding in (*_shardings(arguments), *shardings_of(params)) if sharding is not None]
     typed = [aval.sharding.spec for aval in params["jaxpr"].out_avals if hasattr(aval, "sharding")]
     return (
@@ -55,14 +58,14 @@ def _splits_something(params: Params, arguments: Sequence[Any]) -> bool:
 
 
 def _signature(params: Params, arguments: Sequence[Any]) -> tuple:
-    """All but the jaxpr that decides what is compiled, the mesh in context included."""
+    """Return everything besides the jaxpr that decides what is compiled, including the mesh in context."""
     given = tuple(value for name, value in params.items() if name != "jaxpr")
     pairs = zip(params["in_shardings"], _shardings(arguments))
     return given, *(own for fixed, own in pairs if not isinstance(fixed, jax.sharding.Sharding))
 
 
 def _without_harm(method: Callable) -> Callable:
-    """An error of ours must not reach the program, nor pass for a call that was checked."""
+    """Make a method record its errors, so that they neither reach the program nor let a call pass as checked."""
 
     @functools.wraps(method)
     def guarded(self: Any, *arguments: Any) -> Any:
@@ -93,6 +96,8 @@ class _Form:
 
 @dataclass
 class _WatchedCall:
+    """The `Observation` of one call. `copy` is None if the call is only counted."""
+
     watcher: "Watcher"
     form: _Form
     copy: Copy | None
@@ -125,7 +130,7 @@ class _WatchedCall:
 
 
 class Watcher:
-    """The listener that jax's calls are told to. It decides for each signature once, at its first call."""
+    """The `Listener` that picks the calls to copy. It decides once for each signature, at its first call."""
 
     def __init__(self, orders: Orders):
         self.orders = orders
@@ -149,6 +154,7 @@ class Watcher:
         return Journal(self.orders)
 
     def next_round(self) -> None:
+        """Start a new round, such as a test, in which the next calls of the user's functions count as first calls."""
         self._round += 1
         self._signatures.clear()
         self._noted.clear()
@@ -183,11 +189,11 @@ class Watcher:
         return self._by_text.setdefault((function, *key), _Form(function, self._slot(function)))
 
     def _numbered_form(self, function: Function) -> _Form:
-        """For the second of two runs, or for a call that the first only has to count."""
+        """Return a form that picks calls by number: for the second run, or for a call that the first only counts."""
         return _Form(function, self._slot(function), numbers=(self.orders.wanted or {}).get(function.key, []))
 
     def _new_form(self, params: Params, arguments: Sequence[Any]) -> _Form | None:
-        """None if the call is not sharded, or gives nothing that could be wrong."""
+        """Return the form for a new signature, or None if the call is not sharded or has no result to check."""
         if not any(map(size_in_bytes, params["jaxpr"].jaxpr.outvars)) and not refs_of(params, arguments):
             return None
         is_sharded = _on_several_devices(arguments) or names_several_devices(params)
@@ -207,7 +213,7 @@ class Watcher:
         return self._form_with_text(function, (text, _signature(params, arguments)))
 
     def _takes_a_copy(self, form: _Form) -> bool:
-        """Counts a call, and says whether it is one to copy."""
+        """Count a call, and return whether to copy it."""
         function = form.function
         self.journal.counts[form.slot] += 1
         if form.numbers is not None:
@@ -300,6 +306,6 @@ class Watcher:
 
 
 def _function_at(name: str, definition: tuple[str, int] | None, is_op: bool = False) -> Function:
-    """One that the user did not write is placed at the line that calls it."""
+    """Identify a function by its definition, or by the line that calls it if the user did not write it."""
     file, line = definition or calling_line()
     return Function(name, os.path.abspath(file), line, is_op)

@@ -1,4 +1,4 @@
-"""Python runs this before a watched program and its children, which otherwise start as they would without us."""
+"""Python runs this before a watched program and its children. It starts watching, and runs any other sitecustomize."""
 
 import importlib
 import json
