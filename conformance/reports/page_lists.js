@@ -3,16 +3,17 @@ const FIRST_ROWS = 8;
 const SECTION_IDS = { regression: "regressions", fix: "fixes" };
 const small = (text, className = "") => text && element("small", { className }, text);
 
-function section(key, heading, rows, { alarm = false, unfolded = false } = {}) {
-  if (!rows.length) return [];
-  const shown = unfolded || view.getAll("all").includes(key) ? rows : rows.slice(0, FIRST_ROWS);
+// `drawRow` is called only for the items that are shown, since a section can have thousands.
+function section(key, heading, items, drawRow, { alarm = false, unfolded = false }) {
+  if (!items.length) return [];
+  const shown = unfolded || view.getAll("all").includes(key) ? items : items.slice(0, FIRST_ROWS);
   const showAll = () => change({ all: [...view.getAll("all"), key] });
   return element(
     "section",
     { id: key, className: alarm ? "list alarm" : "list" },
     element("h2", {}, heading),
-    element("table", {}, shown),
-    shown.length < rows.length && button(`all ${key}`, `Show all ${rows.length}`, showAll, "link"),
+    element("table", {}, shown.map(drawRow)),
+    shown.length < items.length && button(`all ${key}`, `Show all ${items.length}`, showAll, "link"),
   );
 }
 
@@ -52,7 +53,7 @@ function totals(groups) {
 }
 
 function groupsSection(key, title, groups, options) {
-  return section(key, `${title}: ${totals(groups)}`, groups.map((group) => groupRow(group, options.unfolded)), options);
+  return section(key, `${title}: ${totals(groups)}`, groups, (group) => groupRow(group, options.unfolded), options);
 }
 
 // One section for a group of `diff`, such as its regressions.
@@ -84,22 +85,22 @@ function watchedFunctions(fits) {
 }
 
 function watchedSection({ run, variants }) {
-  const rows = variants.map((at) => {
+  function drawRow(at) {
     const [name, culprit, fault, reason, workaround, message] =
       ["function", "culprit", "fault", "reason", "workaround", "message"].map((each) => field(run, at, each));
     const about = [
       resultLink(`watched ${at}`, element("b", {}, name), run, at),
       small(ids[at]),
       culprit && element("pre", {}, culprit),
-      element("div", { className: "example" }, fault ? `Known fault ${fault}: ${reason}` : message.split("\n")[0]),
+      element("div", {}, fault ? `Known fault ${fault}: ${reason}` : message.split("\n")[0].slice(0, 300)),
       workaround && element("div", {}, `Workaround: ${workaround}`),
     ];
     const status = fails(run.letters[at]) ? statusOf(run, at) : "not checked";
     return row(cell(about), cell(run.label, "tight"), cell(status, "kinds"));
-  });
+  }
   const failed = variants.filter((at) => fails(run.letters[at])).length;
   const heading = `Watched functions: ${counted(failed, "failure")}, ${variants.length - failed} not checked`;
-  return section("watched", heading, rows, { alarm: failed > 0, unfolded: true });
+  return section("watched", heading, variants, drawRow, { alarm: failed > 0, unfolded: true });
 }
 
 function unexpectedSection(fits, watched) {
@@ -113,14 +114,14 @@ function unexpectedSection(fits, watched) {
 
 function findingsSection() {
   const listed = findings.filter(findingFits).sort((a, b) => a.known - b.known);
-  const rows = listed.map((finding) => {
+  function drawRow(finding) {
     const name = chooser(`finding ${findings.indexOf(finding)}`, finding.ops.join(", "), () => ({}), "link");
     const novelty = finding.known ? cell(finding.fault || "known", "tight known") : cell("new", "unexpected");
     const facts = [finding.kind, finding.release, counted(finding.hits, "hit")].map((text) => cell(text, "tight"));
     return row(cell(name), facts, novelty);
-  });
+  }
   const options = { alarm: listed.some((finding) => !finding.known), unfolded: Boolean(view.get("kind")) };
-  return section("findings", `Fuzz findings: ${rows.length}`, rows, options);
+  return section("findings", `Fuzz findings: ${listed.length}`, listed, drawRow, options);
 }
 
 // A long report starts with a link to each of its sections.

@@ -230,7 +230,9 @@ def test_no_search_or_filter_closes_what_is_open(page, opener):
         page.fill("#search", words)
         expect(page.locator("#detail h2")).to_have_text("ops/pad[3]")
     expect(page.get_by_text("▾ rank")).to_be_visible()
-    for name, value in (("kind", "crash"), ("fault", "max-pool-gradient"), ("release", "0.9.2")):
+    page.select_option("#kind", "crash")
+    expect(page.locator("#failures a")).to_have_text(["ops/pad[2]", "ops/pad[3]"])
+    for name, value in (("kind", "timeout"), ("fault", "max-pool-gradient"), ("release", "0.9.2")):
         page.select_option(f"#{name}", value)
         expect(page.locator("#detail h2")).to_have_text("ops/pad[3]")
 
