@@ -23,7 +23,7 @@ def _arguments(parser: argparse.ArgumentParser) -> str:
             continue
         assert action.help, f"{action.dest} of `{parser.prog}` has no help"
         value = "" if action.nargs == 0 else action.metavar or "|".join(action.choices or [action.dest.upper()])
-        rows.append([f"`{' '.join([*action.option_strings, str(value)]).strip()}`", action.help])
+        rows.append([f"`{' '.join([*action.option_strings, str(value)]).strip()}`", action.help % vars(action)])
     return table(["Argument", "Effect"], rows)
 
 

@@ -73,7 +73,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=options.seconds,
         default=120,
         metavar="SECONDS",
-        help="count a release as bad if its run takes longer than this",
+        help="count a release as bad if its run takes longer than this (default: %(default)s)",
     )
     options.add_suites(parser)
     parser.add_argument("--pytest", action="append", metavar="PATH", help=argparse.SUPPRESS)  # The id names its file.

@@ -53,7 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--out",
         default="shardcheck-findings",
         metavar="DIR",
-        help="save the findings in this folder, and first replay those that it already has",
+        help="save the findings in this folder, and first replay those that it already has (default: %(default)s)",
     )
     parser.add_argument(
         "--json", metavar="F", help="write the findings and counts to this file, for `shardcheck report`"

@@ -3,7 +3,7 @@
 import argparse
 import itertools
 
-from ..support.text import one_and_more
+from ..support.text import first_few
 from .selection import add_selection, select
 
 
@@ -21,5 +21,5 @@ def execute(arguments: argparse.Namespace) -> int:
         return 0
     for _, group in itertools.groupby(variants, lambda variant: variant.case):
         own = list(group)
-        print(f"{one_and_more([variant.id for variant in own])}\n    {own[0].promise()}")
+        print(f"{first_few([variant.id for variant in own])}\n    {own[0].promise()}")
     return 0

@@ -32,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--out",
         default="shardcheck-results",
         metavar="DIR",
-        help="write each release's results file and log to this folder",
+        help="write each release's results file and log to this folder (default: %(default)s)",
     )
     add_outputs(parser)
     options.add_environment_options(parser)

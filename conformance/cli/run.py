@@ -22,7 +22,7 @@ from ..suite.run import Run
 from ..suite.variants import RUN_COMMAND
 from ..support.files import json_text, require_writable, write_each
 from ..support.signals import uninterrupted
-from ..support.text import one_and_more
+from ..support.text import first_few
 from ..workers.pytest_reporter import FAMILY
 from . import options
 from .console import Progress
@@ -186,7 +186,7 @@ def execute(arguments: argparse.Namespace) -> int:
     tally = Counter(result.standing for result in record.results)
     lines = [f"... and {n - SHOWN_PER_CAUSE} more of {cause}" for cause, n in shown.items() if n > SHOWN_PER_CAUSE]
     for answer, ids in run.changed_answers().items():
-        lines.append(f"{TITLES[f'now-{answer}']}, unlike on the recorded release: {one_and_more(ids)}")
+        lines.append(f"{TITLES[f'now-{answer}']}, unlike on the recorded release: {first_few(ids)}")
     if run.new_names:
         lines.append(f"This release has new sharding APIs that no case covers yet: {', '.join(run.new_names)}")
     lines += ["", run_summary(record), "", *_footer(run, record.environment)]

@@ -5,7 +5,6 @@ import contextlib
 import importlib.util
 import os
 import shlex
-import signal
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -28,7 +27,8 @@ from ..faults.results import Environment, Result, RunResults
 from ..reports.review import Review
 from ..reports.terminal import notices
 from ..support.files import json_text, require_writable, write_each
-from ..support.signals import interrupt_once
+from ..support.signals import how_it_ended, interrupt_once
+from ..support.text import first_few
 from . import options
 from .settings import options_of
 
@@ -187,7 +187,7 @@ def _judge_all(judge: CallJudge, calls: Sequence[Caught]) -> bool:
 def _program_result(ending: Ending, command: str, name: str = "program") -> Result:
     result = Result.of(f"{FAMILY}/{name}", Outcome("pass"))
     if ending.failed:
-        how = signal.Signals(-ending.status).name if ending.status < 0 else f"exit status {ending.status}"
+        how = how_it_ended(ending.status)
         result.status = "crash" if ending.status < 0 else "error"
         result.expected, result.message, result.command = False, f"The {name} itself failed, with {how}.", command
     return result
@@ -195,8 +195,7 @@ def _program_result(ending: Ending, command: str, name: str = "program") -> Resu
 
 def _about_left_out(calls: Sequence[Caught]) -> str:
     names = list(dict.fromkeys(c.function.name for c in calls if c.is_left_out and not c.function.is_op))
-    more = f" and {len(names) - 20} more" if len(names) > 20 else ""
-    return f"--only left out {', '.join(names[:20])}{more}." if names else ""
+    return f"--only left out {first_few(names, 20)}." if names else ""
 
 
 @dataclass

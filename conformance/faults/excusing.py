@@ -39,7 +39,7 @@ def _is_shipped(case_id: str) -> bool:
     return family_of(case_id) in shipped_occurrences().measured.get("cpu", ())
 
 
-def put_down_to(result: Result, cause: Fault | Expectation | None) -> Result:
+def attribute_to(result: Result, cause: Fault | Expectation | None) -> Result:
     """Attribute the result to this cause, by copying the cause's name, reason and link into it."""
     if cause is not None:
         result.reason, result.link = cause.reason, cause.link
@@ -107,7 +107,7 @@ class Excuses:
             return result
         cause = self._excuse(result, beyond_default, pick) if result.failed else self._due(result.id, beyond_default)
         result.expected = result.failed == (cause is not None)
-        return put_down_to(result, cause or self._fault_in_own_code(result))
+        return attribute_to(result, cause or self._fault_in_own_code(result))
 
     def judge_as_unrepeated(self, result: Result) -> Result:
         """Record whether a failure was expected, given that it did not happen again in a fresh worker."""
@@ -115,7 +115,7 @@ class Excuses:
         in_range = [fault for fault in faults if SpecifierSet(fault.when_retried).contains(self.environment.jax, True)]
         cause = first(fitting(in_range, result, case_id=result.id))
         result.expected = cause is not None
-        return put_down_to(result, cause)
+        return attribute_to(result, cause)
 
     def _due(self, case_id: str, beyond_default: bool) -> Fault | Expectation | None:
         """Return the expectation or the fault that says that this variant should fail, if there is one."""

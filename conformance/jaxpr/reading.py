@@ -97,6 +97,11 @@ def walk(jaxpr: Any, enclosing: Place = ()) -> Iterator[Place]:
             yield from walk(inner, (*enclosing, equation))
 
 
+def walk_inside(place: Place) -> list[Place]:
+    """Return every equation in the body of a call, a loop, a branch or a `shard_map`, at any depth."""
+    return [inner for jaxpr in inner_jaxprs(place[-1]) for inner in walk(jaxpr, place)]
+
+
 def meshes_in(jaxpr: Any) -> list[Any]:
     """Return the meshes that a jaxpr's constraints, jitted calls and `shard_map`s name. They may be abstract."""
     meshes = []

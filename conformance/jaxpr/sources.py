@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from ..support.source_lines import is_users, short_line, users_line, with_code
-from .reading import Place, inner_jaxprs, walk
+from .reading import Place, walk_inside
 from .tracebacks import starts_a_trace
 
 
@@ -28,8 +28,9 @@ def lines_of(place: Place) -> list[str]:
     if own:
         return own
     # A step that is itself a `shard_map` was never called by a line of the user's, but its body has some.
-    inside = [inner for jaxpr in inner_jaxprs(place[-1]) for inner in walk(jaxpr, place)]
-    lines = [short_line(*frame) for inner in reversed(inside) for frame in _frames(inner) if is_users(frame[0])]
+    lines = [
+        short_line(*frame) for inner in reversed(walk_inside(place)) for frame in _frames(inner) if is_users(frame[0])
+    ]
     return lines[:1] or [users_line(frames)]
 
 

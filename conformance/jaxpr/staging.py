@@ -73,6 +73,10 @@ def call_inside_trace(params: Params, arguments: Sequence[Any]) -> list[Any]:
     return call_jit(inner, arguments)
 
 
+def donated_positions(params: Params) -> list[int]:
+    return [position for position, is_donated in enumerate(params["donated_invars"]) if is_donated]
+
+
 def as_jitted(params: Params) -> Any:
     """Return a jitted function of flat arguments that lowers as the original did."""
     make_format = find("jax.experimental.layout.Format", "jax.experimental.layout.Layout")
@@ -84,7 +88,7 @@ def as_jitted(params: Params) -> Any:
 
     options = {
         "out_shardings": homes("out"),
-        "donate_argnums": [position for position, given_up in enumerate(params["donated_invars"]) if given_up],
+        "donate_argnums": donated_positions(params),
         "keep_unused": params["keep_unused"],
     }
     if any(home is not None for home in homes("in")):

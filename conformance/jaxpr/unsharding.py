@@ -22,7 +22,18 @@ from jax import lax
 from ..compat.spellings import is_ref
 from .interpreter import Interpreter, bind
 from .manual import Cuts, cuts_of, manual_axes, unreduced_of
-from .reading import CONSTRAINTS, CONTROL_FLOW, Equation, collective_axes, inner_jaxprs, is_call, name_of, walk
+from .reading import (
+    CONSTRAINTS,
+    CONTROL_FLOW,
+    Equation,
+    Place,
+    collective_axes,
+    inner_jaxprs,
+    is_call,
+    name_of,
+    walk,
+    walk_inside,
+)
 
 # They change where a value lives, or what its type says about that.
 _PLACING = (
@@ -59,11 +70,15 @@ def _apply_unplaced(equation: Equation, operands: Sequence[Any]) -> list[Any]:
     return jax.pure_callback(params["callback"], shapes, *operands)
 
 
+def collectives_in(jaxpr: Any) -> list[Place]:
+    return [place for place in walk(jaxpr) if name_of(place[-1]) in COLLECTIVES]
+
+
 def stays_sharded(equation: Equation) -> bool:
     """Return whether `Unsharded` cannot look into this primitive, although an op inside it asks for a layout."""
     if is_call(equation) or name_of(equation) in (*CONTROL_FLOW, *HAND_PARTITIONED):
         return False
-    inside = [place[-1] for jaxpr in inner_jaxprs(equation) for place in walk(jaxpr)]
+    inside = [place[-1] for place in walk_inside((equation,))]
     return any(name_of(inner) in (*CONSTRAINTS, *HAND_PARTITIONED, "device_put") for inner in inside)
 
 

@@ -211,7 +211,7 @@ def assert_sharded(
         mesh: A `Mesh`, a `MeshSpec` or a string such as `"x=2,y=3"`. The default is the mesh of the `NamedSharding` in
             `specs`, or else the array's own mesh.
         exact: Set this to allow no rounding error. By default, each element may be off by 128 ULPs (2 in 16-bit floats)
-            of itself or of the ordinary values in its array, and integer values must be equal.
+            of itself or of the ordinary values in its array, but by at most 0.5 if all are integer-valued.
         tolerance: The allowed error as a fraction of the largest value, in place of that default.
 
     Raises:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 
 from ..faults.results import label_of
-from ..support.text import one_and_more
+from ..support.text import first_few
 from .changes import TITLES, Change, shown
 from .review import Review
 from .terminal import advice_on, describe_kinds, notices, score_rows
@@ -48,7 +48,7 @@ def _row(change: Change) -> list[str]:
     return [
         change.fault or change.results[0].library,
         describe_kinds(change),
-        one_and_more(change.ids),
+        first_few(change.ids),
         what,
         workaround,
     ]

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from ..faults.results import STANDINGS, Environment, Result, RunResults, case_of, is_trial, label_of, tally_by_family
-from ..support.text import one_and_more, table
+from ..support.text import first_few, table
 from .changes import TITLES, Change, shown, workaround_for
 from .review import Review, RunPair
 from .verdicts import verdict_on, verdicts_on_lone_runs
@@ -117,7 +117,7 @@ def _describe_change(change: Change) -> list[str]:
     by_case: dict[str, list[str]] = {}
     for case_id in change.ids:
         by_case.setdefault(case_of(case_id), []).append(case_id)
-    places = [one_and_more(ids) for ids in by_case.values()]
+    places = [first_few(ids) for ids in by_case.values()]
     if change.fault:
         reason, workaround = advice_on(change)
         lines = [f"  {change.fault} ({describe_kinds(change)}): {reason}"]
@@ -168,7 +168,7 @@ def describe_review(review: Review) -> str:
     parts = [describe_changes(review)]
     for run, results in review.unexpected:
         if results:
-            parts.append(f"Unexpected on {label_of(run)}: {one_and_more([result.id for result in results])}")
+            parts.append(f"Unexpected on {label_of(run)}: {first_few([result.id for result in results])}")
     if review.runs:
         scores = table(score_rows(review.runs), range(1, len(review.runs) + 1))
         parts.append(f"Variants that pass, of those that ran:\n{scores}")

@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import shlex
-import signal
 import socket
 import sys
 import tempfile
@@ -18,6 +17,7 @@ import pytest
 
 from ..errors import NothingTested, UsageError
 from ..faults.results import Environment, Result
+from ..support.signals import how_it_ended
 from ..workers import pytest_reporter as pytest_plugin
 from ..workers.backends import TPU_VARIABLES
 from ..workers.commands import started
@@ -177,10 +177,8 @@ def _abnormal_ending(status: int | None, state: _PytestState, words: str) -> dic
     """Return the failure that pytest's exit status shows, if no result has shown it. A status of None is a hang."""
     if status is None:
         return {"status": "timeout", "message": f"no result after {state.seconds:.0f} s\n{words}".strip()}
-    if status < 0:
-        return {"status": "crash", "message": f"{signal.Signals(-status).name}: {words}"}
-    if state.current:
-        return {"status": "crash", "message": f"exit status {status}: {words}"}
+    if status < 0 or state.current:
+        return {"status": "crash", "message": f"{how_it_ended(status)}: {words}"}
     if status == pytest.ExitCode.OK:
         return None
     if status in (pytest.ExitCode.TESTS_FAILED, pytest.ExitCode.USAGE_ERROR) and state.has_failure:

@@ -15,7 +15,7 @@ from ..faults.excusing import Excuses
 from ..faults.expectations import Expectation
 from ..faults.known import known_faults
 from ..faults.occurrences import faults_seen_in, recorded_answer
-from ..faults.results import LIBRARIES, Environment, Result, RunResults, Shard
+from ..faults.results import LIBRARIES, Environment, Result, RunResults, Shard, paragraph_numbers
 from ..faults.scripts import writer_for
 from ..support.text import first_line
 from ..workers.pool import Pool
@@ -144,15 +144,14 @@ class Run:
         """Return the results so far, in the form of a results file."""
         assert self.environment is not None
         done = [variant for variant in self.variants if variant.id in self.results]
-        # Reproducers share most of their text, so each paragraph is stored once and a result lists its own.
         paragraphs: dict[str, int] = {}
         for variant in done:
             if with_reproducers and self.results[variant.id].failed:
                 try:
-                    parts = self.script_for(variant).split("\n\n")
+                    script = self.script_for(variant)
                 except UsageError as error:
-                    parts = [f"# {first_line(str(error))}"]
-                self.results[variant.id].script = [paragraphs.setdefault(part, len(paragraphs)) for part in parts]
+                    script = f"# {first_line(str(error))}"
+                self.results[variant.id].script = paragraph_numbers(script, paragraphs)
         ordered = {variant.id: self.results[variant.id] for variant in done} | self.results
         digest = hashlib.sha256("\n".join(variant.id for variant in self.selected).encode()).hexdigest()[:16]
         return RunResults(

@@ -9,6 +9,13 @@ from typing import Any
 ENDINGS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
+def how_it_ended(status: int) -> str:
+    """Describe a process's return code, as in `SIGSEGV` or `exit status 4`. Most real-time signals have no name."""
+    if status >= 0:
+        return f"exit status {status}"
+    return next((known.name for known in signal.Signals if known == -status), f"signal {-status}")
+
+
 def _handle_with(handler: Any) -> dict[int, Any]:
     """Installs a handler, and returns the previous ones. A signal that is ignored, as under nohup, stays ignored."""
     heeded = [number for number in ENDINGS if signal.getsignal(number) != signal.SIG_IGN]

@@ -25,8 +25,9 @@ def first_line(text: str, limit: int = 300) -> str:
     return text.partition("\n")[0][:limit]
 
 
-def one_and_more(items: Sequence[str]) -> str:
-    return items[0] if len(items) == 1 else f"{items[0]} and {len(items) - 1} more"
+def first_few(items: Sequence[str], most: int = 1) -> str:
+    """List the first items and count the rest, as in `a, b and 3 more`."""
+    return ", ".join(items[:most]) + (f" and {len(items) - most} more" if len(items) > most else "")
 
 
 @functools.cache

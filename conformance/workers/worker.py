@@ -11,6 +11,7 @@ from multiprocessing.connection import wait
 from typing import Any, NoReturn, Self
 
 from ..errors import Inconclusive, NothingTested, NotSharded, UsageError
+from ..support.signals import how_it_ended
 from . import boot
 from .backends import FAST_FLAGS, TPU_VARIABLES, describe_release
 from .process import Process
@@ -246,7 +247,7 @@ def _receive(process: Process, tells_kills_apart: bool) -> tuple:
         return process.tasks.recv()
     except (EOFError, OSError):
         status = process.end_child()
-        ending = signal.Signals(-status).name if status < 0 else f"exit status {status}"
+        ending = how_it_ended(status)
         if tells_kills_apart and -status in (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP):
             raise WorkerKilled(ending) from None
         raise WorkerDied(Cause.ABORT, f"{ending}: {process.last_words() or 'no last words'}") from None

@@ -13,6 +13,7 @@ from ...compat.spellings import entries_of, is_unreduced, unreduced_axes
 from ...hlo.logs import copy_of_stderr
 from ...hlo.propagation import dump_options, read_dump
 from ...jaxpr.reading import donated_arguments, opened
+from ...jaxpr.staging import donated_positions
 from ...judging.shards import subtrees
 from ..engine.call import is_array
 from ..engine.paths import Keys
@@ -72,10 +73,7 @@ def _is_typed_so(value: Any) -> bool:
 
 def _inputs(trace: Trace, lowered: Any, executable: Any) -> list[Value]:
     """Describe the step's array arguments. The Python numbers that a jitted function also traces are skipped."""
-    if trace.has_own_jit:
-        donated = {position for position, given_up in enumerate(trace.params["donated_invars"]) if given_up}
-    else:
-        donated = donated_arguments(trace.params["jaxpr"])
+    donated = donated_positions(trace.params) if trace.has_own_jit else donated_arguments(trace.params["jaxpr"])
     chosen = subtrees(jax.tree.structure(lowered.args_info), executable.input_shardings)
     hoisted = [None] * (len(trace.arguments) - len(chosen))
     values = []

@@ -21,7 +21,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ...jaxpr.noise import Site
-from ...jaxpr.reading import Place, inner_jaxprs, is_backward, name_of, walk
+from ...jaxpr.reading import Place, is_backward, name_of, walk_inside
 from ...jaxpr.sources import lines_of, with_callers
 from ...jaxpr.unsharding import COLLECTIVES
 from ...judging.measures import distance, is_float, is_narrow, norm, roughly_equal, widen
@@ -211,7 +211,7 @@ class _DependenceSearch:
 
 
 def _collectives_in(value: Intermediate) -> list[Place]:
-    inside = [place for jaxpr in inner_jaxprs(value.place[-1]) for place in walk(jaxpr, value.place)]
+    inside = walk_inside(value.place)
     places = [value.place] if value.primitive in ("shard_map", "scan") and not value.axes else [value.place, *inside]
     return [place for place in places if name_of(place[-1]) in COLLECTIVES]
 

@@ -17,7 +17,7 @@ from ...faults.outcomes import Outcome
 from ...faults.traits import Describer, diverging_guard, loses_varying
 from ...generators.runner import Source
 from ...jaxpr.dataflow import Dependence, is_residual
-from ...jaxpr.reading import Place, inner_jaxprs, is_backward, is_call, name_of, walk
+from ...jaxpr.reading import Place, inner_jaxprs, is_backward, is_call, name_of, walk_inside
 from ...jaxpr.sources import lines_of
 from ..engine.traced import TracedCall
 from .layouts import in_whole_axes, on_finer_mesh
@@ -89,9 +89,7 @@ def describer_of(call: TracedCall) -> Describer:
 
 
 def _body_of(place: Place) -> list[Place]:
-    if name_of(place[-1]) != "shard_map":
-        return []
-    return [inner for jaxpr in inner_jaxprs(place[-1]) for inner in walk(jaxpr, place)]
+    return walk_inside(place) if name_of(place[-1]) == "shard_map" else []
 
 
 def _traits(call: TracedCall, place: Place, specs: tuple[Specs, Specs], operands: Sequence[Any]) -> list[Traits]:

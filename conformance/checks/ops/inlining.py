@@ -17,7 +17,9 @@ class _Unpartitioned(Interpreter):
         if name == "custom_partitioning":
             return self.run(inner_jaxprs(equation)[0], operands)
         if name == "shard_map" or stays_sharded(equation):
-            raise UsageError(f"communication='like-reference' cannot see through {name}: pass a plain jax reference")
+            raise UsageError(
+                f"a {name} has no unpartitioned form to compare its collectives with: pass a plain jax reference"
+            )
         return super().apply(equation, operands)
 
 

@@ -76,8 +76,8 @@ class Oracle:
         self.traceable = op.traced(self.reference, names, self.shapes) is not None
         self.forward = self._on_one_device(self.reference, self.traceable)
         self.bounds = bounds or datasets.integer_bounds(op.arguments, self.forward)
-        self.traced_op = op.traced(op.flat(op.fn), names, self.shapes)
-        self._find_results(op_traces=self.traced_op is not None, same_shapes=not bounds)
+        op_traces = op.traced(op.flat(op.fn), names, self.shapes) is not None
+        self._find_results(op_traces, same_shapes=not bounds)
 
     def _on_one_device(self, function: Callable, jit: bool = True) -> Callable[[Sequence[np.ndarray]], Arrays]:
         compiled = jax.jit(function) if jit else function  # A reference may be plain NumPy.

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from ...errors import Inconclusive
+from ...support.text import first_few
 from ...workers.sending import Packed
 from ...workers.worker import Worker
 from ..engine.allowing import ARGUMENTS, MESH, Allowed, how_to_allow
@@ -31,10 +32,6 @@ class _AcrossRuns(Across):
 
     def _headline(self, move: Move) -> str:
         return f"{self.name} differs from the baseline on the same arguments. On mesh {shown(move.mesh)}"
-
-
-def _some(paths: Sequence[str]) -> str:
-    return ", ".join(paths[:4]) + (f" and {len(paths) - 4} more" if len(paths) > 4 else "")
 
 
 class Against:
@@ -77,11 +74,11 @@ class Against:
         notes = []
         if reordered := standing(report.reordered):
             notes.append(
-                f"{self.name} gets the baseline's {_some(reordered)} in another order, which changes no result."
+                f"{self.name} gets the baseline's {first_few(reordered, 4)} in another order, which changes no result."
             )
         if unrelated := standing(report.unrelated):
             notes.append(
-                f"The values of {_some(unrelated)} in {self.name} are unrelated to those in the baseline. "
+                f"The values of {first_few(unrelated, 4)} in {self.name} are unrelated to those in the baseline. "
                 "If the program is not seeded, seed it to have those compared."
             )
         return "\n".join(notes)

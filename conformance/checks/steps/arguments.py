@@ -28,7 +28,7 @@ from ..engine.hints import factor_between
 from ..engine.reference import Reference
 from ..engine.rounding import NO_NOISE
 from ..engine.traced import TracedCall, as_results, on_host
-from .batches import fitted
+from .batches import fitted, spread
 
 
 @dataclass
@@ -151,10 +151,7 @@ def compare_arguments(
             report.unrelated.append(paths[at])
     if report.unrelated or report.wrong:  # Labels then have the same values by chance.
         moved = {at: pair for at, pair in moved.items() if len(np.unique(widen(pair[0]))) > pair[0].size / 2 > 4}
-    put_back = {}
-    for at, (_, theirs) in moved.items():
-        shape = call.values[at].shape
-        put_back[at] = theirs.reshape(shape) if theirs.size == call.values[at].size else np.broadcast_to(theirs, shape)
+    put_back = {at: spread(theirs, call.values[at].shape) for at, (_, theirs) in moved.items()}
     if moved and _changes_results(call, put_back, all(_has_the_same_rows(*pair) for pair in moved.values())):
         report.wrong |= {paths[at]: _how_moved(*pair, call.mesh_spec) for at, pair in moved.items()}
     else:

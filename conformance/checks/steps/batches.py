@@ -16,7 +16,7 @@ import numpy as np
 from ...jaxpr.dataflow import Dependence
 from ...jaxpr.manual import cuts_of, is_keys, outermost_region
 from ...jaxpr.reading import is_key, name_of, walk
-from ...jaxpr.unsharding import COLLECTIVES
+from ...jaxpr.unsharding import COLLECTIVES, collectives_in
 from ...judging.measures import distance, norm
 from ...workers.shard_copies import host_copy
 from ..engine.rounding import NO_NOISE
@@ -31,6 +31,11 @@ def fitted(value: Any, shape: tuple[int, ...]) -> Any:
     if value.shape == shape:
         return value
     return value.reshape(shape) if math.prod(value.shape) == math.prod(shape) else value[:1]
+
+
+def spread(value: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """Convert a pmap's value on one device to the shape in which its own devices would hold it."""
+    return value.reshape(shape) if value.size == math.prod(shape) else np.broadcast_to(value, shape)
 
 
 def mapped_dims(jaxpr: Any) -> list[int | None]:
@@ -78,7 +83,7 @@ def merged_shapes(trace: Trace) -> list[list[Shape]]:
     state for each row.
     """
     jaxpr = trace.params["jaxpr"]
-    collectives = [place[-1] for place in walk(jaxpr) if name_of(place[-1]) in COLLECTIVES]
+    collectives = [place[-1] for place in collectives_in(jaxpr)]
     dims, avals = mapped_dims(jaxpr), jaxpr.in_avals
     if not collectives or any(each.params.get("axis_index_groups") for each in collectives) or any(dims):
         return []
@@ -131,7 +136,7 @@ def batch_results(call: TracedCall, on_one: TracedCall, values: Sequence[np.ndar
 
 def _collectives_run(jaxpr: Any) -> int:
     """Count the collectives that a jaxpr runs, once for each iteration of the scans around them."""
-    places = [place for place in walk(jaxpr) if name_of(place[-1]) in COLLECTIVES]
+    places = collectives_in(jaxpr)
     return sum(math.prod(each.params["length"] for each in place if name_of(each) == "scan") for place in places)
 
 

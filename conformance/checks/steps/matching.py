@@ -301,7 +301,14 @@ def assert_matches_unsharded(step: Callable, /, *args: Any, allow: Any = None, *
     if match.shows_nothing:
         parts.append("But its gradients do not change any result, so a wrong gradient would go unnoticed.")
     unclear = list(dict.fromkeys([*match.unclear, *on_one_device.unclear]))
-    match = replace(match, text="\n".join(filter(None, parts)), unclear=unclear)
-    if match.unclear or match.shows_nothing or on_one_device.is_guessed:
+    match = replace(
+        match,
+        text="\n".join(filter(None, parts)),
+        unclear=unclear,
+        is_partial=match.is_partial or on_one_device.is_partial,
+        has_notes=on_one_device.has_notes,
+        is_guessed=on_one_device.is_guessed,
+    )
+    if match.unclear or match.shows_nothing or match.is_guessed:
         warn(match.text)
     return match

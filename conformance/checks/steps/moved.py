@@ -13,8 +13,8 @@ from shardcheck.meshes import MeshSpec
 from ...errors import Inconclusive, UsageError
 from ...faults.outcomes import Outcome, outcome_of
 from ...jaxpr.manual import first_rows_taken, places_beyond_the_mesh
-from ...jaxpr.reading import name_of, walk
-from ...jaxpr.unsharding import COLLECTIVES
+from ...jaxpr.reading import name_of
+from ...jaxpr.unsharding import collectives_in
 from ...support.text import first_line
 from ...workers.forking import load_shared
 from ...workers.logs import authors_error
@@ -54,7 +54,7 @@ class Move:
 
 
 def _collectives(trace: Trace) -> list[str]:
-    return [name_of(place[-1]) for place in walk(trace.params["jaxpr"]) if name_of(place[-1]) in COLLECTIVES]
+    return [name_of(place[-1]) for place in collectives_in(trace.params["jaxpr"])]
 
 
 def _why(error: Exception) -> str:

@@ -15,6 +15,7 @@ from ...compat.spellings import is_unreduced
 from ...jaxpr.dataflow import from_gradients
 from ...jaxpr.reading import is_key
 from ...judging.measures import is_float
+from ...support.text import first_few
 from ..engine.rounding import NO_NOISE
 from ..engine.traced import TracedCall
 
@@ -36,8 +37,7 @@ class OtherData:
 
     def describe(self, paths: Sequence[str]) -> str:
         def named(positions: Sequence[int]) -> str:
-            more = f" and {len(positions) - 2} more" if len(positions) > 2 else ""
-            return ", ".join(paths[position] for position in positions[:2]) + more
+            return first_few([paths[position] for position in positions], 2)
 
         parts = [f"small values for the zeros in {named(self.zeros)}"] if self.zeros else []
         if self.counters:

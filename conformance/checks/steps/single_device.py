@@ -29,16 +29,11 @@ from ...support.text import first_line
 from ..engine.comparison import RIGHT, LeafResult, Reason, Verdict, compare
 from ..engine.reference import Reference
 from ..engine.traced import TracedCall, as_results
-from .batches import batch_results, fitted, minding_the_order
+from .batches import batch_results, fitted, minding_the_order, spread
 
 LEFT_OUT = LeafResult(Verdict.UNCLEAR)
 _NOISY = LeafResult(Verdict.UNCLEAR, Reason.PER_DEVICE_NOISE)
 Judged = tuple[list[LeafResult], Reference]
-
-
-def _spread(value: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    """Convert a pmap's result on one device to the shape in which its own devices would hold it."""
-    return value.reshape(shape) if value.size == math.prod(shape) else np.broadcast_to(value, shape)
 
 
 @dataclass(frozen=True)
@@ -67,7 +62,7 @@ class SingleDevice:
 
     def results(self, values: Sequence[Any]) -> list[np.ndarray]:
         own = enumerate(self.own_results(values))
-        return [self.stand_ins[at] if at in self.stand_ins else _spread(value, self.shapes[at]) for at, value in own]
+        return [self.stand_ins[at] if at in self.stand_ins else spread(value, self.shapes[at]) for at, value in own]
 
     def widened(self, least: str) -> "SingleDevice":
         return replace(self, call=self.call.widened(least))
@@ -253,7 +248,7 @@ class Judgement:
         """
         theirs = self.single.own_results(self.call.values) if noisy else []
         return not all(
-            np.allclose(widen(values[at]), widen(_spread(theirs[at], values[at].shape)), 1e-5, 1e-6) for at in noisy
+            np.allclose(widen(values[at]), widen(spread(theirs[at], values[at].shape)), 1e-5, 1e-6) for at in noisy
         )
 
     def of(self, results: Sequence[Any]) -> Judged:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from ...faults.excusing import put_down_to
+from ...faults.excusing import attribute_to
 from ...faults.known import known_faults
 from ...faults.results import Result, paragraph_numbers
 from ...reports.review import check_accepted
@@ -88,7 +88,7 @@ class Row:
         result = Result(getattr(error, "status", "fail"), str(error), case_id, False, round(self.seconds, 3))
         result.command, result.error_type = command, type(error).__name__ if self.check == "audit" else "WrongValue"
         result.culprit = _causes_of(error)[fault_name].text
-        return put_down_to(result, known_faults().get(fault_name))
+        return attribute_to(result, known_faults().get(fault_name))
 
     def results(self, case_id: str, command: str) -> list[Result]:
         """Convert this row to stored results, of which the first has the id `case_id`.

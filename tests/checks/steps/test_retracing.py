@@ -93,4 +93,5 @@ def test_a_written_out_size_follows_the_mesh_in_both_passes(shardcheck_devices):
     mesh = parse_mesh("x=4").build()
     loss = shard_map(lambda x: lax.psum(jnp.sin(x).mean(), "x") / 4, mesh, P("x"), P())
     with pytest.warns(RuntimeWarning, match="mesh size: the 4 at"):
-        assert assert_matches_unsharded(jax.value_and_grad(loss), np.arange(8, dtype="float32")).unclear == []
+        match = assert_matches_unsharded(jax.value_and_grad(loss), np.arange(8, dtype="float32"))
+    assert (match.unclear, match.is_guessed, match.has_notes) == ([], True, True)

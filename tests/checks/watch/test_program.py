@@ -121,7 +121,12 @@ def test_descriptors_a_full_disk_and_a_large_closure(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("ending", "words"), [("1 / 0", "exit status 1"), pytest.param("os.abort()", "SIGABRT", marks=pytest.mark.slow)]
+    ("ending", "words"),
+    [
+        ("1 / 0", "exit status 1"),
+        pytest.param("os.abort()", "SIGABRT", marks=pytest.mark.slow),
+        pytest.param("os.kill(os.getpid(), 40)", "signal 40", marks=pytest.mark.slow),
+    ],
 )
 def test_a_program_that_fails_keeps_what_was_found(tmp_path, ending, words):
     done = watch(tmp_path, f"step = jax.jit(lambda x: x + 1)\nstep(rows()), step(rows())\n{ending}")
