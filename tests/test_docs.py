@@ -38,7 +38,7 @@ def test_the_generated_tables_are_current(monkeypatch):
 @pytest.mark.needs_fault("padded-conv-gradient")
 def test_the_readmes_fault_is_found_as_shown(tmp_path):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
-    assert replay(blocks("README.md")[0], tmp_path).returncode == 1
+    assert replay(blocks("README.md", "## Check my code")[0], tmp_path).returncode == 1
 
 
 def follow(page, folder):

@@ -58,11 +58,11 @@ def _counts() -> str:
     silent = list(filter(_gives_wrong_values, CENSUS.jax_bugs))
     return (
         f"- The default run has {len(variants):,} variants of {len({variant.case for variant in variants})} cases, "
-        "and several more for each public function of jax.\n"
-        f"  It is recorded on {len(releases)} releases from {releases[0]} to {releases[-1]}.\n"
-        f"- It knows [{count_causes(CENSUS.jax_bugs)} bugs in jax {RELEASE}](docs/known-faults.md), each seen on that "
-        f"release, of which {count_causes(silent)} give silent wrong values.\n"
-        f"  Counted apart are {count_causes(CENSUS.library_bugs)} bugs in other libraries, and "
+        "and several more variants for each public function of jax.\n"
+        f"  Its results are recorded for {len(releases)} releases, from {releases[0]} to {releases[-1]}.\n"
+        f"- shardcheck knows [{count_causes(CENSUS.jax_bugs)} bugs in jax {RELEASE}](docs/known-faults.md), each seen "
+        f"on that release. {count_causes(silent)} of them silently give wrong values.\n"
+        f"  It also knows {count_causes(CENSUS.library_bugs)} bugs in other libraries, and "
         f"{count_causes(CENSUS.limits)} limits and pitfalls."
     )
 

@@ -28,10 +28,11 @@ TITLES = {
 
 
 def fault_with_reason(reason: str) -> str:
-    """Return the name of the known fault that has this reason, or "". Older files store the reason but no name."""
-    if not reason:
-        return ""
-    return next((name for name, fault in known_faults().items() if reason.startswith(fault.reason.rstrip("."))), "")
+    """Return the known fault whose reason has the same first sentence, or "". Older files store no fault's name."""
+    for name, fault in known_faults().items():
+        if reason.startswith(fault.reason.partition(". ")[0].rstrip(".")):
+            return name
+    return ""
 
 
 def fault_of(result: Result | None) -> str:

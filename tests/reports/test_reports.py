@@ -4,6 +4,8 @@ import pytest
 from helpers import DATA, assert_refused, cli_here, results_file
 
 FAILED = {"status": "fail", "message": "device 1 holds [0.0], but should hold [1.0]"}
+from shardcheck.faults.known import known_faults
+from shardcheck.reports.changes import fault_with_reason
 
 
 def refusing(text):
@@ -36,6 +38,12 @@ def test_a_fix_alone_is_exit_0_and_nothing_in_common_is_exit_3(tmp_path):
     old = results_file(tmp_path / "a", "0.9.2", {"a/b[2]": FAILED})
     assert cli_here("diff", old, results_file(tmp_path / "b", "0.10.2", {"a/b[2]": "pass"})).returncode == 0
     assert cli_here("diff", old, results_file(tmp_path / "c", "0.10.2", {"c/d[2]": "pass"})).returncode == 3
+
+
+def test_the_first_release_names_a_fault_by_its_reason():
+    assert all(fault_with_reason(fault.reason) == name for name, fault in known_faults().items())
+    assert fault_with_reason("A grouped convolution gathers its batch dim.") == "needless-gather-conv"
+    assert fault_with_reason("") == fault_with_reason("A reason of the user's own.") == ""
 
 
 def test_format_1_still_opens_whole(tmp_path):
