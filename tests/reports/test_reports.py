@@ -3,9 +3,10 @@ import json
 import pytest
 from helpers import DATA, assert_refused, cli_here, results_file
 
-FAILED = {"status": "fail", "message": "device 1 holds [0.0], but should hold [1.0]"}
 from shardcheck.faults.known import known_faults
 from shardcheck.reports.changes import fault_with_reason
+
+FAILED = {"status": "fail", "message": "device 1 holds [0.0], but should hold [1.0]"}
 
 
 def refusing(text):
