@@ -205,5 +205,5 @@ def read_any_results(path: str | Path) -> RunResults | FuzzResults:
 def read_results(path: str | Path) -> RunResults:
     run = read_any_results(path)
     if isinstance(run, FuzzResults):
-        raise UsageError(f"{path} holds the findings of a campaign: write results with `shardcheck run --json`")
+        raise UsageError(f"{path} holds the findings of `fuzz`: write results with `shardcheck run --json`")
     return run

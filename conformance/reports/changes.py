@@ -10,7 +10,7 @@ from typing import Any
 
 from ..faults.known import known_faults
 from ..faults.outcomes import KINDS, Outcome, symptom
-from ..faults.results import Result, RunResults, case_of, cause_of
+from ..faults.results import Result, RunResults, case_of
 from ..support.text import first_line
 
 TITLES = {
@@ -66,9 +66,15 @@ class Change:
         return [result.id for result in self.results]
 
     @property
+    def site(self) -> str:
+        """The line of jax that raised the error, if it is the same for every variant."""
+        sites = {result.site for result in self.results}
+        return sites.pop() if len(sites) == 1 else ""
+
+    @property
     def name(self) -> str:
         """The cause: a known fault, a library that cannot be imported, a line of jax, or a case."""
-        return self.fault or self.results[0].library or cause_of(self.results[0])
+        return self.fault or self.results[0].library or self.site or case_of(self.ids[0])
 
     @property
     def known(self) -> bool:

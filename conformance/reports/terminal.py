@@ -126,8 +126,8 @@ def _describe_change(change: Change) -> list[str]:
         lines += [f"      in {place}" for place in places]
     elif library := change.results[0].library:
         lines = [f"  {library} cannot be imported", *(f"      in {place}" for place in places)]
-    elif site := change.results[0].site:
-        lines = [f"  at {site}", *(f"      in {place}" for place in places)]
+    elif change.site:
+        lines = [f"  at {change.site}", *(f"      in {place}" for place in places)]
     elif change.kinds and change.known and change.kind != "fix":
         lines = [f"  {places[0]}, a known fault"]
     else:

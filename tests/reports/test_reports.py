@@ -35,6 +35,13 @@ def test_diff_groups_every_kind_of_change_by_case(tmp_path):
     assert "a/gone" in sections["No longer running"] and "a/skipped" in sections["No longer running"]
 
 
+def test_a_group_is_not_named_after_the_error_of_one_member(tmp_path):
+    old = {"a/b[1]": {"status": "error", "site": "jax/x.py:1 in f"}, "a/b[2]": "pass", "a/kept[2]": "pass"}
+    files = results_file(tmp_path / "a", "0.9.2", old), results_file(tmp_path / "b", "0.10.2", {"a/kept[2]": "pass"})
+    printed = cli_here("diff", *files).stdout
+    assert "a/b[1] and 1 more" in printed and "jax/x.py" not in printed
+
+
 def test_a_fix_alone_is_exit_0_and_nothing_in_common_is_exit_3(tmp_path):
     old = results_file(tmp_path / "a", "0.9.2", {"a/b[2]": FAILED})
     assert cli_here("diff", old, results_file(tmp_path / "b", "0.10.2", {"a/b[2]": "pass"})).returncode == 0
