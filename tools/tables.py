@@ -55,9 +55,10 @@ def _gives_wrong_values(fault: Fault) -> bool:
 def _counts() -> str:
     variants = [variant for variant in collect().variants if variant.family != FOUND_AT_RUN_TIME]
     releases = shipped_occurrences().releases
+    cases = len({variant.case for variant in variants})
     silent = list(filter(_gives_wrong_values, CENSUS.jax_bugs))
     return (
-        f"- The default run has {len(variants):,} variants of {len({variant.case for variant in variants})} cases, "
+        f"- The default run has {len(variants):,} [variants](docs/terms.md) of {cases} cases, "
         "and several more variants for each public function of jax.\n"
         f"  Its results are recorded for {len(releases)} releases, from {releases[0]} to {releases[-1]}.\n"
         f"- shardcheck knows [{count_causes(CENSUS.jax_bugs)} bugs in jax {RELEASE}](docs/known-faults.md), each seen "
