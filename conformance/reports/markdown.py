@@ -8,7 +8,7 @@ from ..support.text import first_few
 from .changes import TITLES, Change, shown
 from .review import Review
 from .terminal import advice_on, describe_kinds, notices, score_rows
-from .verdicts import Verdict, verdict_on, verdicts_on_lone_runs
+from .verdicts import Conclusion, verdict_on, verdicts_on_lone_runs
 
 # GitHub rejects a summary above 1 MiB, so tables are cut off, and those that call for no action are cut off sooner.
 MOST_ROWS = 40
@@ -38,7 +38,7 @@ def _listing(title: str, header: Sequence[str], rows: Sequence[Sequence[object]]
     return parts
 
 
-def _verdict(verdict: Verdict, between: str = "") -> str:
+def _verdict(verdict: Conclusion, between: str = "") -> str:
     return f"{_MARKS[verdict.state]} **{_text(verdict.headline)}**{_text(between)}: {_text(verdict.reason)}"
 
 
