@@ -79,4 +79,4 @@ def test_a_dependence_and_an_audits_finding_fail_their_tests_unless_allowed(tmp_
     assert "See test_it.py::test_one for the full report" in done.stdout
     allowed = "--shardcheck-allow", "loss=mesh", "--shardcheck-allow", "replicates:out=replicated"
     assert watched_tests(tmp_path, MISTAKES, "--shardcheck-audit", *allowed).returncode == 0
-    assert "names the kinds ['mush']" in watched_tests(tmp_path, MISTAKES, "--shardcheck-allow", "out=mush").stderr
+    assert "the unknown kinds ['mush']" in watched_tests(tmp_path, MISTAKES, "--shardcheck-allow", "out=mush").stderr

@@ -190,7 +190,7 @@ def test_an_error_that_only_the_worker_meets_is_no_alarm(tmp_path):
     """
     done = watch(tmp_path, text)
     assert (done.returncode, verdicts(done)) == (0, {"step": "right, with the note above"}), done.output
-    assert "could not be tried: it raises when it is run again" in done.stderr
+    assert "in place of its zeros: it raises when it is run again" in done.stderr
 
 
 @pytest.mark.needs_fault("hyp1f1-in-shard-map")
