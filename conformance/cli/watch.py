@@ -311,7 +311,7 @@ def execute(arguments: argparse.Namespace) -> int:
         raise NothingTested("--only matches no function")
     if not has_checked:
         raise NothingTested(summary.NOTHING_SHARDED.format(option="--devices"))
-    was_asked = arguments.against is not None or arguments.against_devices is not None
+    was_asked = _baselines_command(arguments) is not None
     lacks_a_partner = any(row.gaps for row in rows if row.check in ("against", "arguments"))  # And that was accepted.
     if was_asked and not watched.layouts_differ and not lacks_a_partner:
         raise NothingTested(summary.SAME_LAYOUT)

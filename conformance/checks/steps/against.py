@@ -12,7 +12,7 @@ from .across import Across
 from .arguments import ArgumentReport
 from .baseline import StepAgainstBaseline
 from .choosing import shown
-from .match import Match, StepIsWrong, find_other_data, prepare
+from .match import Match, StepIsWrong, prepare, prepare_reference
 from .moved import Move
 
 
@@ -47,10 +47,9 @@ class Against:
 
     def match(self, with_other_data: bool, is_simulated: bool) -> Match:
         """Raise if the two traces give different results on the same arguments."""
-        data = find_other_data(self.session)
+        data = prepare_reference(self.session, with_other_data)
         plan = self.session.ask(StepAgainstBaseline.plan)
-        across = _AcrossRuns(self.session, self.name, plan, self.allowed, data if with_other_data else None)
-        return across.match(is_simulated=is_simulated)
+        return _AcrossRuns(self.session, self.name, plan, self.allowed, data).match(is_simulated=is_simulated)
 
     def arguments(self, earlier: ArgumentReport) -> ArgumentReport:
         """Compare the arguments that the two calls were given. `earlier` is the report on the previous call."""

@@ -142,10 +142,10 @@ def prepare(session: Session, method: Callable[..., Value], *arguments: Any) -> 
     return value
 
 
-def find_other_data(session: Session) -> OtherData | None:
-    """Run the unsharded reference, and choose other data if the step's own could hide a mistake."""
+def prepare_reference(session: Session, with_other_data: bool = True) -> OtherData | None:
+    """Run the unsharded reference. If asked to, also choose other data where the step's own could hide a mistake."""
     prepare(session, TracedStep.is_defined)
-    return session.ask(TracedStep.other_data)[0]
+    return session.ask(TracedStep.other_data)[0] if with_other_data else None
 
 
 def compared(session: Session, layout: Any) -> Comparison:

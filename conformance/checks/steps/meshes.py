@@ -15,7 +15,7 @@ from ..engine.allowing import Allowed
 from ..engine.call import Call, call_and_options
 from ..engine.paths import is_below
 from .choosing import MOST_DEVICES
-from .match import Match, find_other_data, with_retries, worker_for_steps
+from .match import Match, prepare_reference, with_retries, worker_for_steps
 from .matching import Matching
 from .memory import require_room_for
 from .retracing import retraces_of
@@ -38,7 +38,7 @@ def same_in(worker: Worker, trace: Packed, allowed: Allowed) -> Match:
     """Run the comparison of `assert_same_on_meshes` in this worker."""
     __tracebackhide__ = True
     matching = Matching(worker, trace)
-    across = matching.across(allowed, find_other_data(matching.session))
+    across = matching.across(allowed, prepare_reference(matching.session))
     if across is None:
         raise Inconclusive(f"{trace.name} has no mesh with named axes to vary: use a NamedSharding")
     return across.match(on_other_meshes=True)
